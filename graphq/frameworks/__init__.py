@@ -1,0 +1,64 @@
+"""The bridge to torch and Paddle. Each is imported only when a model of its kind arrives."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from graphq.errors import GraphqError
+from graphq.ir import Array, Graph
+
+
+class Engine(Protocol):
+    """What a wrapped model runs: one array for each graph input in, one for each output out."""
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+
+class Traced(Protocol):
+    """A user's model as a graph, with the way back to a model of the same kind."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def layers(self) -> Mapping[str, type]:
+        """The class of each layer, by its dotted path. A saved program has none."""
+
+    def arrays(self, batch: Any) -> list[Array]:
+        """The graph's inputs for an example or a calibration batch, without any labels."""
+
+    def wrap(self, engine: Engine) -> Any:
+        """A model that is called like the user's and runs ``engine``, kept as its ``_engine``."""
+
+    def emit(self, graph: Graph) -> Any:
+        """``graph`` as a float model of the user's kind, with the graph kept as its ``_graph``."""
+
+
+def trace(model: Any, example_inputs: Any) -> Traced:
+    """Trace ``model`` with the framework that it belongs to."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
+    if isinstance(model, str | os.PathLike):
+        packages = {"paddle"}
+    for name in ("torch", "paddle"):
+        if name in packages:
+            traced: Traced = framework(name).trace(model, example_inputs)
+            return traced
+    raise GraphqError(
+        f"Cannot trace a {type(model).__name__}: give a torch.nn.Module, an ExportedProgram, a "
+        "paddle.nn.Layer, a Paddle Program, or the path of a saved Paddle inference program."
+    )
+
+
+def framework(name: str) -> Any:
+    """graphq's package for ``"torch"`` or ``"paddle"``."""
+    try:
+        return importlib.import_module(f"graphq.frameworks.{name}")
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise GraphqError(
+            f"This model needs {name}, which is not installed; install graphq's [{name}] extra."
+        ) from error

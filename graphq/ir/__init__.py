@@ -1,0 +1,19 @@
+"""The graph that both frameworks trace to, its ops, and their NumPy meaning."""
+
+from graphq.ir import ops
+from graphq.ir.graph import Graph, ancestors, expanded, in_layer, rewired
+from graphq.ir.node import (
+    BOOL,
+    FLOAT,
+    INT8,
+    INT32,
+    INT64,
+    OPS,
+    UINT8,
+    Array,
+    Node,
+    Op,
+    TensorType,
+    const,
+)
+from graphq.ir.size import Dim, Guard, Shape, Size, symbol

@@ -1,0 +1,116 @@
+"""A model as an immutable graph. A pass makes a new graph and leaves the old one whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import networkx as nx
+
+from graphq.errors import GraphqError
+from graphq.ir.node import Node
+from graphq.ir.size import Guard
+from graphq.ir.text import graph_text
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Whatever ``outputs`` need, from ``inputs``. Dead nodes are simply not part of it.
+
+    ``guards`` are the conditions on input sizes under which tracing was valid.
+    """
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    guards: tuple[Guard, ...] = ()
+    output_names: tuple[str, ...] = ()
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node, each after its operands."""
+        nodes = ancestors([*self.inputs, *self.outputs])
+        for node in nodes[len(self.inputs) :]:
+            if node.op.name == "input":
+                raise GraphqError(f"The graph reads {node.attrs['name']!r}, which is not an input.")
+        return tuple(nodes)
+
+    @cached_property
+    def network(self) -> nx.MultiDiGraph[Node]:
+        """The graph in networkx: an edge runs from operand to user, keyed by its position."""
+        network: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
+        network.add_nodes_from(self.nodes)
+        for node in self.nodes:
+            for position, operand in enumerate(node.inputs):
+                network.add_edge(operand, node, key=position)
+        return network
+
+    def users(self, node: Node) -> list[Node]:
+        """The distinct nodes that read ``node``. Being an output is not counted."""
+        return list(self.network.successors(node))
+
+    def rebuild(self, change: Callable[[Node, Node], Node]) -> Graph:
+        """A new graph with ``change(old, new)`` in the place of each node.
+
+        ``new`` is ``old`` on its operands' replacements; returning it changes nothing.
+        """
+        done: dict[Node, Node] = {}
+        for node in self.nodes:
+            done[node] = change(node, rewired(node, done))
+        return replace(self, outputs=tuple(done[node] for node in self.outputs))
+
+    def with_outputs(self, outputs: Iterable[Node]) -> Graph:
+        """The graph that computes other values, inner ones for instance, from the same inputs."""
+        return Graph(self.inputs, tuple(outputs), self.guards)
+
+    def __str__(self) -> str:
+        return graph_text(self.inputs, self.nodes, self.outputs, self.guards)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes>"
+
+
+def ancestors(roots: Sequence[Node], stop: Container[Node] = ()) -> list[Node]:
+    """``roots`` and all that they need, operands first, leaving out ``stop`` and what is behind."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.inputs))
+    return order
+
+
+def rewired(node: Node, replacements: Mapping[Node, Node]) -> Node:
+    """``node`` on its operands' replacements; ``node`` itself if none has one."""
+    inputs = tuple(replacements.get(operand, operand) for operand in node.inputs)
+    if inputs == node.inputs:
+        return node
+    if all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True)):
+        return replace(node, inputs=inputs)
+    return node.with_inputs(*inputs)
+
+
+def in_layer(result: Node, old: Container[Node], layer: str, fused: tuple[str, ...] = ()) -> Node:
+    """``result``, with the nameless nodes between it and the ``old`` ones given to ``layer``."""
+    done: dict[Node, Node] = {}
+    for node in ancestors([result], stop=old):
+        new = rewired(node, done)
+        done[node] = new if node.layer or node.op.name == "input" else new.named(layer, fused)
+    return done.get(result, result)
+
+
+def expanded(node: Node, keep: Callable[[Node], bool] = lambda node: False) -> Node:
+    """``node`` written in primitive ops, and in those composite ones that ``keep`` accepts."""
+    if node.op.expand is None or keep(node):
+        return node
+    result = node.op.expand(*node.inputs, **node.attrs)
+    done: dict[Node, Node] = {}
+    for inner in ancestors([result], stop=node.inputs):
+        done[inner] = expanded(rewired(inner, done).named(node.layer, node.fused), keep)
+    return done.get(result, result)

@@ -1,0 +1,76 @@
+"""The op vocabulary. Calling an op builds a node: ``ops.relu(ops.linear(x, weight, bias))``."""
+
+from graphq.ir.ops.activations import (
+    ceil,
+    clip,
+    elu,
+    expression_op,
+    gelu,
+    gelu_tanh,
+    hardsigmoid,
+    hardswish,
+    leaky_relu,
+    mish,
+    power,
+    prelu,
+    relu,
+    rsqrt,
+    sigmoid,
+    silu,
+    softplus,
+)
+from graphq.ir.ops.elementwise import (
+    absolute,
+    add,
+    cast,
+    cos,
+    div,
+    equal,
+    erf,
+    exp,
+    floor,
+    floor_div,
+    less,
+    less_equal,
+    log,
+    logical_and,
+    logical_not,
+    logical_or,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    rint,
+    sin,
+    sqrt,
+    sub,
+    tanh,
+    where,
+)
+from graphq.ir.ops.movement import (
+    bordered,
+    concat,
+    expand,
+    pad,
+    reshape,
+    reshaped,
+    slice_,
+    sliced,
+    take,
+    transpose,
+    with_size,
+)
+from graphq.ir.ops.norms import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
+from graphq.ir.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, resize
+from graphq.ir.ops.products import (
+    WEIGHT_OPS,
+    attention,
+    conv,
+    conv_transpose,
+    linear,
+    matmul,
+    multiply_adds,
+)
+from graphq.ir.ops.quantization import dequantize, quantize, row_scale
+from graphq.ir.ops.reductions import argmax, cumsum, mean, reduce_max, reduce_min, reduce_sum
+from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, size

@@ -1,0 +1,49 @@
+"""Running a graph in NumPy. This defines the right answer; it is not meant to be fast."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphq.ir.binding import bind, bind_inputs, check_guards
+from graphq.ir.graph import Graph, ancestors, expanded
+from graphq.ir.node import Array, Node
+from graphq.ir.size import resolve
+
+
+def run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """The graph's outputs for one array per input."""
+    known = bind_inputs(graph, arrays)
+    return values_of(graph.outputs, dict(zip(graph.inputs, arrays, strict=True)), known)
+
+
+def values_of(nodes: Sequence[Node], given: Mapping[Node, Any], known: dict[str, int]) -> list[Any]:
+    """The values of ``nodes``, from those ``given``. Others are dropped after their last use."""
+    order = ancestors(nodes, stop=given)
+    uses = Counter([*nodes, *(operand for node in order for operand in node.inputs)])
+    values = dict(given)
+    for node in order:
+        values[node] = compute(node, [values[operand] for operand in node.inputs], known)
+        for operand in node.inputs:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return [values[node] for node in nodes]
+
+
+def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:
+    """One node's value. A host op gives a list of arrays, and may add sizes to ``known``."""
+    check_guards(node, known)
+    if node.op.name == "host":
+        call, types = node.attrs["call"], node.attrs["results"]
+        results = call(operands)
+        bind([f"A result of {call.name}"] * len(types), types, results, known)
+        return results
+    if node.op.compute is None:
+        return values_of([expanded(node)], dict(zip(node.inputs, operands, strict=True)), known)[0]
+    attrs = {key: resolve(value, known) for key, value in node.attrs.items()}
+    with np.errstate(all="ignore"):
+        return np.asarray(node.op.compute(*operands, **attrs), node.dtype)

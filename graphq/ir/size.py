@@ -1,0 +1,260 @@
+"""Run-time sizes: integer polynomials over symbols, floor divisions and minima.
+
+A size that is known is a plain ``int``; any other is a ``Size``. Sizes are kept in a canonical
+form, so ``==`` means "provably equal for every input". Symbols are never negative.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from graphq.errors import GraphqError
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min}
+_RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
+
+
+@dataclass(frozen=True, order=True)
+class Atom:
+    """A factor of a term: the symbol ``text``, or ``function`` of two sizes."""
+
+    text: str
+    function: str | None = field(default=None, compare=False)
+    operands: tuple[Dim, ...] = field(default=(), compare=False)
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Size:
+    """A size that depends on the shapes of a model's inputs."""
+
+    __slots__ = ("terms", "text")
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: (not term[0], term[0])))
+        parts = [_term_text(atoms, factor) for atoms, factor in self.terms.items()]
+        self.text = "+".join(parts).replace("+-", "-")
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.text == other.text
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return _polynomial([*self.terms.items(), *_terms(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return _polynomial(
+            (tuple(sorted(left + right)), a * b)
+            for left, a in self.terms.items()
+            for right, b in _terms(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - self * (other // self)
+
+
+Dim: TypeAlias = "int | Size"
+Shape: TypeAlias = "tuple[Dim, ...]"
+
+
+def symbol(name: str) -> Size:
+    """A size that an input, or a host op's result, fixes at run time."""
+    if not name.isidentifier():
+        raise GraphqError(f"{name!r} cannot name a size: use letters, digits and underscores.")
+    return Size({(Atom(name),): 1})
+
+
+def symbol_name(size: Dim) -> str | None:
+    """The name of ``size`` if it is a bare symbol."""
+    return size.text if isinstance(size, Size) and size.text.isidentifier() else None
+
+
+def symbols(size: Dim) -> set[str]:
+    """The names of the symbols that ``size`` depends on."""
+    names: set[str] = set()
+    for atoms in _terms(size):
+        for atom in atoms:
+            names.update(*map(symbols, atom.operands), () if atom.function else [atom.text])
+    return names
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    if never_negative(b - a):
+        return a
+    if never_negative(a - b):
+        return b
+    a, b = sorted((a, b), key=str)
+    return Size({(Atom(f"min({a},{b})", "min", (a, b)),): 1})
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a + b - smaller(a, b)
+
+
+def never_negative(size: Dim) -> bool:
+    """True only where ``size >= 0`` can be proved."""
+    return all(
+        factor >= 0 and all(never_negative(x) for atom in atoms for x in atom.operands)
+        for atoms, factor in _terms(size).items()
+    )
+
+
+def evaluate(size: Dim, known: dict[str, int]) -> int:
+    """The value of ``size``. ``known`` holds the symbols, and remembers what is worked out."""
+    if isinstance(size, int):
+        return size
+    if (total := known.get(size.text)) is None:
+        total = 0
+        for atoms, term in size.terms.items():
+            for atom in atoms:
+                term *= known[atom.text] if atom.text in known else _evaluate_atom(atom, known)
+            total += term
+        known[size.text] = total
+    return total
+
+
+def resolve(value: Any, known: dict[str, int]) -> Any:
+    """``value`` with each ``Size`` in it, at any depth of tuples, evaluated."""
+    if isinstance(value, tuple):
+        return tuple(resolve(item, known) for item in value)
+    return evaluate(value, known) if isinstance(value, Size) else value
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on run-time sizes, ``left relation right``, with the reason for it."""
+
+    left: Dim
+    relation: str
+    right: Dim
+    why: str
+
+    def check(self, known: dict[str, int]) -> None:
+        left, right = evaluate(self.left, known), evaluate(self.right, known)
+        if not _RELATIONS[self.relation](left, right):
+            raise GraphqError(f"{self.why} (needs {self}, but these are {left} and {right}).")
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+
+def _terms(size: Dim) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Size) else {(): size}
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for atoms, factor in terms:
+        sums[atoms] = sums.get(atoms, 0) + factor
+    sums = {atoms: factor for atoms, factor in sums.items() if factor}
+    return Size(sums) if any(sums) else sums.get((), 0)
+
+
+def _term_text(atoms: Monomial, factor: int) -> str:
+    if not atoms:
+        return str(factor)
+    return {1: "", -1: "-"}.get(factor, f"{factor}*") + "*".join(atom.text for atom in atoms)
+
+
+def _evaluate_atom(atom: Atom, known: dict[str, int]) -> int:
+    if atom.function is None:
+        raise GraphqError(f"No input fixes the size {atom.text}; trace the model again.")
+    a, b = (evaluate(operand, known) for operand in atom.operands)
+    if atom.function == "floordiv" and b == 0:
+        raise GraphqError(f"The size {atom.text} divides by zero; give a larger input.")
+    known[atom.text] = _FUNCTIONS[atom.function](a, b)
+    return known[atom.text]
+
+
+def _floordiv(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Size):
+        quotient = _exact_quotient(a, b)
+        return _division(a, b) if quotient is None else quotient
+    if isinstance(a, int):
+        return a // b
+    if b < 0:
+        return _floordiv(-a, -b)
+    whole = _polynomial((atoms, factor // b) for atoms, factor in a.terms.items())
+    rest = a - whole * b
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(b, *(factor for atoms, factor in rest.terms.items() if atoms))
+    rest = _polynomial((atoms, factor // common) for atoms, factor in rest.terms.items())
+    b //= common
+    # (x // c + y) // b is (x + c * y) // (b * c): a stack of strided layers stays one division.
+    for atoms, factor in _terms(rest).items():
+        if factor == 1 and len(atoms) == 1 and atoms[0].function == "floordiv":
+            x, c = atoms[0].operands
+            if isinstance(c, int):
+                return whole + _floordiv(x + c * (rest - Size({atoms: 1})), b * c)
+    return whole + _division(rest, b)
+
+
+def _division(a: Dim, b: Dim) -> Size:
+    top, bottom = (x if isinstance(x, int) or symbol_name(x) else f"({x})" for x in (a, b))
+    return Size({(Atom(f"({top}//{bottom})", "floordiv", (a, b)),): 1})
+
+
+def _exact_quotient(a: Dim, b: Size) -> Dim | None:
+    """Polynomial long division, or None if it leaves a remainder."""
+
+    def leading(size: Dim) -> tuple[Monomial, int]:
+        return max(_terms(size).items(), key=lambda term: (len(term[0]), term[0][::-1]))
+
+    divisor_atoms, divisor = leading(b)
+    quotient: Dim = 0
+    while a != 0:
+        atoms, factor = leading(a)
+        if factor % divisor or Counter(divisor_atoms) - Counter(atoms):
+            return None
+        left = tuple(sorted((Counter(atoms) - Counter(divisor_atoms)).elements()))
+        term = _polynomial([(left, factor // divisor)])
+        quotient, a = quotient + term, a - term * b
+    return quotient
