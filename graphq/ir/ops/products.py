@@ -90,7 +90,8 @@ def _conv_transpose(
         index = (slice(at * d, at * d + (n - 1) * s + 1, s) for at, d, n, s in steps)
         part = np.ascontiguousarray(kernel[trailing(tap)]).swapaxes(1, 2) @ columns
         y[trailing(index)] += part.reshape(len(x), len(bias), *sizes)
-    return y[trailing((slice(a, n - b) for (a, b), n in zip(padding, full, strict=True)))]
+    kept = (slice(a, n - b) for (a, b), n in zip(padding, full, strict=True))
+    return np.asarray(y[trailing(kept)])
 
 
 @primitive(_conv_transpose)
