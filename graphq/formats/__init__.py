@@ -1,0 +1,3 @@
+"""Models as files: graphq's own format, ONNX and Paddle programs."""
+
+from graphq.formats.engine import Engine

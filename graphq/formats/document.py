@@ -1,0 +1,82 @@
+"""Everything that a .graphq file holds, to and from its bytes."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
+
+from graphq.errors import GraphqError
+from graphq.formats import container
+from graphq.formats.graphs import read_graph, write_graph
+from graphq.formats.signatures import read_signature, write_signature
+from graphq.formats.sizes import SizeReader
+from graphq.formats.values import Reader, Writer
+from graphq.frameworks.signature import Signature
+from graphq.ir import Array, Graph
+from graphq.quant.notes import Notes
+
+# What a missing key, or a shape rule that is given nonsense, raises.
+_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Document:
+    graph: Graph
+    signature: Signature | None = None
+    notes: Notes | None = None
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        writer = Writer()
+        data = {
+            **write_graph(self.graph, writer),
+            "signature": self.signature and write_signature(self.signature),
+            "notes": writer.write(self.notes and replace(self.notes, before=None)),
+            "sizes": writer.sizes.entries,
+        }
+        text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+        _parse(text, writer.tensors)  # so that what could not be loaded is never written
+        return container.pieces(text, writer.tensors)
+
+    def to_bytes(self) -> bytes:
+        return b"".join(self.pieces())
+
+
+def read(file: BinaryIO) -> Document:
+    try:
+        return _parse(*container.read(file))
+    except UnicodeError:
+        raise GraphqError("It is damaged: its header is not valid text.") from None
+    except MemoryError:
+        raise GraphqError("There is not enough memory to read it.") from None
+
+
+def from_bytes(data: bytes) -> Document:
+    return read(io.BytesIO(data))
+
+
+def _parse(text: str, tensors: Mapping[str, Array]) -> Document:
+    try:
+        data = json.loads(text)
+        reader = Reader(SizeReader(data["sizes"]), tensors)
+        graph = read_graph(data, reader)
+        signature = data["signature"] and read_signature(data["signature"], graph, reader)
+        notes = data["notes"] and reader.read({**data["notes"], "before": None}, Notes)
+    except _MALFORMED as error:
+        raise GraphqError(f"Its graph is malformed ({type(error).__name__}: {error}).") from error
+    return Document(graph, signature or None, notes or None)
+
+
+def _unpickle_graph(data: bytes) -> Graph:
+    """Pickles name this function, so it must stay where it is."""
+    return from_bytes(data).graph
+
+
+def _pickle_graph(graph: Graph) -> tuple[Any, ...]:
+    return _unpickle_graph, (Document(graph).to_bytes(),)
+
+
+copyreg.pickle(Graph, _pickle_graph)

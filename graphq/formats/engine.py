@@ -1,0 +1,57 @@
+"""What a quantized model holds, in either framework."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphq.errors import GraphqError
+from graphq.formats.document import Document, from_bytes
+from graphq.ir import Array, Graph
+from graphq.lowering import Program
+from graphq.quant.notes import Notes
+
+
+class Engine:
+    """A graph and its kernels. It never changes, and is pickled as a .graphq file's bytes."""
+
+    def __init__(self, graph: Graph, notes: Notes | None = None) -> None:
+        self.graph = graph
+        self.notes = notes
+        self.program = Program(graph)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        return self.program(arrays)
+
+    def dump(self) -> bytes:
+        return Document(self.graph, notes=self.notes).to_bytes()
+
+    def restored(self, data: bytes) -> Engine:
+        """The engine that ``data`` holds, if it can stand in for this one."""
+        try:
+            document = from_bytes(data)
+        except GraphqError as error:
+            raise GraphqError(f"Cannot load this state dict. {error}") from error
+        if (theirs := _interface(document.graph)) != (ours := _interface(self.graph)):
+            raise GraphqError(
+                f"The state dict is of a model with {theirs}, but this one has {ours}; load it "
+                "into a model quantized from the same architecture and example."
+            )
+        return Engine(document.graph, document.notes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_engine, (self.dump(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
+        return self
+
+
+def _unpickle_engine(data: bytes) -> Engine:
+    """Pickles name this function, so it must stay where it is."""
+    document = from_bytes(data)
+    return Engine(document.graph, document.notes)
+
+
+def _interface(graph: Graph) -> str:
+    inputs, outputs = ([node.rank for node in nodes] for nodes in (graph.inputs, graph.outputs))
+    return f"inputs of ranks {inputs} and outputs of ranks {outputs}"
