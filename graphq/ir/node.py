@@ -101,6 +101,19 @@ class Op:
             raise GraphqError(f"{self.name}: wrong operands or attributes ({error}).") from error
         return Node(self, inputs, MappingProxyType(attrs), result, tuple(needs.guards))
 
+    @property
+    def signature(self) -> inspect.Signature:
+        """Its operands, then its attributes as keyword-only parameters."""
+        parameters = list(inspect.signature(self.expand or self.infer).parameters.values())
+        if self.expand is None:
+            del parameters[0]
+        return inspect.Signature(
+            [
+                p.replace(annotation=p.empty, default=self.defaults.get(p.name, p.default))
+                for p in parameters
+            ]
+        )
+
     def __repr__(self) -> str:
         return self.name
 

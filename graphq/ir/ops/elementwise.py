@@ -21,13 +21,19 @@ def _define(
     result: np.dtype[Any] | None = None,
     commutative: bool = False,
 ) -> Op:
-    def infer(needs: Needs, *operands: TensorType) -> TensorType:
-        needs.that(len(operands) == arity, f"it takes {arity} operand(s), not {len(operands)}")
+    def result_type(needs: Needs, *operands: TensorType) -> TensorType:
         dtype = operands[0].dtype
         if dtype.kind not in kinds or any(x.dtype != dtype for x in operands):
             needs.that(False, f"it is not defined on {', '.join(map(str, operands))}; cast first")
         return TensorType(result or dtype, needs.broadcast(*(x.shape for x in operands)))
 
+    def unary(needs: Needs, x: TensorType) -> TensorType:
+        return result_type(needs, x)
+
+    def binary(needs: Needs, a: TensorType, b: TensorType) -> TensorType:
+        return result_type(needs, a, b)
+
+    infer = unary if arity == 1 else binary
     return register(Op(name, infer, compute, elementwise=True, commutative=commutative))
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,10 @@ class HostCall(Protocol):
     @property
     def framework(self) -> str:
         """``"torch"`` or ``"paddle"``."""
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """The op's arguments other than tensors, by the framework's names for them."""
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The op's results. It must leave ``arrays`` as they are."""

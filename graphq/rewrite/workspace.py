@@ -1,0 +1,169 @@
+"""A graph being rewritten, in which an edit costs only its neighbourhood.
+
+It holds private copies of the nodes and repoints their operands in place, so the caller's graph is
+never touched. Dead ops leave at once, and an op that repeats another becomes that other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+import networkx as nx
+import numpy as np
+
+from graphq.ir import BOOL, Graph, Guard, Node, Op, TensorType, ops
+from graphq.ir.size import symbols
+
+_RETURN = Op("return", lambda needs, *outputs: TensorType(BOOL, ()))
+_LARGEST_COMPARED_CONSTANT = 64
+
+
+class Workspace:
+    """``changed`` is told of each node that is new, has new operands, or has lost a user."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.source = graph
+        self.changed: Callable[[Node], None] = lambda node: None
+        self.network: nx.DiGraph[Node] = nx.DiGraph()
+        self.originals: dict[Node, Node] = {}
+        self._known: dict[Hashable, Node] = {}
+        self._matrices: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
+        self._lost_guards: dict[Guard, str] = {}
+        copies: dict[Node, Node] = {}
+        for node in graph.nodes:
+            copies[node] = self.add(node, tuple(copies[operand] for operand in node.inputs))
+            self.originals.setdefault(copies[node], node)
+        self._return = _RETURN(*(copies[node] for node in graph.outputs))
+        self._link(self._return)
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.network
+
+    def users(self, node: Node) -> list[Node]:
+        """The nodes that read ``node``. An output of the graph is read by a ``return`` node."""
+        return list(self.network.successors(node))
+
+    def add(self, node: Node, inputs: tuple[Node, ...], layer: str = "") -> Node:
+        """The node here that computes ``node`` from ``inputs``, made if there is none."""
+        if node.op.name in ("const", "input"):
+            self.network.add_node(node)
+            return node
+        layer = node.layer or layer
+        copy = Node(node.op, inputs, node.attrs, node.type, node.guards, layer, node.fused)
+        twin = self._known.setdefault(_key(copy), copy)
+        if twin is copy:
+            self._link(copy)
+        elif copy.guards != twin.guards:
+            self._keep_guards(copy)
+        return twin
+
+    def share(self, constant: Node) -> Node:
+        """An equal matrix that a rule made earlier, if any: tied weights stay tied."""
+        if constant.rank < 2:
+            return constant
+        values = constant.value
+        sample = values.flat[:: values.size // _LARGEST_COMPARED_CONSTANT + 1].tobytes()
+        twin = self._matrices.setdefault((constant.type, sample), constant)
+        return twin if twin is constant or np.array_equal(twin.value, values) else constant
+
+    def replace(self, pairs: Sequence[tuple[Node, Node]]) -> list[Node]:
+        """Give each first node's users the second. Returns the nodes that this leaves dead."""
+        moved: dict[Node, Node] = {}
+        todo = list(pairs)
+        while todo:
+            old, new = todo.pop()
+            while new in moved:
+                new = moved[new]
+            if old in moved or old is new:
+                continue
+            moved[old] = new
+            self._forget(old)
+            for user in self.users(old):
+                self._forget(user)
+                edit(user, inputs=tuple(new if x is old else x for x in user.inputs))
+                self.network.remove_edge(old, user)
+                self.network.add_edge(new, user)
+                if user not in moved:
+                    todo.append((user, self._known.setdefault(_key(user), user)))
+                    self.changed(user)
+        return self.sweep(moved)
+
+    def sweep(self, nodes: Iterable[Node]) -> list[Node]:
+        """Remove those of ``nodes`` that nothing reads, and whatever only they read."""
+        dead, todo = [], list(nodes)
+        while todo:
+            node = todo.pop()
+            if node not in self.network or node.op.name == "input":
+                continue
+            if self.network.succ[node]:
+                self.changed(node)
+                continue
+            self._forget(node)
+            self._keep_guards(node)
+            self.network.remove_node(node)
+            dead.append(node)
+            todo += node.inputs
+        return dead
+
+    def finished(self) -> Graph:
+        """The graph as it stands, with the guards of removed ops checked as early as can be."""
+        graph = replace(self.source, outputs=self._return.inputs)
+        held = {*graph.guards, *(guard for node in graph.nodes for guard in node.guards)}
+        conditions = set(map(str, held))
+        waiting = {
+            str(guard): replace(guard, why=f"The input's size does not suit {where}. {guard.why}")
+            for guard, where in self._lost_guards.items()
+            if str(guard) not in conditions
+        }
+        known: set[str] = set()
+
+        def ready(nodes: Iterable[Node]) -> tuple[Guard, ...]:
+            known.update(name for node in nodes for size in node.shape for name in symbols(size))
+            keys = [k for k, g in waiting.items() if symbols(g.left) | symbols(g.right) <= known]
+            return tuple(map(waiting.pop, keys))
+
+        early = ready(graph.inputs)
+        for node in graph.nodes:
+            if waiting and node.op is ops.item:
+                edit(node, guards=node.guards + ready([node]))
+        return replace(graph, guards=graph.guards + early)
+
+    def _link(self, node: Node) -> None:
+        self.network.add_node(node)
+        for operand in node.inputs:
+            self.network.add_edge(operand, node)
+
+    def _forget(self, node: Node) -> None:
+        if not node.is_const and self._known.get(key := _key(node)) is node:
+            del self._known[key]
+
+    def _keep_guards(self, node: Node) -> None:
+        for guard in node.guards:
+            self._lost_guards.setdefault(guard, place(node))
+
+
+def edit(node: Node, **fields: object) -> None:
+    """Change a workspace's private copy of a node."""
+    vars(node).update(fields)
+
+
+def place(node: Node) -> str:
+    """Where a node is, in the user's terms."""
+    return f"layer {node.layer!r}" if node.layer else "the model"
+
+
+def _key(node: Node) -> Hashable:
+    """Equal for ops that give the same value."""
+    if node.op is ops.host or node.op is _RETURN:  # a host op may be random
+        return node
+    operands = tuple(
+        (x.type, x.value.tobytes())
+        if x.is_const and x.value.size <= _LARGEST_COMPARED_CONSTANT
+        else x
+        for x in node.inputs
+    )
+    # Users configure weight ops by layer, so two layers stay two.
+    layer = node.layer if node.op in ops.WEIGHT_OPS else ""
+    return node.op, operands, frozenset(node.attrs.items()), layer

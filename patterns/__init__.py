@@ -1,0 +1,23 @@
+"""The rule library, and all that a rule's author needs."""
+
+from graphq.ir import Node
+from graphq.patterns.channels import per_input_channel, per_output_channel
+from graphq.patterns.library import DEFAULT, PASSES
+from graphq.patterns.loading import RuleSource, chosen, load_rules
+from graphq.rewrite import (
+    Match,
+    Pattern,
+    Rewritten,
+    Rule,
+    RuleSet,
+    const,
+    elementwise,
+    host,
+    host_attrs,
+    op,
+    require,
+    rewrite,
+    rule,
+    scalar,
+    value,
+)
