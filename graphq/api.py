@@ -1,0 +1,149 @@
+"""The functions that users call. docs/api.md is their reference."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from graphq import frameworks, pipeline
+from graphq.errors import GraphqError
+from graphq.ir import Graph
+from graphq.patterns import RuleSource, chosen
+from graphq.quant.selection import Key, QConfigs
+from graphq.rewrite import rewrite
+
+
+def quantize(
+    model: Any,
+    example_inputs: Any,
+    *,
+    calibration: Iterable[Any] | None = None,
+    qconfig: QConfigs = None,
+    skip: Collection[Key] = (),
+    rules: RuleSource = (),
+    evaluate: Callable[[Any], float] | None = None,
+    max_drop: float | None = None,
+) -> Any:
+    """A model that is called like ``model`` and runs on int8 kernels. ``model`` is not changed.
+
+    ``example_inputs`` is a tensor, a tuple of positional arguments or a mapping of keyword ones,
+    and ``calibration`` an iterable of those; without it, ranges are estimated from the example.
+    ``qconfig`` and ``skip`` choose the layers and their settings, and ``rules`` adds rewrites.
+    With ``evaluate(model) -> score`` and ``max_drop``, the fewest layers that keep the score within
+    that much of float's stay in float.
+    """
+    _check_limit(evaluate, max_drop)
+    batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
+    preparation, observe = pipeline.prepared(model, example_inputs, qconfig, skip, rules)
+    if calibration is None:
+        observe(example_inputs)
+    else:
+        pipeline.calibrate(observe, batches)
+    if not preparation.examples:
+        raise GraphqError(
+            "The calibration data is empty; give at least one example, and a fresh generator if "
+            "this one was used before."
+        )
+    return pipeline.converted(preparation, evaluate, max_drop or 0)
+
+
+def prepare(
+    model: Any,
+    example_inputs: Any,
+    *,
+    qconfig: QConfigs = None,
+    skip: Collection[Key] = (),
+    rules: RuleSource = (),
+) -> Any:
+    """A float model that records ranges whenever it is called, to be given to ``convert``."""
+    preparation, _ = pipeline.prepared(model, example_inputs, qconfig, skip, rules)
+    prepared = preparation.observing()
+    vars(prepared)["_preparation"] = preparation
+    return prepared
+
+
+def convert(
+    prepared: Any,
+    *others: Any,
+    evaluate: Callable[[Any], float] | None = None,
+    max_drop: float | None = None,
+) -> Any:
+    """The int8 model for what ``prepared`` has seen, and the ``others`` that shared the work."""
+    _check_limit(evaluate, max_drop)
+    preparation, *rest = map(_preparation, (prepared, *others))
+    if rest:
+        preparation = pipeline.merged(preparation, rest)
+    if not preparation.examples:
+        raise GraphqError(
+            "The prepared model has seen no data; call it on some real batches before convert."
+        )
+    return pipeline.converted(preparation, evaluate, max_drop or 0)
+
+
+def fuse(
+    model: Any,
+    example_inputs: Any,
+    *,
+    rules: RuleSource = (),
+    layers: Sequence[Sequence[str]] | None = None,
+    inplace: bool = False,
+) -> Any:
+    """A float model of the same kind, with batch norms folded and the other rewrites made.
+
+    With ``layers``, such as ``[["conv1", "bn1"]]``, only those groups are fused, and the result is
+    of the model's own class: a copy, unless ``inplace``.
+    """
+    if layers is not None:
+        if rules:
+            raise GraphqError("fuse takes layers= or rules=, not both; call it twice.")
+        return frameworks.framework_of(model).fuse_layers(model, example_inputs, layers, inplace)
+    if inplace:
+        raise GraphqError("inplace=True needs layers=; without them, fuse builds a new model.")
+    rule_set = chosen(rules)
+    traced = frameworks.trace(model, example_inputs)
+    return traced.emit(rewrite(traced.graph, rule_set, inputs=traced.arrays(example_inputs)).graph)
+
+
+def trace(model: Any, example_inputs: Any) -> Graph:
+    """The model's graph, before any rewrite. Print it to read it."""
+    return frameworks.trace(model, example_inputs).graph
+
+
+def _preparation(prepared: Any) -> pipeline.Preparation:
+    preparation = getattr(prepared, "_preparation", None)
+    if not isinstance(preparation, pipeline.Preparation):
+        raise GraphqError(
+            f"convert takes the result of prepare or prepare_qat, not a {type(prepared).__name__}."
+        )
+    return preparation
+
+
+def _batches(calibration: Any, example: Any) -> Iterable[Any]:
+    """``calibration`` as batches, also where it is a single one."""
+    rank = getattr(calibration, "ndim", None)
+    first = example[0] if isinstance(example, tuple) and len(example) == 1 else example
+    if isinstance(calibration, Mapping) or (rank and rank == getattr(first, "ndim", None)):
+        return [calibration]
+    iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
+    if isinstance(calibration, str | bytes | os.PathLike) or not iterable:
+        raise GraphqError(
+            f"calibration cannot be a {type(calibration).__name__}; give a list, a DataLoader or a "
+            "generator of batches, each like the example."
+        )
+    batches: Iterable[Any] = calibration
+    return batches
+
+
+def _check_limit(evaluate: object, max_drop: object) -> None:
+    if evaluate is None and max_drop is None:
+        return
+    if not callable(evaluate) or max_drop is None:
+        raise GraphqError(
+            "evaluate and max_drop go together: give a function from a model to its score, and the "
+            "largest drop in that score that you accept."
+        )
+    if not isinstance(max_drop, numbers.Real) or not 0 <= float(max_drop) < math.inf:
+        raise GraphqError(f"max_drop must be a number, zero or more, not {max_drop!r}.")

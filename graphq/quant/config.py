@@ -1,0 +1,49 @@
+"""How one layer is quantized."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from graphq.errors import GraphqError
+from graphq.quant.observers import BY_NAME, Observer
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "activation_observer": ("auto", *BY_NAME),
+    "activation_granularity": ("auto", "tensor", "channel", "row"),
+    "activation_symmetric": (False, True),
+    "weight_observer": tuple(BY_NAME),
+    "weight_granularity": ("channel", "tensor"),
+    "weight_symmetric": (True, False),
+    "bias_correction": (True, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QConfig:
+    """The settings of a layer that runs in int8. docs/layers.md describes each."""
+
+    activation_observer: str | Observer = "auto"
+    activation_granularity: Literal["auto", "tensor", "channel", "row"] = "auto"
+    activation_symmetric: bool = False
+    weight_observer: str | Observer = "minmax"
+    weight_granularity: Literal["channel", "tensor"] = "channel"
+    weight_symmetric: bool = True
+    bias_correction: bool = True
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if type(value) is type(choices[0]) and value in choices:
+                continue
+            allowed = ", ".join(map(repr, choices))
+            if name.endswith("observer"):
+                if isinstance(value, Observer) and not isinstance(value, type):
+                    continue
+                allowed += ", or an instance with observe, merge and range methods"
+            raise GraphqError(f"{name} cannot be {value!r}; use one of {allowed}.")
+
+    @classmethod
+    def portable(cls, **settings: Any) -> QConfig:
+        """One fixed scale for each activation, which is all that other runtimes can fuse."""
+        return cls(activation_granularity="tensor", **settings)

@@ -1,0 +1,114 @@
+"""From a calibrated float graph to the quantized one, with notes on what was done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from graphq.ir import Graph, Node, ops
+from graphq.quant.batches import is_separable, pieces
+from graphq.quant.calibration import Calibrator
+from graphq.quant.config import QConfig
+from graphq.quant.equalization import equalized
+from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_embedding, int8_layer
+from graphq.quant.measurement import distribution, layer_errors
+from graphq.quant.notes import LayerNote, Notes
+from graphq.quant.placement import Placement, is_imported
+from graphq.quant.scales import FEW_EXAMPLES, choose_scheme
+from graphq.quant.schemes import Scheme, Static
+from graphq.quant.statistics import Statistics
+
+_WHY = {
+    "per tensor": "one fixed scale for its input",
+    "per channel": "a fixed scale for each input channel",
+    "per row": "a scale for each input row, taken at run time",
+    "imported": "it came with its own scales",
+    "per table row": "an embedding table, with a scale for each row",
+}
+
+
+class Conversion:
+    """Scales and int8 weights are worked out once, so that ops can go back to float cheaply."""
+
+    def __init__(self, calibrator: Calibrator) -> None:
+        self.calibrator = calibrator = equalized(calibrator)
+        self._seen: dict[Node, Statistics] = {}
+        self._extremes = dict(
+            zip(calibrator.portable, map(np.copy, calibrator.extremes), strict=True)
+        )
+        self.placement = self._usable(calibrator)
+        schemes: dict[SiteKey, Scheme] = {}
+        layers: dict[Node, Int8Layer] = {}
+        for site, seen in zip(calibrator.placement.sites, calibrator.statistics, strict=True):
+            if seen.masked or not seen.count:
+                continue
+            scheme = choose_scheme(site, seen, calibrator.examples)
+            for layer in site.layers:
+                layers[layer] = int8_layer(layer, site.config, scheme, seen)
+                schemes[site.tensor, layer], self._seen[layer] = scheme, seen
+            schemes.setdefault((site.tensor, None), scheme)
+        tables = {}
+        for node, config in self.placement.choices.items():
+            if isinstance(config, QConfig) and node.op is ops.take:
+                tables[node] = int8_embedding(node, config)
+            elif isinstance(config, QConfig) and node not in layers:
+                layers[node] = int8_layer(node, config)
+        self.parts = Parts(schemes, layers, tables)
+
+    @staticmethod
+    def _usable(calibrator: Calibrator) -> Placement:
+        """The placement without the sites for which calibration gave no range."""
+        reasons: dict[Node, str] = {}
+        sites = []
+        for site, seen in zip(calibrator.placement.sites, calibrator.statistics, strict=True):
+            if seen.masked:
+                reasons |= dict.fromkeys(site.layers, "its input holds a mask's huge values")
+            elif not seen.count:
+                reasons |= dict.fromkeys(site.layers, "no calibration data reached it")
+            else:
+                sites.append(site)
+        return replace(calibrator.placement, sites=tuple(sites)).without(reasons)
+
+    def graph(self, in_float: Mapping[Node, str]) -> Graph:
+        """The quantized graph, but for the ops ``in_float``."""
+        return insert(self.placement.without(in_float), self.parts)[0]
+
+    def finished(self, in_float: Mapping[Node, str]) -> tuple[Graph, Notes]:
+        """The same, with each layer's error measured."""
+        placement = self.placement.without(in_float)
+        source, (graph, images) = placement.graph, insert(placement, self.parts)
+        errors: dict[Node, tuple[float | None, float | None]] = {}
+        overall = None
+        if kept := self.calibrator.kept:
+            arrays = pieces(kept[0], 1)[0] if is_separable(source) else kept[0]
+            errors, overall = layer_errors(source, graph, images, list(placement.choices), arrays)
+        notes = [
+            self._note(node, choice, *errors.get(node, (None, None)))
+            for node, choice in placement.choices.items()
+        ]
+        return graph, Notes(tuple(notes), sqnr_db=overall, messages=self._messages(placement))
+
+    def _note(
+        self, node: Node, choice: QConfig | str, alone: float | None, accumulated: float | None
+    ) -> LayerNote:
+        if isinstance(choice, str):
+            return LayerNote(node.layer, choice, accumulated_db=accumulated)
+        if node.op is ops.take or is_imported(node.inputs[0]):
+            scales = "per table row" if node.op is ops.take else "imported"
+            return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated)
+        scheme = self.parts.schemes[node.inputs[0], node]
+        spread = distribution(scheme, self._seen[node].sample)
+        why, extremes = _WHY[scheme.name], self._extremes.get(node)
+        return LayerNote(node.layer, why, scheme.name, alone, accumulated, *spread, extremes)
+
+    def _messages(self, placement: Placement) -> tuple[str, ...]:
+        examples = self.calibrator.examples
+        static = any(isinstance(self.parts.scheme(site), Static) for site in placement.sites)
+        if not static or examples >= FEW_EXAMPLES:
+            return ()
+        return (
+            f"Ranges were estimated from {examples} example{'s' * (examples > 1)}; for better "
+            "accuracy pass about 100 real ones as calibration=.",
+        )

@@ -1,0 +1,133 @@
+"""Writing quantize and dequantize nodes into a float graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphq.ir import FLOAT, Array, Graph, Node, const, ops, rewired
+from graphq.quant.config import QConfig
+from graphq.quant.placement import Placement, Site, is_imported
+from graphq.quant.schemes import Quantized, Scheme, Static
+from graphq.quant.statistics import Statistics
+from graphq.quant.weights import Rounded, grouped, is_depthwise, rounded
+
+SiteKey = tuple[Node, Node | None]
+
+
+@dataclass(frozen=True)
+class Int8Layer:
+    """A weight op's new operands. With ``folded``, its input's steps are in the weight."""
+
+    weight: Node
+    bias_change: Array | None = None
+    folded: bool = False
+
+    def apply(self, layer: Node, x: Quantized) -> Node:
+        bias = layer.inputs[2]
+        if self.bias_change is not None:
+            change = self.bias_change.astype(FLOAT)
+            bias = const(bias.value + change) if bias.is_const else bias + change
+        return layer.with_inputs(x.unscaled if self.folded else x.whole, self.weight, bias)
+
+
+def int8_layer(
+    layer: Node, config: QConfig, scheme: Scheme | None = None, seen: Statistics | None = None
+) -> Int8Layer:
+    """Round ``layer``'s weight for an input in ``scheme``, of which calibration has ``seen``."""
+    if is_imported(layer.inputs[1]):
+        return Int8Layer(layer.inputs[1])
+    weight = grouped(layer)
+    if scheme is None or seen is None:
+        return Int8Layer(rounded(weight, config).node(layer))
+    folded = not isinstance(scheme, Static) or (scheme.step.ndim > 0 and not is_depthwise(layer))
+    step = np.broadcast_to(scheme.step if folded else np.float32(1), seen.mean.shape)
+    window = layer.inputs[1].value.shape[2:] if layer.op is ops.conv else ()
+    scaled = weight * step.reshape(len(weight), 1, -1, 1) if folded else weight
+    result = rounded(scaled, config, window, seen.correlation)
+    change = _bias_change(layer, config, weight, result, scheme, step, seen)
+    return Int8Layer(result.node(layer), change, folded)
+
+
+def _bias_change(
+    layer: Node,
+    config: QConfig,
+    weight: Array,
+    result: Rounded,
+    scheme: Scheme,
+    step: Array,
+    seen: Statistics,
+) -> Array:
+    """What gives the int8 layer the float one's mean result, and puts back the input's centre."""
+
+    def through(summed: Array, inputs: Array) -> Array:
+        inputs = np.broadcast_to(inputs, step.shape).reshape(len(summed), -1)
+        return np.asarray(np.einsum("goi,gi->go", summed, inputs, dtype=np.float64).ravel())
+
+    exact = weight[..., 0] if weight.shape[3] == 1 else weight.sum(3)
+    if not config.bias_correction:
+        return through(exact, scheme.centre)
+    drift = _drift(scheme, seen.sample)
+    change = through(exact, seen.mean)
+    change -= through(result.summed(), (seen.mean + drift - scheme.centre) / step)
+    # Each result of a transposed convolution meets only one tap in every stride.
+    return change / (math.prod(layer.attrs["stride"]) if layer.op is ops.conv_transpose else 1)
+
+
+def _drift(scheme: Scheme, sample: Array) -> Array:
+    """Each channel's mean rounding error, where the sample shows it to be more than chance."""
+    error = scheme.rounded(sample) - sample
+    mean = error.mean(0)
+    return np.where(mean**2 * (len(sample) - 1) > 9 * error.var(0), mean, 0)
+
+
+def int8_embedding(layer: Node, config: QConfig) -> tuple[Node, Node]:
+    """The table in int8, and a scale for each of its rows."""
+    table = layer.inputs[0].value
+    result = rounded(
+        table[None, :, :, None], replace(QConfig(), weight_observer=config.weight_observer)
+    )
+    return const(result.values.reshape(table.shape)), const(result.scale.reshape(-1, 1))
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All that is computed for a placement, which also serves one with more ops in float."""
+
+    schemes: Mapping[SiteKey, Scheme]
+    layers: Mapping[Node, Int8Layer]
+    tables: Mapping[Node, tuple[Node, Node]]
+
+    def scheme(self, site: Site) -> Scheme:
+        return self.schemes[site.tensor, site.layers[0] if site.layers else None]
+
+
+def insert(placement: Placement, parts: Parts) -> tuple[Graph, dict[Node, Node]]:
+    """The quantized graph, and the node in it for each node of the float one."""
+    graph = placement.graph
+    sites: dict[Node, list[Site]] = {}
+    for site in placement.sites:
+        sites.setdefault(site.tensor, []).append(site)
+    done: dict[Node, Node] = {}
+    inputs: dict[Node, Quantized] = {}
+    copies: dict[tuple[Node, Node | None], Node] = {}  # by tensor and reader; None is the caller
+    for node in graph.nodes:
+        new = rewired(node, {x: copies.get((x, node), done[x]) for x in node.inputs})
+        if isinstance(placement.choices.get(node), QConfig):
+            if node.op is ops.take:
+                taken = (new.with_inputs(part, new.inputs[1]) for part in parts.tables[node])
+                new = ops.dequantize(*taken, np.int8(0)).named(node.layer, node.fused)
+            else:
+                x = inputs.get(node) or Quantized(new.inputs[0], new.inputs[0])
+                new = parts.layers[node].apply(new, x)
+        done[node] = new
+        for site in sites.get(node, ()):
+            quantized = parts.scheme(site).apply(new, site.axis)
+            inputs.update(dict.fromkeys(site.layers, quantized))
+            readers = (*site.others, *[None] * site.returned)
+            copies.update({(node, reader): quantized.whole for reader in readers})
+    outputs = tuple(copies.get((node, None), done[node]) for node in graph.outputs)
+    return replace(graph, outputs=outputs), done

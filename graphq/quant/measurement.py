@@ -1,0 +1,79 @@
+"""The error that quantization leaves, layer by layer, on one calibration example.
+
+It is measured while the float weights are still at hand, and on the NumPy reference, which needs
+nothing compiled.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphq.ir import Array, Graph, Node, ops, reference
+from graphq.ir.binding import bind_inputs
+from graphq.quant.notes import Histogram
+from graphq.quant.schemes import Scheme, Static
+
+_BINS = 48
+_EXACT_DB = 140.0  # float32's own precision
+
+
+def decibels(exact: Sequence[Array], near: Sequence[Array]) -> float | None:
+    """The signal-to-noise ratio over the float arrays, wherever both are finite."""
+    signal = noise = 0.0
+    for a, b in zip(exact, near, strict=True):
+        if a.dtype.kind == "f" and a.shape == b.shape:
+            with np.errstate(invalid="ignore", over="ignore"):
+                error = a - b
+            if not (finite := np.isfinite(error)).all():
+                a, error = a[finite], error[finite]
+            signal += float(np.square(a, dtype=np.float64).sum())
+            noise += float(np.square(error, dtype=np.float64).sum())
+    if not signal:
+        return None
+    return min(10 * math.log10(signal / noise), _EXACT_DB) if noise else _EXACT_DB
+
+
+def layer_errors(
+    source: Graph,
+    result: Graph,
+    images: Mapping[Node, Node],
+    layers: Sequence[Node],
+    arrays: Sequence[Array],
+) -> tuple[dict[Node, tuple[float | None, float | None]], float | None]:
+    """Each layer's ratio alone and accumulated, then the outputs'. ``images`` maps the graphs."""
+    given = dict(zip(source.inputs, arrays, strict=True))
+    known = bind_inputs(source, arrays)
+    operands = [x for layer in layers for x in layer.inputs if not x.is_const]
+    wanted = [*layers, *operands, *source.outputs]
+    exact = dict(zip(wanted, reference.values_of(wanted, given, known), strict=True))
+    near = reference.values_of(
+        [*(images[layer] for layer in layers), *result.outputs], given, bind_inputs(source, arrays)
+    )
+
+    def alone(layer: Node) -> float | None:
+        inputs = {images[x]: exact[x] for x in layer.inputs if not x.is_const}
+        if layer.op is not ops.take and images[layer].inputs[1].op is not ops.dequantize:
+            return None
+        return decibels([exact[layer]], reference.values_of([images[layer]], inputs, known))
+
+    errors = {
+        layer: (alone(layer), decibels([exact[layer]], [value]))
+        for layer, value in zip(layers, near, strict=False)
+    }
+    return errors, decibels([exact[node] for node in source.outputs], near[len(layers) :])
+
+
+def distribution(scheme: Scheme, sample: Array) -> tuple[float, Histogram]:
+    """The share of ``sample`` that ``scheme`` clips, and its histogram."""
+    least, most = float(sample.min()), float(sample.max())
+    clipped, kept = 0.0, (least, most)
+    if isinstance(scheme, Static):
+        low, high = scheme.limits
+        outside = (sample < low - scheme.step / 2) | (sample > high + scheme.step / 2)
+        clipped, kept = float(outside.mean()), (float(low.min()), float(high.max()))
+    edges = min(least, kept[0], 0), max(most, kept[1], 0)
+    counts, bounds = np.histogram(sample.astype(np.float64), _BINS, edges)
+    return clipped, Histogram((float(bounds[0]), float(bounds[-1])), tuple(counts.tolist()), kept)

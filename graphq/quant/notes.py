@@ -1,0 +1,48 @@
+"""What quantization decided and measured, as plain data that a file can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from graphq.ir import Array, Graph
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A sample of a layer's input, in equal bins between ``edges``, and the range ``kept``."""
+
+    edges: tuple[float, float]
+    counts: tuple[int, ...]
+    kept: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class LayerNote:
+    """One weight op or embedding. A layer that is called twice has two, in the graph's order.
+
+    The two ratios are of the op's output against float, in dB: with only this op in int8, and with
+    everything before it too. ``clipped`` is the share of its input's values outside their range.
+    ``output_range`` holds each output channel's least and greatest value, for a portable conv.
+    """
+
+    name: str
+    reason: str
+    scales: str = ""
+    alone_db: float | None = None
+    accumulated_db: float | None = None
+    clipped: float | None = None
+    histogram: Histogram | None = None
+    output_range: Array | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Notes:
+    """``rules`` counts the rewrites made, and ``shapes`` are those of the example's inputs."""
+
+    layers: tuple[LayerNote, ...] = ()
+    rules: Mapping[str, int] = field(default_factory=dict)
+    shapes: tuple[tuple[int, ...], ...] = ()
+    sqnr_db: float | None = None
+    messages: tuple[str, ...] = ()
+    before: Graph | None = None

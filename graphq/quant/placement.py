@@ -1,0 +1,206 @@
+"""Which ops of a float graph run in int8, and which tensors are quantized for them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import FLOAT, Graph, Node, ops
+from graphq.ir.size import product
+from graphq.quant.config import QConfig
+from graphq.quant.selection import Choice
+
+_DEEPEST_SUM = 2**31 // (255 * 255)
+_DEEPEST_SYMMETRIC_SUM = 2**31 // (255 * 127)
+_SMALLEST_TABLE = 16
+
+_CONVS = (ops.conv, ops.conv_transpose)
+_MOVES = (ops.max_pool, ops.concat, ops.reshape, ops.transpose, ops.slice_, ops.pad)
+_POOLS = (ops.avg_pool, ops.adaptive_avg_pool, ops.adaptive_max_pool, ops.mean, ops.resize)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A tensor that is quantized, with its channels along ``axis``, or with none.
+
+    ``layers`` are the weight ops that take it. ``others`` read the 8-bit copy too, so that the
+    float one is never stored; the graph's outputs do only where ``returned`` says so.
+    """
+
+    tensor: Node
+    axis: int | None
+    config: QConfig
+    layers: tuple[Node, ...] = ()
+    others: tuple[Node, ...] = ()
+    returned: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """``choices`` holds every weight op and embedding of ``graph``, in order."""
+
+    graph: Graph
+    choices: Mapping[Node, Choice]
+    sites: tuple[Site, ...]
+
+    def without(self, reasons: Mapping[Node, str]) -> Placement:
+        """The same, with some more ops in float. No tensor is quantized that was not before."""
+        choices = {node: reasons.get(node, choice) for node, choice in self.choices.items()}
+        between = _between(self.graph, choices)
+        sites = []
+        for site in self.sites:
+            layers = tuple(layer for layer in site.layers if layer not in reasons)
+            shared = site.returned or site.tensor in between
+            others = tuple(n for n in site.others if shared)
+            if layers or others or site.returned:
+                sites.append(
+                    Site(site.tensor, site.axis, site.config, layers, others, site.returned)
+                )
+        return Placement(self.graph, choices, tuple(sites))
+
+
+def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] = ()) -> Placement:
+    """``layers`` are the user's choices, and ``outputs`` the layers whose result is quantized."""
+    varying = _reached(graph.inputs, graph)
+    choices = {
+        node: _choice(node, layers[node.layer])
+        for node in graph.nodes
+        if node.op in ops.WEIGHT_OPS or (_is_embedding(node) and node in varying)
+    }
+    between, stored = _between(graph, choices), _stored(graph)
+    sites: list[Site] = []
+    for tensor in graph.nodes:
+        if tensor.dtype != FLOAT or is_imported(tensor):
+            continue
+        users, own = graph.users(tensor), layers[tensor.layer]
+        found = _layer_sites(tensor, users, choices)
+        others = tuple(
+            user
+            for user in users
+            if user not in choices and isinstance(layers[user.layer], QConfig)
+        )
+        marked = tensor.layer in outputs and (
+            tensor in graph.outputs or any(user.layer != tensor.layer for user in users)
+        )
+        if not marked:
+            others = tuple(user for user in others if _is_map_op(user) and tensor in between)
+        # A tensor that a float layer reads is stored in float anyway.
+        whole = len(others) + sum(len(site.layers) for site in found) == len(users)
+        worthwhile = marked or (others and whole and tensor in stored)
+        if found and (marked or found[0].axis == 1):
+            first = found[0]
+            found[0] = Site(tensor, first.axis, first.config, first.layers, others, marked)
+        elif not found and worthwhile and isinstance(own, QConfig) and tensor in varying:
+            axis = 1 if tensor.rank > 2 and isinstance(tensor.shape[1], int) else None
+            found = [Site(tensor, axis, own, (), others, marked)]
+        sites += found
+    return Placement(graph, choices, tuple(sites))
+
+
+def is_imported(tensor: Node) -> bool:
+    """Whether ``tensor`` came with its own scales."""
+    return tensor.op is ops.dequantize
+
+
+def channel_axis(layer: Node) -> int:
+    return layer.rank - 1 if layer.op is ops.linear else 1
+
+
+def _is_embedding(node: Node) -> bool:
+    if node.op is not ops.take or node.attrs["axis"] or not node.inputs[0].is_const:
+        return False
+    table = node.inputs[0].value
+    return table.dtype == FLOAT and table.ndim == 2 and min(table.shape) >= _SMALLEST_TABLE
+
+
+def _choice(node: Node, wanted: Choice) -> Choice:
+    weight = node.inputs[node.op is not ops.take]
+    if is_imported(weight) and is_imported(node.inputs[0]):
+        return QConfig.portable()
+    if isinstance(wanted, str) or is_imported(weight):
+        return wanted
+    if not weight.is_const:
+        return "its weight is computed at run time"
+    if not np.isfinite([weight.value.min(), weight.value.max()]).all():
+        return "its weight holds NaN or infinity"
+    deepest = _DEEPEST_SYMMETRIC_SUM if wanted.weight_symmetric else _DEEPEST_SUM
+    if node.op is not ops.take and weight.value.size // node.inputs[2].shape[0] > deepest:  # type: ignore[operator]
+        return f"it sums more than {deepest} products, which could overflow 32 bits"
+    return wanted
+
+
+def _layer_sites(tensor: Node, users: Iterable[Node], choices: Mapping[Node, Choice]) -> list[Site]:
+    """One site for each distinct way in which weight ops want ``tensor``."""
+    wants = [
+        ((channel_axis(user), config), user)
+        for user in users
+        if user.op in ops.WEIGHT_OPS
+        and user.inputs[0] is tensor
+        and isinstance(config := choices[user], QConfig)
+    ]
+    ways = [way for way, _ in wants]
+    return [
+        Site(tensor, *way, tuple(user for other, user in wants if other == way))
+        for position, way in enumerate(ways)
+        if way not in ways[:position]
+    ]
+
+
+def _is_map_op(node: Node) -> bool:
+    """Whether ``node`` turns feature maps into a feature map, channels still on axis 1."""
+    if node.dtype != FLOAT or node.rank < 3 or not isinstance(node.shape[1], int):
+        return False
+    if node.op in (ops.reshape, ops.transpose):
+        return (
+            min(node.rank, node.inputs[0].rank) > 3 and node.shape[-1] == node.inputs[0].shape[-1]
+        )
+    return node.op.elementwise or node.op in (*_MOVES, *_POOLS, ops.batch_norm)
+
+
+def _reached(starts: Iterable[Node], graph: Graph) -> set[Node]:
+    reached = set(starts)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return reached
+
+
+def _between(graph: Graph, choices: Mapping[Node, Choice]) -> set[Node]:
+    """The feature maps on the way from one int8 convolution to another."""
+    convs = {n for n, choice in choices.items() if n.op in _CONVS and isinstance(choice, QConfig)}
+    after, before = set(convs), {conv.inputs[0] for conv in convs}
+    for node in graph.nodes:
+        if _is_map_op(node) and not after.isdisjoint(node.inputs):
+            after.add(node)
+    for node in reversed(graph.nodes):
+        if node in before and _is_map_op(node):
+            before.update(node.inputs)
+    # A squeeze-excite gate is a few values, which cost nothing to keep in float.
+    return {node for node in after & before if product(node.shape[2:]) != 1}
+
+
+def _stored(graph: Graph) -> set[Node]:
+    """The tensors that one kernel writes for another, as the lowering will fuse them.
+
+    An elementwise op joins the kernel that computes its last operand, if that is of its shape. A
+    tensor that is only moved is left to be quantized where it lands.
+    """
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    varying = _reached(graph.inputs, graph)
+    kernel: dict[Node, Node] = {}
+    for node in graph.nodes:
+        kernel[node] = node
+        operands = [operand for operand in node.inputs if operand in varying]
+        if operands and (node.op.elementwise or node.op is ops.batch_norm):
+            last = max(operands, key=lambda operand: order[kernel[operand]])
+            if last.shape == node.shape and last.op not in _MOVES:
+                kernel[node] = kernel[last]
+
+    def is_stored(node: Node) -> bool:
+        users = graph.users(node)
+        only_moved = len(users) == 1 and users[0].op in _MOVES
+        return not only_moved and any(kernel[user] is not kernel[node] for user in users)
+
+    return {node for node in graph.nodes if node not in graph.outputs and is_stored(node)}

@@ -1,0 +1,125 @@
+"""Which settings each of the user's layers gets, from ``qconfig``, ``skip`` and a model's marks."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+from graphq.errors import GraphqError
+from graphq.quant.config import QConfig
+
+Key: TypeAlias = str | type
+QConfigs: TypeAlias = "QConfig | Mapping[Any, QConfig | None] | None"
+Marks: TypeAlias = Mapping[str, Mapping[str, Any] | None]
+
+Choice: TypeAlias = QConfig | str
+"""A layer's settings, or else the reason why it stays in float."""
+
+_PATH, _GLOB, _TYPE = 2, 1, 0
+
+
+def lineage(path: str) -> list[str]:
+    """``path`` and its parents, nearest first, down to the root ``""``."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Every layer path of a model, and the class of those that have one."""
+
+    paths: frozenset[str]
+    types: Mapping[str, type]
+
+    @classmethod
+    def of(cls, names: Iterable[str], types: Mapping[str, type]) -> Layers:
+        return cls(frozenset(p for name in ("", *names, *types) for p in lineage(name)), types)
+
+    def matches(self, key: Key) -> dict[str, tuple[int, int]]:
+        """The layers that ``key`` names, each with how specifically."""
+        if isinstance(key, str) and key in self.paths:
+            return {key: (_PATH, 0)}
+        if isinstance(key, str) and set(key) & set("*?["):
+            found = {path for path in self.paths if path and fnmatchcase(path, key)}
+            # "blocks.*" names the blocks. What is inside them inherits, so it can be overridden.
+            tops = (path for path in found if found.isdisjoint(lineage(path)[1:]))
+            return dict.fromkeys(tops, (_GLOB, len(key.replace("*", ""))))
+        return {
+            path: (_TYPE, -distance)
+            for path, layer_type in self.types.items()
+            for distance, base in reversed(list(enumerate(layer_type.__mro__)))
+            if key in (base, base.__name__)
+        }
+
+    def named_by(self, keys: Iterable[Key], argument: str) -> dict[str, Key]:
+        """For each layer that some key names, the most specific key; the later one on a tie."""
+        found = []
+        for key in keys:
+            if not isinstance(key, str | type):
+                raise GraphqError(
+                    f"{argument} holds a {type(key).__name__}; name layers by path, such as "
+                    "'encoder.fc1', by glob, or by class."
+                )
+            if not (matches := self.matches(key)):
+                raise GraphqError(self._no_match(key, argument))
+            found += [(rank, path, key) for path, rank in matches.items()]
+        return {path: key for _, path, key in sorted(found, key=lambda match: match[0])}
+
+    def _no_match(self, key: Key, argument: str) -> str:
+        names = {layer_type.__name__ for layer_type in self.types.values()}
+        text = key if isinstance(key, str) else key.__name__
+        if isinstance(key, str):
+            names |= self.paths - {""}
+        ending = sorted(name for name in names if name.endswith(f".{text}"))
+        nearest = ending[:3] or difflib.get_close_matches(text, names, 1, 0)
+        hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+        return f"{argument} names {key!r}, which matches no layer of the model.{hint}"
+
+
+def choose(
+    layers: Layers, qconfig: QConfigs, skip: Key | Collection[Key], marks: Marks
+) -> dict[str, Choice]:
+    """The choice for every layer. ``skip`` beats ``qconfig``'s keys, which beat the marks."""
+    mapping = _as_mapping(qconfig)
+    named = layers.named_by(mapping, "qconfig")
+    skipped = layers.named_by([skip] if isinstance(skip, str | type) else skip, "skip")
+    root_key = named.pop("", None)
+
+    def nearest(table: Mapping[str, Any], path: str) -> str | None:
+        return next((parent for parent in lineage(path) if parent in table), None)
+
+    def choice(path: str) -> Choice:
+        if (at := nearest(skipped, path)) is not None:
+            return f"skip names {_text(skipped[at])}"
+        key = root_key if (at := nearest(named, path)) is None else named[at]
+        if key is None:
+            return "qconfig does not name it"
+        if (config := mapping[key]) is None:
+            return f"qconfig maps {_text(key)} to None"
+        if at is not None or (at := nearest(marks, path)) is None:
+            return config
+        if (mark := marks[at]) is None:
+            return "the model's own marks leave it in float"
+        return config if qconfig else replace(config, **mark)
+
+    return {path: choice(path) for path in layers.paths}
+
+
+def _text(key: Key) -> str:
+    return repr(key) if isinstance(key, str) else key.__name__
+
+
+def _as_mapping(qconfig: QConfigs) -> Mapping[Key, QConfig | None]:
+    mapping: Mapping[Any, Any] = (
+        qconfig if isinstance(qconfig, Mapping) else {"": qconfig or QConfig()}
+    )
+    for value in mapping.values():
+        if not isinstance(value, QConfig | None):
+            raise GraphqError(
+                "qconfig takes a graphq.QConfig(), or a mapping from layers to one or to None, "
+                f"not {type(value).__module__}.{type(value).__name__}."
+            )
+    return mapping

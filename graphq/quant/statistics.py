@@ -1,0 +1,108 @@
+"""What calibration remembers of one tensor, in constant memory."""
+
+from __future__ import annotations
+
+import copy
+
+import numpy as np
+
+from graphq.ir import FLOAT, Array
+from graphq.quant.observers import Observer, fresh
+
+_SAMPLE_VALUES = 2**18
+_FEWEST_ROWS, _MOST_ROWS = 256, 2048
+_MASK = -9e3  # the mildest mask in common use is -10,000
+
+
+def as_rows(values: Array, axis: int) -> Array:
+    """``values`` with one channel in each column."""
+    return np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+
+
+class Statistics:
+    """Each channel's extremes and moments, and a uniform sample of whole rows."""
+
+    def __init__(self, channels: int, observer: str | Observer) -> None:
+        self.observer = None if observer == "auto" else fresh(observer)
+        self.count = 0
+        self.finite = True
+        self.low, self.high = np.zeros((2, channels), FLOAT)
+        self.sample = np.empty((0, channels), FLOAT)
+        self._sums = np.zeros((3, channels))  # of values, squares, and products of neighbours
+        self._keys = np.empty(0)
+        self._random = np.random.default_rng(0)
+
+    def observe(self, rows: Array) -> None:
+        low, high = rows.min(0, initial=0), rows.max(0, initial=0)
+        if not np.isfinite([low, high]).all():
+            self.finite = False
+            return
+        self.count += len(rows)
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = np.einsum("rc,rc->c", rows, rows)
+            self._sums += (
+                np.einsum("rc->c", rows),
+                squares,
+                np.einsum("rc,rc->c", rows[1:], rows[:-1]),
+            )
+        self._keep(self._random.random(len(rows)), rows)
+        if self.observer is not None and len(rows):
+            self.observer.observe(rows)
+
+    def merge(self, other: Statistics) -> None:
+        self.count += other.count
+        self.finite &= other.finite
+        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self._sums += other._sums
+        self._keep(other._keys, other.sample)
+        if self.observer is not None and other.observer is not None:
+            self.observer.merge(other.observer)
+
+    def scaled(self, factors: Array) -> Statistics:
+        """The statistics of the tensor with each channel multiplied by a positive factor."""
+        result = copy.copy(self)
+        result.low, result.high = self.low * factors, self.high * factors
+        result.sample = self.sample * factors
+        result._sums = self._sums * factors ** np.array([[1], [2], [2]])
+        return result
+
+    def _keep(self, keys: Array, rows: Array) -> None:
+        """The rows with the smallest random keys are a uniform sample, however they arrive."""
+        size = int(np.clip(_SAMPLE_VALUES // rows.shape[1], _FEWEST_ROWS, _MOST_ROWS))
+        held = len(self._keys)
+        every = np.concatenate([self._keys, keys])
+        if len(every) <= size:
+            self._keys, self.sample = every, np.concatenate([self.sample, rows])
+            return
+        kept = np.zeros(len(every), bool)
+        kept[np.argpartition(every, size)[:size]] = True
+        if held < size:
+            self._keys, self.sample = np.resize(self._keys, size), self._padded(size)
+        free = np.setdiff1d(np.arange(size), np.flatnonzero(kept[:held]))
+        self._keys[free], self.sample[free] = keys[kept[held:]], rows[kept[held:]]
+
+    def _padded(self, size: int) -> Array:
+        return np.pad(self.sample, ((0, size - len(self.sample)), (0, 0)))
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self._sums[0] / self.count)
+
+    @property
+    def variance(self) -> Array:
+        return np.asarray(np.maximum(self._sums[1] / self.count - self.mean**2, 0))
+
+    @property
+    def correlation(self) -> float:
+        """Between a value and its neighbour along the last axis of a feature map."""
+        total = self.variance.sum()
+        return float((self._sums[2] / self.count - self.mean**2).sum() / total) if total else 0.0
+
+    @property
+    def masked(self) -> bool:
+        """Whether some values stand for minus infinity, far below all the others."""
+        lowest = self.low.min()
+        if not self.finite or lowest > min(_MASK, -100 * float(self.high.max())):
+            return not self.finite
+        return not ((self.sample > lowest / 2) & (self.sample < lowest / 100)).any()

@@ -1,0 +1,124 @@
+"""Rounding weights to int8."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT8, Array, Node, ops, reference
+from graphq.ir.ops.quantization import SMALLEST_SCALE
+from graphq.ir.size import resolve
+from graphq.quant.config import QConfig
+from graphq.quant.observers import checked_range, fresh
+
+_MOST_TAPS = 512
+_WEAKEST_CORRELATION, _STRONGEST_CORRELATION = 0.1, 0.9
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Int8 ``values`` in the form that ``grouped`` gives, with their scale and zero point."""
+
+    values: Array
+    scale: Array
+    zero: Array
+
+    def summed(self) -> Array:
+        """What the values stand for, summed over the window."""
+        taps = self.values.shape[3]
+        total = self.values.sum(3, FLOAT, keepdims=True) - self.zero.astype(FLOAT) * taps
+        return np.asarray(total * self.scale)[..., 0]
+
+    def node(self, layer: Node) -> Node:
+        """The weight for ``layer``, in its own layout."""
+        groups, outputs, inputs, _ = self.values.shape
+        ones = (1,) * (layer.inputs[1].rank - 2)
+        transposed = layer.op is ops.conv_transpose
+
+        def laid_out(parameter: Array) -> Array:
+            if parameter.size == 1:
+                return parameter.reshape(())
+            if not transposed:
+                return parameter.reshape(-1, 1, *ones)
+            by_group = parameter.reshape(groups, outputs, *ones)
+            return by_group if groups == 1 else by_group.repeat(inputs, 0)
+
+        values = ungrouped(layer, self.values)
+        return ops.dequantize(values, laid_out(self.scale), laid_out(self.zero))
+
+
+def grouped(layer: Node) -> Array:
+    """Any weight op's weight as (groups, outputs of a group, inputs of a group, window)."""
+    weight = layer.inputs[1]
+    value: Array = weight.value if weight.is_const else reference.values_of([weight], {}, {})[0]
+    groups = layer.attrs.get("groups", 1)
+    value = value.reshape(groups, len(value) // groups, value.shape[1], -1)
+    return value.swapaxes(1, 2) if layer.op is ops.conv_transpose else value
+
+
+def ungrouped(layer: Node, weight: Array) -> Array:
+    """The inverse of ``grouped``."""
+    weight = weight.swapaxes(1, 2) if layer.op is ops.conv_transpose else weight
+    return np.ascontiguousarray(weight).reshape(resolve(layer.inputs[1].shape, {}))
+
+
+def is_depthwise(layer: Node) -> bool:
+    weight = layer.inputs[1].shape
+    return layer.op is ops.conv and weight[1] == 1 and weight[0] == layer.attrs["groups"]
+
+
+def rounded(
+    weight: Array, config: QConfig, window: tuple[int, ...] = (), correlation: float = 0
+) -> Rounded:
+    """``correlation`` is that of neighbouring inputs under the ``window``."""
+    low, high = _ranges(weight, config)
+    if config.weight_symmetric:
+        scale, zero = np.maximum(-low, high) / 127, np.zeros((), INT8)
+        scale = _usable(scale)
+    else:
+        scale = _usable((high - low) / 254)
+        zero = (np.rint(-low / scale) - 127).astype(INT8)
+    exact = weight / scale
+    if zero.any():
+        exact += zero
+    if 1 < math.prod(window) <= _MOST_TAPS and correlation > _WEAKEST_CORRELATION:
+        exact = _with_feedback(exact, window, min(correlation, _STRONGEST_CORRELATION))
+    values = np.clip(np.rint(exact, out=exact), -127, 127, out=exact).astype(INT8)
+    return Rounded(values, scale, zero)
+
+
+def _usable(scale: Array) -> Array:
+    return np.maximum(scale, SMALLEST_SCALE).astype(FLOAT)
+
+
+def _ranges(weight: Array, config: QConfig) -> tuple[Array, Array]:
+    axes = (2, 3) if config.weight_granularity == "channel" else (0, 1, 2, 3)
+    low = weight.min(axes, keepdims=True, initial=0)
+    high = weight.max(axes, keepdims=True, initial=0)
+    if config.weight_observer != "minmax":
+        for index, values in zip(np.ndindex(low.shape), weight.reshape(low.size, -1), strict=True):
+            observer = fresh(config.weight_observer)
+            observer.observe(values)
+            low[index], high[index] = checked_range(observer)
+    return low, high
+
+
+def _with_feedback(exact: Array, window: tuple[int, ...], correlation: float) -> Array:
+    """Round a window tap by tap, and let the later taps make up for each one's error.
+
+    Neighbouring inputs are alike, so errors of opposite sign on them cancel in the sum.
+    """
+    distances = [abs(np.subtract.outer(range(size), range(size))) for size in window]
+    covariance = functools.reduce(np.kron, [correlation**distance for distance in distances])
+    factor = np.linalg.cholesky(np.linalg.inv(covariance + 0.02 * np.eye(len(covariance))))
+    shares = (factor / factor.diagonal()).astype(FLOAT)
+    taps = np.ascontiguousarray(exact.reshape(-1, len(shares)).T)
+    errors = np.empty_like(taps)
+    for tap, values in enumerate(taps):
+        wanted = values - shares[tap, :tap] @ errors[:tap]
+        taps[tap] = np.rint(wanted).clip(-127, 127)
+        errors[tap] = wanted - taps[tap]
+    return taps.T.reshape(exact.shape)
