@@ -11,6 +11,10 @@ from graphq.errors import GraphqError
 from graphq.ir import Array, Graph
 
 
+class Untraceable(GraphqError):
+    """The model runs, but not as one graph. ``parts`` finds the submodules that do."""
+
+
 class Engine(Protocol):
     """What a wrapped model runs: one array for each graph input in, one for each output out."""
 

@@ -1,0 +1,4 @@
+"""torch models in, through torch.export, and torch modules out."""
+
+from graphq.frameworks.torch.host import load_host
+from graphq.frameworks.torch.tracing import Traced, trace

@@ -1,0 +1,113 @@
+"""The table of converters, and what they share.
+
+A converter takes the type of the result (a tuple of them for several results), then the operator's
+own arguments, with nodes for tensors and ``Size`` for run-time sizes. An op runs as a host op if
+its converter raises ``GraphqError``, or gives ``None`` for a result that the model uses.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphq.errors import GraphqError
+from graphq.ir import FLOAT, Dim, Node, Op, Shape, Size, const, ops
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+"""By the operator's name: ``relu`` for ATen's, ``namespace.name`` for any other."""
+
+SPELLINGS: dict[str, list[str]] = defaultdict(list)
+"""The operators that become each graph op. Under ``""`` are those that become several or none."""
+
+
+class Unsupported(GraphqError):
+    """This use of an operator is left to torch."""
+
+
+def converts(names: str, op: Op | None = None) -> Callable[[Converter], Converter]:
+    """Enter a converter for the operators in ``names``, which mainly become ``op``."""
+
+    def enter(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names.split(), converter))
+        SPELLINGS[op.name if op else ""] += names.split()
+        return converter
+
+    return enter
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+def typed(value: Node | Dim | float, dtype: np.dtype[Any]) -> Node:
+    """A tensor, a size or a number as a node of ``dtype``."""
+    if isinstance(value, Size):
+        value = ops.size(value=value)
+    if isinstance(value, Node) and not (value.is_const and value.dtype != dtype):
+        return value if value.dtype == dtype else ops.cast(value, dtype=dtype)
+    with np.errstate(all="ignore"):
+        return const(
+            np.asarray(value.value if isinstance(value, Node) else value).astype(dtype), dtype
+        )
+
+
+def axis_of(x: Node, dim: int) -> int:
+    require(x.rank)
+    return dim % x.rank
+
+
+def compact(x: Node) -> Node:
+    """``x`` before it was broadcast."""
+    return compact(x.inputs[0]) if x.op is ops.expand else x
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else ops.expand(compact(x), shape=shape)
+
+
+def is_all(x: Node, value: float) -> bool:
+    return x.is_const and x.value.size == 1 and bool(x.value.item() == value)
+
+
+def permuted(x: Node, axes: Sequence[int]) -> Node:
+    return x if list(axes) == list(range(x.rank)) else ops.transpose(x, axes=axes)
+
+
+def swapped(x: Node, a: int, b: int) -> Node:
+    axes = list(range(x.rank))
+    axes[a], axes[b] = axes[b], axes[a]
+    return permuted(x, axes)
+
+
+def positions(count: Dim, axis: int, rank: int) -> Node:
+    """0 to ``count`` along one axis of ``rank``."""
+    return ops.reshaped(ops.arange(count=count), ops.with_size((1,) * rank, axis, count))
+
+
+def counts_along(x: Node) -> int | None:
+    """The axis, counted from the end as -1, if ``x`` is ``positions`` along it."""
+    source = x
+    while source.op is ops.reshape:
+        source = source.inputs[0]
+    if source.op is ops.arange:
+        counting = True
+    else:
+        integers = source.is_const and source.dtype.kind == "i"
+        counting = integers and np.array_equal(source.value.ravel(), np.arange(source.value.size))
+    long = [axis - x.rank for axis, size in enumerate(x.shape) if size != 1]
+    return long[0] if counting and len(long) == 1 else None
+
+
+def vector(given: Node | None, size: Dim, fill: float) -> Node:
+    """An optional parameter as a vector of ``size``."""
+    if not isinstance(size, int):
+        return given or ops.expand(const(fill, FLOAT), shape=(size,))
+    if given is None:
+        return const(np.full(size, fill, FLOAT))
+    return const(given.value.ravel()) if given.is_const else ops.reshaped(given, (size,))

@@ -1,0 +1,157 @@
+"""Running torch.export on a module, and leaving the module as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+from torch.fx.experimental import _config as shape_config
+
+from graphq.frameworks.signature import Slot
+from graphq.frameworks.torch.calls import PLAIN, Call, filled, mapped, split
+from graphq.frameworks.torch.mutation import functional
+from graphq.frameworks.torch.sizes import Inexpressible
+
+ROOT = "model"
+_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
+_SYMBOLIC_NUMBERS = (torch.__file__, torch.fx.experimental.sym_node.__file__)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """``branches`` are the conditions on sizes that Python code tested, each with its line.
+
+    They are None for a program that the user exported, which declares ranges in their place.
+    """
+
+    program: torch.export.ExportedProgram
+    result: Any
+    branches: Sequence[tuple[sympy.Basic, str]] | None = None
+
+
+class _Flat(nn.Module):
+    """The model, with its own hooks, from a list of tensors to a list of tensors."""
+
+    def __init__(self, model: nn.Module, call: Call, notes: Callable[..., None]) -> None:
+        super().__init__()
+        self.model = model
+        self.call = lambda tensors: filled((call.args, dict(call.kwargs)), tensors)
+        self.notes = notes
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        args, kwargs = self.call(tensors)
+        with _recording(tensors) as branches:
+            result, outputs = split(self.model(*args, **kwargs))
+        self.notes(mapped(result, _checked), branches)
+        return outputs
+
+
+def _checked(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Size):
+        return torch.Size(map(int, leaf))
+    if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return leaf.node.pytype(leaf)
+    if not isinstance(leaf, (*PLAIN, Slot)):
+        raise Inexpressible(f"it returns a {type(leaf).__name__}, which is not made of tensors")
+    return leaf
+
+
+def export(
+    model: nn.Module, call: Call, tensors: Sequence[torch.Tensor], free: Sequence[Sequence[int]]
+) -> Exported:
+    """``free`` holds, for each tensor, the axes to keep symbolic where the model allows."""
+    notes: list[Any] = []
+    flat = _Flat(model, call, lambda *found: notes.extend(found))
+    shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
+    # Otherwise export assumes that no size is 1, and a branch on that leaves no trace.
+    with borrowed(model), _quiet(), shape_config.patch(backed_size_oblivious=True):
+        inputs = [tensor.clone() for tensor in tensors]
+        program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
+        return Exported(functional(program, fresh=True), *notes[-2:])
+
+
+@contextlib.contextmanager
+def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Basic, str]]]:
+    """Export's own guards do not tell a model's branches from its operators' shortcuts."""
+    branches: list[tuple[sympy.Basic, str]] = []
+    environment = tensors[0].fake_mode.shape_env
+    evaluate = environment.evaluate_sym_node
+
+    def recorded(number: Any, *args: Any, **kwargs: Any) -> Any:
+        formula, value = number.expr, evaluate(number, *args, **kwargs)
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename in _SYMBOLIC_NUMBERS:
+            frame = frame.f_back
+        if number.pytype is bool and not frame.f_code.co_filename.startswith(_LIBRARIES):
+            line = f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+            branches.append((formula if value else sympy.Not(formula), line))
+        return value
+
+    environment.evaluate_sym_node = recorded
+    try:
+        yield branches
+    finally:
+        del environment.evaluate_sym_node
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """``model`` in eval mode, with whatever it does to its attributes and buffers undone after."""
+    holders = [vars(module) for module in model.modules()]
+    holders += [v for state in holders for v in state.values() if isinstance(v, dict | list)]
+    saved = [
+        (holder, list(holder.items() if isinstance(holder, dict) else holder)) for holder in holders
+    ]
+    copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+    try:
+        for module in model.modules():
+            module.training = False
+            for name, buffer in list(module._buffers.items()):
+                module._buffers[name] = copies.get(id(buffer), buffer)
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        for holder, contents in saved:
+            holder.clear()
+            (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints its partial graph, and failures here are expected and retried."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def users_line(error: BaseException) -> str:
+    """Where in the model's own code ``error`` arose, as " at file, line n (code)", if anywhere."""
+    frames = [(f.filename, f.lineno, f.line) for f in traceback.extract_tb(error.__traceback__)]
+    frames += re.findall(r'File "(.+)", line (\d+).*\n\s*(.*)', getattr(error, "trace", ""))
+    own = [
+        (file, number, code)
+        for file, number, code in frames
+        if not file.startswith(_LIBRARIES)
+        and not file.startswith("<eval_with_key>")
+        and not {"numpy", "sympy", "contextlib.py", "functools.py"} & set(Path(file).parts)
+    ]
+    if not own:
+        return ""
+    file, number, code = own[-1]
+    return f" at {file}, line {number}" + (f" ({code})" if code else "")

@@ -1,0 +1,112 @@
+"""An exported program as a graph: its inputs, state, outputs and conditions on sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export.graph_signature import TensorArgument
+
+from graphq.frameworks.signature import slots
+from graphq.frameworks.torch.convert import Conversion, needed_by
+from graphq.frameworks.torch.exporting import Exported
+from graphq.frameworks.torch.sizes import Inexpressible, Sizes, expression
+from graphq.ir import Graph, Guard, Node, ops
+
+
+def to_graph(
+    exported: Exported, names: Sequence[str], shapes: Sequence[Any], root: str, prefix: str
+) -> Graph:
+    """``shapes`` are the example's. Layer paths lose ``root`` and gain ``prefix``."""
+    program, sizes = exported.program, Sizes()
+    conversion = Conversion(sizes, root, prefix)
+    specs = program.graph_signature.input_specs
+    examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    given = [x for x, spec in zip(examples, specs, strict=True) if is_user_tensor(spec)]
+    sizes.declare_inputs(given, shapes)
+    inputs = [ops.input_(name=n, type=sizes.type_of(x)) for n, x in zip(names, given, strict=True)]
+    conversion.built.update(inputs)
+    conversion.owners = {s.arg.name: s.target.rpartition(".")[0] for s in specs if s.target}
+    state, remaining = {**program.state_dict, **program.constants}, iter(inputs)
+    arguments = [
+        next(remaining) if is_user_tensor(spec) else state[spec.target] if spec.target else example
+        for spec, example in zip(specs, examples, strict=True)
+    ]
+    results = user_results(program)
+    _check_stateless(program, results)
+    values = conversion.run(program.graph_module, arguments, results)
+    outputs = [x if isinstance(x, Node) else conversion.node(x) for x in values]
+    guards = [*_guards(exported, given, sizes), *conversion.guards]
+    if broken := [guard for guard in guards if not sizes.holds(guard)]:
+        raise Inexpressible(f"the example does not meet the condition {broken[0]}")
+    distinct = {str(guard): guard for guard in reversed(guards)}
+    paths = [path or "output" for _, path in sorted(slots(exported.result))]
+    paths = [f"output_{path}" if path[0].isdigit() else path for path in paths]
+    return Graph(tuple(inputs), tuple(outputs), tuple(reversed(distinct.values())), tuple(paths))
+
+
+def is_user_tensor(spec: Any) -> bool:
+    return spec.kind.name.startswith("USER") and isinstance(spec.arg, TensorArgument)
+
+
+def user_results(program: torch.export.ExportedProgram) -> list[fx.Node]:
+    results = zip(
+        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
+    )
+    return [x for x, spec in results if is_user_tensor(spec) and spec.kind.name == "USER_OUTPUT"]
+
+
+def _check_stateless(program: torch.export.ExportedProgram, results: Sequence[fx.Node]) -> None:
+    signature = program.graph_signature
+    changed = {spec.target for spec in signature.output_specs if "MUTATION" in spec.kind.name}
+    read = {node.name for node in needed_by(results)}
+    for spec in signature.input_specs:
+        if spec.target and spec.target in changed and spec.arg.name in read:
+            raise Inexpressible(
+                f"each call changes its {spec.target.rpartition('.')[2]!r}, which the result "
+                "depends on (if this is an exported program, export it in eval mode)"
+            )
+
+
+def _guards(exported: Exported, inputs: Sequence[torch.Tensor], sizes: Sizes) -> Iterator[Guard]:
+    """The conditions under which the traced path is the one that the model takes."""
+    if not sizes.dims:
+        return
+    environment = inputs[0].fake_mode.shape_env
+    retrace = "quantize it again with an example of this size"
+    for condition, line in exported.branches or ():
+        why = f"The model branches on a size at {line}, and only one way was traced; {retrace}"
+        yield from sizes.guards(environment.replace(condition), why)
+    why = f"The model was traced for other input sizes; {retrace}"
+    for guard in environment.guards:
+        condition = environment.replace(guard.expr)
+        if not _is_shortcut(condition):
+            yield from sizes.guards(condition, why)
+    if exported.branches is None:
+        for size, limits in exported.program.range_constraints.items():
+            if size.free_symbols <= {s for x in inputs for s in _symbols(x)}:
+                # Export reports a lower limit of 2 for any size, but accepts 0 and 1.
+                if limits.lower > 2:
+                    yield from sizes.guards(size >= limits.lower, why)
+                if limits.upper.is_Integer:
+                    yield from sizes.guards(size <= limits.upper, why)
+
+
+def _symbols(tensor: torch.Tensor) -> set[sympy.Symbol]:
+    return {symbol for size in tensor.shape for symbol in expression(size).free_symbols}
+
+
+def _is_shortcut(condition: sympy.Basic) -> bool:
+    """An operator's test for a special case, such as a size of 1, that its general form covers."""
+    if isinstance(condition, sympy.And):
+        return all(map(_is_shortcut, condition.args))
+    if isinstance(condition, sympy.Or):
+        return any(map(_is_shortcut, condition.args))
+    if isinstance(condition, sympy.Ne):
+        return True
+    if not condition.is_Relational or isinstance(condition, sympy.Eq):
+        return False
+    return bool(condition.lts.is_number and condition.lts + (condition.rel_op in "<>") <= 2)

@@ -1,0 +1,44 @@
+"""Tensors as the graph's arrays. Whatever a model's float type, the graph's is float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphq.ir import Array
+
+_SHARED = ("float32", "complex64", "bool", "uint8", "int8", "int16", "int32", "int64")
+TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _SHARED}
+NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def graph_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which the graph holds values of ``dtype``."""
+    if dtype.is_floating_point:
+        return torch.float32
+    return torch.complex64 if dtype.is_complex else dtype
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """A view of ``tensor`` where it is on the CPU and of the graph's type, else a copy."""
+    array: Array = tensor.to(graph_dtype(tensor.dtype)).numpy(force=True)
+    return array
+
+
+def to_tensor(array: Any) -> torch.Tensor:
+    """A contiguous tensor that shares nothing with ``array``."""
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def described(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """Stand-ins for checking tensors against the graph's types, on any device and with no copy."""
+    return [
+        SimpleNamespace(
+            dtype=NUMPY_DTYPES.get(graph_dtype(x.dtype)), ndim=x.ndim, shape=tuple(x.shape)
+        )
+        for x in tensors
+    ]
