@@ -1,7 +1,9 @@
 """The rule library, and all that a rule's author needs."""
 
 from graphq.ir import Node
+from graphq.patterns.authoring import check, explain
 from graphq.patterns.channels import per_input_channel, per_output_channel
+from graphq.patterns.examples import Example
 from graphq.patterns.library import DEFAULT, PASSES
 from graphq.patterns.loading import RuleSource, chosen, load_rules
 from graphq.rewrite import (
@@ -11,7 +13,9 @@ from graphq.rewrite import (
     Rule,
     RuleSet,
     const,
+    draw,
     elementwise,
+    find,
     host,
     host_attrs,
     op,

@@ -20,13 +20,14 @@ from graphq.rewrite import RuleSet
 # Broadcasts are delayed before constants fold, so that a constant stays small.
 _TIDYING = RuleSet(views.BROADCASTS, constants.RULES, identities.RULES, views.RULES)
 _PARAMETERS = RuleSet(constants.RULES, weights.LINEARS)
+SPELLINGS = RuleSet(_TIDYING, weights.LINEARS, weights.fold_bias)
+"""After these, a layer is the same few ops whichever framework it came from."""
 
 # Spelled-out ops are found before their factors are folded away into the neighbours.
 DEFAULT = RuleSet(
-    _TIDYING,
+    SPELLINGS,
     activations.RULES,
     norms.RULES,
-    weights.LINEARS,
     weights.fold_padding,
     weights.BATCH_NORMS,
     weights.SCALES,

@@ -9,6 +9,7 @@ from functools import cached_property
 import networkx as nx
 
 from graphq.errors import GraphqError
+from graphq.ir.drawing import graph_svg
 from graphq.ir.node import Node
 from graphq.ir.size import Guard
 from graphq.ir.text import graph_text
@@ -68,6 +69,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
+
+    def _repr_svg_(self) -> str:
+        return graph_svg(self.nodes)
 
 
 def ancestors(roots: Sequence[Node], stop: Container[Node] = ()) -> list[Node]:

@@ -160,7 +160,10 @@ class Node:
 
     def with_inputs(self, *operands: Operand, **attrs: Any) -> Node:
         """The same op and layer on other operands, with any of its attributes changed."""
-        return self.op(*operands, **{**self.attrs, **attrs}).named(self.layer, self.fused)
+        inputs = _as_nodes(operands)
+        if not attrs and [x.type for x in inputs] == [x.type for x in self.inputs]:
+            return Node(self.op, inputs, self.attrs, self.type, self.guards, self.layer, self.fused)
+        return self.op(*inputs, **{**self.attrs, **attrs}).named(self.layer, self.fused)
 
     def named(self, layer: str, fused: tuple[str, ...] = ()) -> Node:
         """A copy that belongs to ``layer``."""

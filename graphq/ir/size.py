@@ -160,6 +160,21 @@ def evaluate(size: Dim, known: dict[str, int]) -> int:
     return total
 
 
+def substituted(size: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """``size`` with other sizes in the place of some of its symbols."""
+    total: Dim = 0
+    for atoms, factor in _terms(size).items():
+        term: Dim = factor
+        for atom in atoms:
+            if atom.function is None:
+                term = term * sizes.get(atom.text, symbol(atom.text))
+            else:
+                a, b = (substituted(operand, sizes) for operand in atom.operands)
+                term = term * (smaller(a, b) if atom.function == "min" else a // b)
+        total = total + term
+    return total
+
+
 def resolve(value: Any, known: dict[str, int]) -> Any:
     """``value`` with each ``Size`` in it, at any depth of tuples, evaluated."""
     if isinstance(value, tuple):
@@ -180,6 +195,11 @@ class Guard:
         left, right = evaluate(self.left, known), evaluate(self.right, known)
         if not _RELATIONS[self.relation](left, right):
             raise GraphqError(f"{self.why} (needs {self}, but these are {left} and {right}).")
+
+    def could_hold(self) -> bool:
+        """False only where it fails for every input."""
+        difference = self.left - self.right
+        return isinstance(difference, Size) or _RELATIONS[self.relation](difference, 0)
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"

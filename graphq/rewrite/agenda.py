@@ -33,7 +33,7 @@ class Agenda:
     def __init__(self, rules: RuleSet, space: Workspace) -> None:
         self._rules, self._space = list(rules), space
         self._paths = _Paths()
-        self._variants: dict[tuple[int, str], list[Variant]] = {}
+        self._variants: dict[tuple[str, ...], dict[int, list[Variant]]] = {}
         for index, rule in enumerate(self._rules):
             for variant in rule.variants:
                 self._learn(index, variant)
@@ -60,12 +60,14 @@ class Agenda:
             index, _, node = heapq.heappop(self._heap)
             self._waiting.remove((index, node))
             if node in self._space:
-                yield self._rules[index], self._anchored(index, node), node
+                yield self._rules[index], self._plausible(node).get(index, []), node
 
-    def _anchored(self, index: int, node: Node) -> list[Variant]:
-        key = index, node.op.name
+    def _plausible(self, node: Node) -> dict[int, list[Variant]]:
+        """By rule, the variants that suit the op of ``node`` and the ops of its operands."""
+        key = node.op.name, *(operand.op.name for operand in node.inputs)
         if key not in self._variants:
-            self._variants[key] = [v for v in self._rules[index].variants if v.anchor.has_op(node)]
+            found = [[v for v in rule.variants if v.anchor.lined_up(node)] for rule in self._rules]
+            self._variants[key] = {index: some for index, some in enumerate(found) if some}
         return self._variants[key]
 
     def _learn(self, index: int, variant: Variant) -> None:
@@ -77,7 +79,7 @@ class Agenda:
                 paths.rules.add(index)
 
     def _push(self, paths: _Paths, node: Node) -> None:
-        for index in paths.rules:
+        for index in paths.rules.intersection(self._plausible(node)):
             if (index, node) not in self._waiting:
                 self._waiting.add((index, node))
                 heapq.heappush(self._heap, (index, next(self._clock), node))

@@ -46,6 +46,8 @@ class Checker:
 
 def _difference(before: Array, after: Array) -> str:
     """In words, or nothing if the two agree."""
+    if before.shape != after.shape:
+        return f"the shape was {before.shape} and became {after.shape}"
     if before.dtype.kind == "f":
         # A mask's huge values must not hide errors among the ordinary ones.
         largest = np.abs(before).max(where=np.abs(before) < 1e4, initial=0)

@@ -10,7 +10,7 @@ from graphq.errors import GraphqError
 from graphq.ir import Array, Graph, Node, ancestors, ops
 from graphq.rewrite.agenda import Agenda
 from graphq.rewrite.checking import Checker
-from graphq.rewrite.matches import Attempt, Group, Match, attempts, closes_cycle
+from graphq.rewrite.matches import Attempt, Group, Match, attempts, closes_cycle, learnt_sizes
 from graphq.rewrite.rules import Rules, RuleSet
 from graphq.rewrite.workspace import Workspace, edit, place
 
@@ -57,7 +57,10 @@ def rewrite(
                 continue
             if checker and rules.is_checked(rule):
                 checker.compare(attempt.match, attempt.replacements)
+            sizes = learnt_sizes(attempt.match, attempt.replacements, space)
             dead = space.replace(pairs)
+            if sizes:
+                space.resize(sizes)
             _record_layers(attempt.match, made, dead)
             _record_lineage(attempt.match, made, dead, lineages)
             for changed in (*made, *(new for _, new in pairs), node):

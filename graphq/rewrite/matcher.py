@@ -35,10 +35,8 @@ def _placements(step: Step, nodes: Iterable[Node]) -> list[_Placement]:
     return [
         (node, operands)
         for node in nodes
-        if step.has_op(node)
-        for operands in step.orders(node)
-        if all(map(Step.has_op, step.operands, operands))
-        and all(condition.holds(node) for condition in step.conditions)
+        for operands in step.lined_up(node)
+        if all(condition.holds(node) for condition in step.conditions)
     ]
 
 

@@ -10,10 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import Node, ancestors, const, ops
+from graphq.ir import Dim, Node, ancestors, const, ops
+from graphq.ir.size import symbol_name
 from graphq.rewrite.matcher import Embedding, embeddings
 from graphq.rewrite.pattern import Pattern
 from graphq.rewrite.rules import USERS, Declined, Rule
+from graphq.rewrite.sizes import resized
 from graphq.rewrite.variants import Variant
 from graphq.rewrite.workspace import Workspace, place
 
@@ -118,6 +120,14 @@ def _replacements(match: Match, space: Workspace) -> tuple[Node, ...]:
             "one for each."
         )
     new = tuple(map(_replacement, match.outputs, results))
+    sizes = learnt_sizes(match, new, space)
+    for old, node in zip(match.outputs, new, strict=True):
+        if node.type != (resized(old.type, sizes) if sizes else old.type):
+            what = "shape" if node.dtype == old.dtype else "dtype"
+            raise GraphqError(
+                f"its replacement changes the {what}, from {old.type} to {node.type}. Mend the "
+                "replacement, or rule this case out with require(...)."
+            )
     if new == match.outputs:
         raise Declined("the rule's function returned what it matched")
     return new
@@ -134,13 +144,18 @@ def _replacement(old: Node, result: Any) -> Node:
         )
     if not isinstance(result, Node):
         raise GraphqError(f"it returned a {type(result).__name__}; return a node or an array.")
-    if result.type != old.type:
-        what = "shape" if result.dtype == old.dtype else "dtype"
-        raise GraphqError(
-            f"its replacement changes the {what}, from {old.type} to {result.type}. Mend the "
-            "replacement, or rule this case out with require(...)."
-        )
     return result
+
+
+def learnt_sizes(match: Match, new: Sequence[Node], space: Workspace) -> dict[str, Dim]:
+    """The sizes of a host op's results that only running it gave, as its replacement has them."""
+    return {
+        name: size
+        for old, node in zip(match.outputs, new, strict=True)
+        if old.shape != node.shape
+        for unknown, size in zip(old.shape, node.shape, strict=False)
+        if (name := symbol_name(unknown)) and space.fixers.get(name) in match.nodes
+    }
 
 
 def closes_cycle(replaced: Sequence[Node], reads: Sequence[Node]) -> bool:

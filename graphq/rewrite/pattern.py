@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeAlias
 
+import networkx as nx
 import numpy as np
 
 from graphq.errors import GraphqError
 from graphq.ir import OPS, Node
+from graphq.ir.drawing import Box, svg
 
 ANY_OP = "any"
 _TOLERANCE = 1e-5  # models spell 1/6 and sqrt(2/pi) to five or six digits
@@ -141,6 +143,9 @@ class Pattern:
         parts = [*map(repr, self.operands), "..." * self.more_operands, self.label]
         return f"{self.op}({', '.join(filter(None, parts))})"
 
+    def _repr_svg_(self) -> str:
+        return pattern_svg([self])
+
 
 def agrees(wanted: Any, actual: Any) -> bool:
     """Whether an attribute is as a pattern gives it: None is anything, and a function a test."""
@@ -220,3 +225,36 @@ def _test_name(test: Callable[..., Any]) -> str:
     if name != "<lambda>":
         return name
     return f"the test at {test.__code__.co_filename}:{test.__code__.co_firstlineno}"
+
+
+def _box(pattern: Pattern, names: Sequence[str]) -> Box:
+    if pattern.op is None and not pattern.options:
+        kind = "number" if pattern.read is number_of else "constant" * (pattern.read is array_of)
+        return Box(pattern.label, kind, kind="source")
+    detail = ", ".join([*(f'"{name}"' for name in names), *filter(None, [pattern.label])])
+    return Box(pattern.op or "either", detail, repr(pattern))
+
+
+def pattern_svg(patterns: Sequence[Pattern]) -> str:
+    """Patterns as one drawing, in which a choice is a box of its own."""
+    names: dict[Pattern, list[str]] = {}
+    holes: dict[str, Pattern] = {}
+    network: nx.DiGraph[Hashable] = nx.DiGraph()
+
+    def visit(pattern: Pattern) -> Pattern:
+        if len(pattern.options) == 1:
+            core = visit(pattern.options[0])
+            if pattern.name and pattern.name not in names.setdefault(core, []):
+                names[core].append(pattern.name)
+                network.nodes[core]["box"] = _box(core, names[core])
+            return core
+        pattern = holes.setdefault(pattern.name, pattern) if pattern.name else pattern
+        if pattern not in network:
+            sources = [visit(part) for part in pattern.options or pattern.operands]
+            network.add_node(pattern, box=_box(pattern, ()))
+            network.add_edges_from((source, pattern) for source in sources)
+        return pattern
+
+    for pattern in patterns:
+        visit(pattern)
+    return svg(network)

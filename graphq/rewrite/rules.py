@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from graphq.errors import GraphqError
 from graphq.rewrite.language import suggestion
-from graphq.rewrite.pattern import Pattern
+from graphq.rewrite.pattern import Pattern, pattern_svg
 from graphq.rewrite.variants import Variant, variants
 
 USERS = "users"
@@ -49,6 +49,9 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"<Rule {self.name}: {', '.join(map(repr, self.patterns))}>"
+
+    def _repr_svg_(self) -> str:
+        return pattern_svg(self.patterns)
 
 
 def rule(*patterns: Pattern, name: str | None = None) -> Callable[[Callable[..., Any]], Rule]:

@@ -46,6 +46,12 @@ class Step:
             return [inputs[:count], inputs[::-1][:count]]
         return [inputs[:count]]
 
+    def lined_up(self, node: Node) -> list[tuple[Node, ...]]:
+        """Those of the orders in which the node and its operands have the right ops."""
+        if not self.has_op(node):
+            return []
+        return [order for order in self.orders(node) if all(map(Step.has_op, self.operands, order))]
+
     def identity(self, node: Node) -> Hashable:
         """What two uses of this step must agree on. Equal constants count as one."""
         if self.is_constant and self.uses > 1:

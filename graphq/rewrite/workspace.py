@@ -6,22 +6,26 @@ never touched. Dead ops leave at once, and an op that repeats another becomes th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import networkx as nx
 import numpy as np
 
-from graphq.ir import BOOL, Graph, Guard, Node, Op, TensorType, ops
-from graphq.ir.size import symbols
+from graphq.ir import BOOL, Dim, Graph, Guard, Node, Op, TensorType, ops
+from graphq.ir.size import symbol_name, symbols
+from graphq.rewrite.sizes import resized, resized_fields
 
 _RETURN = Op("return", lambda needs, *outputs: TensorType(BOOL, ()))
 _LARGEST_COMPARED_CONSTANT = 64
 
 
 class Workspace:
-    """``changed`` is told of each node that is new, has new operands, or has lost a user."""
+    """``changed`` is told of each node that is new, has new operands, or has lost a user.
+
+    ``originals`` leads back to the caller's nodes, and ``fixers`` to where each symbol is fixed.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.source = graph
@@ -35,6 +39,11 @@ class Workspace:
         for node in graph.nodes:
             copies[node] = self.add(node, tuple(copies[operand] for operand in node.inputs))
             self.originals.setdefault(copies[node], node)
+        self.fixers: dict[str, Node] = {}
+        for node in self.network:
+            if node.op is ops.input_ or node.op is ops.item:
+                for name in filter(None, map(symbol_name, node.shape)):
+                    self.fixers.setdefault(name, node)
         self._return = _RETURN(*(copies[node] for node in graph.outputs))
         self._link(self._return)
 
@@ -106,6 +115,15 @@ class Workspace:
             dead.append(node)
             todo += node.inputs
         return dead
+
+    def resize(self, sizes: Mapping[str, Dim]) -> None:
+        """Put ``sizes`` for symbols that a host op, now gone, used to fix at run time."""
+        for node in self.network:
+            if node.op.name not in ("const", "input"):
+                self._forget(node)
+                edit(node, **resized_fields(node, sizes))
+                self._known.setdefault(_key(node), node)
+        self._lost_guards = {resized(g, sizes): where for g, where in self._lost_guards.items()}
 
     def finished(self) -> Graph:
         """The graph as it stands, with the guards of removed ops checked as early as can be."""

@@ -1,0 +1,201 @@
+"""Why a rule did not match: the place that comes nearest, and the first thing wrong there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from graphq.ir import Graph, Node
+from graphq.rewrite.finding import Matches, draw, every_attempt
+from graphq.rewrite.pattern import ANY_OP
+from graphq.rewrite.rules import Rule
+from graphq.rewrite.variants import Step, Variant
+from graphq.rewrite.workspace import Workspace, place
+
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Miss:
+    """``nodes`` fit the pattern, but ``reason`` holds at ``node``. ``fit`` runs from 0 to 1."""
+
+    node: Node
+    reason: str
+    nodes: tuple[Node, ...]
+    fit: float
+
+    @property
+    def layer(self) -> str:
+        return next((node.layer for node in (self.node, *self.nodes) if node.layer), "")
+
+    def __str__(self) -> str:
+        where = f"In layer {self.layer!r}" if self.layer else "In the model"
+        return f"{where}: {self.reason}."
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """A rule's ``matches`` in ``graph``, and its near ``misses``, the nearest first."""
+
+    rule: Rule
+    graph: Graph
+    matches: Matches
+    misses: tuple[Miss, ...]
+    stage: str = ""
+
+    def __repr__(self) -> str:
+        count = len(self.matches)
+        verdict = f"matches in {count} place{'s' * (count > 1)}" if count else "does not match"
+        lines = [f"Rule {self.rule.name!r} {verdict}{self.stage}."]
+        lines += [f"  {place(match.outputs[0])}" for match in self.matches[:_SHOWN]]
+        lines += ["  ..."] * (count > _SHOWN)
+        reasons: dict[str, list[Miss]] = {}
+        for miss in self.misses:
+            if miss.fit == self.misses[0].fit:
+                reasons.setdefault(miss.reason, []).append(miss)
+        if reasons:
+            lines.append("The nearest miss:" if len(reasons) == 1 else "The nearest misses:")
+        for first, *others in list(reasons.values())[:_SHOWN]:
+            lines.append(f"  {first}" + f" Likewise in {len(others)} more." * bool(others))
+            ops = ", ".join(_name(node) for node in reversed(first.nodes))
+            lines += [f"    What fits there: {ops}."] * bool(ops)
+        if not count and not reasons:
+            present = sorted({_name(node) for node in self.graph.nodes if node.inputs})
+            lines.append(f"Nothing comes near. The graph's ops are: {', '.join(present)}.")
+        return "\n".join(lines)
+
+    def _repr_svg_(self) -> str:
+        nearest = [node for miss in self.misses[:1] for node in (miss.node, *miss.nodes)]
+        return draw(self.graph, self.matches or nearest).svg
+
+
+def explanation(rule: Rule, graph: Graph) -> Explanation:
+    """How ``rule`` fares on ``graph`` as it stands."""
+    space = Workspace(graph)
+    tried = list(every_attempt(rule, space))
+    misses = [
+        Miss(x.match.outputs[0], x.refusal, x.match.nodes[::-1], 1) for x in tried if x.refusal
+    ]
+    reached = {node for x in tried for node in x.match.nodes}
+    for node, original in space.originals.items():
+        if original not in reached and not node.is_const:
+            near = [miss for v in rule.variants for miss in _misses(v, node, space)]
+            misses += sorted(near, key=lambda miss: -miss.fit)[:1]
+    matches = Matches((x.match for x in tried if not x.refusal), graph)
+    return Explanation(rule, graph, matches, tuple(sorted(misses, key=lambda miss: -miss.fit)))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A pattern laid on a graph so far: where its steps lie, and what is wrong."""
+
+    placed: dict[Step, Node] = field(default_factory=dict)
+    fitting: tuple[Node, ...] = ()
+    score: float = 0
+    faults: tuple[tuple[Node, str], ...] = ()
+
+    def faulted(self, node: Node, reason: str) -> _Trial:
+        return replace(self, faults=(*self.faults, (node, reason)))
+
+
+def _misses(variant: Variant, anchor: Node, space: Workspace) -> Iterator[Miss]:
+    trial = _laid(variant.anchor, anchor, _Trial(), "")
+    for part in variant.parts[1:]:
+        nodes = [trial.placed[part.link]] if part.link in trial.placed else []
+        for _ in range(part.distance):
+            nodes = [user for node in nodes for user in space.users(node)]
+        taken = [trial.placed.get(step) for step in variant.outputs]
+        root = part.steps[0]
+        trials = [_laid(root, x, trial, "") for x in nodes if x not in taken and root.has_op(x)]
+        lacking = trial.faulted(anchor, f"no further {root.op} shares a value with this one")
+        trial = max(trials, key=lambda trial: trial.score, default=lacking)
+    if trial.faults and trial.fitting:
+        node, reason = trial.faults[0]
+        nodes = [space.originals[x] for x in (node, *dict.fromkeys(trial.fitting))]
+        yield Miss(
+            nodes[0], reason, tuple(nodes[1:]), trial.score / sum(map(_worth, variant.network))
+        )
+
+
+def _worth(step: Step) -> float:
+    return (2 if step.op else 0.25) + 0.25 * len(step.conditions) + 0.25 * max(step.uses - 1, 0)
+
+
+def _laid(step: Step, node: Node, trial: _Trial, role: str) -> _Trial:
+    """The best way to go on with ``step`` on ``node``. ``role`` says whose operand it is."""
+    if step in trial.placed:
+        return _repeated(step, node, trial)
+    trial = replace(trial, placed={**trial.placed, step: node})
+    if step.op and not step.has_op(node):
+        # The first wrong op is looked past, as all below it may fit.
+        is_first = not trial.faults
+        trial = trial.faulted(
+            node, f"the pattern wants {_wanted(step)}{role}, but found {_seen(node)}"
+        )
+        return _with_operands(step, node, trial) if is_first else trial
+    if not step.orders(node):
+        counts = f"{len(node.inputs)} operand(s), but the pattern gives it {len(step.operands)}"
+        trial = trial.faulted(node, f"the {_name(node)} has {counts}")
+    trial = replace(trial, score=trial.score + (2 if step.op else 0.25))
+    if step.op:
+        trial = replace(trial, fitting=(*trial.fitting, node))
+    return _with_operands(step, node, _with_conditions(step, node, trial, role))
+
+
+def _repeated(step: Step, node: Node, trial: _Trial) -> _Trial:
+    first = trial.placed[step]
+    comparable = step.has_op(node) and step.has_op(first)
+    if node is first or (comparable and step.identity(node) == step.identity(first)):
+        return replace(trial, score=trial.score + 0.25)
+    return trial.faulted(
+        node,
+        f"{_subject(step)} is used more than once, so it must be one value, but it is "
+        f"{_seen(first)} in one place and {'another, ' * (_seen(node) == _seen(first))}"
+        f"{_seen(node)}{',' * (_seen(node) == _seen(first))} in the next",
+    )
+
+
+def _with_conditions(step: Step, node: Node, trial: _Trial, role: str) -> _Trial:
+    for condition in step.conditions:
+        if not condition.holds(node):
+            found = condition.found(node) or f"it is {_seen(node)}"
+            subject = _subject(step) + (role if step.op is None else "")
+            return trial.faulted(node, f"{subject} must {condition.wanted}, but {found}")
+        trial = replace(trial, score=trial.score + 0.25)
+    return trial
+
+
+def _with_operands(step: Step, node: Node, trial: _Trial) -> _Trial:
+    trials = []
+    for operands in step.orders(node):
+        attempt = trial
+        for child, operand in zip(step.operands, operands, strict=True):
+            attempt = _laid(child, operand, attempt, f" going into the {_name(node)}")
+        trials.append(attempt)
+    return max(trials, key=lambda trial: (trial.score, -len(trial.faults)), default=trial)
+
+
+def _name(node: Node) -> str:
+    return f"host op {node.attrs['call'].name}" if node.op.name == "host" else node.op.name
+
+
+def _wanted(step: Step) -> str:
+    if step.op == "item":
+        return f"the host op {step.operands[0].label}"
+    return "an op" if step.op == ANY_OP else str(step.op)
+
+
+def _subject(step: Step) -> str:
+    if step.op:
+        return f"the {'op' if step.op in (ANY_OP, 'host') else step.op}"
+    return repr(step.label) if step.captures else "the operand"
+
+
+def _seen(node: Node) -> str:
+    if node.is_const:
+        return f"{node.value.item():g}" if node.value.size == 1 else f"a constant {node.type}"
+    if node.op.name == "input":
+        return f"the input {node.attrs['name']!r}, {node.type}"
+    if node.op.name in ("host", "item"):
+        return f"the {_name(node.inputs[0] if node.op.name == 'item' else node)}"
+    return f"{node.op.name} ({node.type})"
