@@ -1,0 +1,50 @@
+"""The table from Paddle's ops to graphq's.
+
+A converter takes an op's operands by position (a node, a list of nodes, or None) and the
+attributes that it names as keywords. It returns the op's first result.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from graphq.errors import GraphqError
+from graphq.ir import Node, Op
+
+Operand: TypeAlias = "Node | list[Node] | None"
+_Function = TypeVar("_Function", bound=Callable[..., "Node | list[Node]"])
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Node | list[Node]]
+    keywords: frozenset[str]
+    means: tuple[Op, ...]
+
+    def __call__(self, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Node | list[Node]:
+        return self.function(*operands, **{key: attrs[key] for key in self.keywords & attrs.keys()})
+
+
+CONVERTERS: dict[str, Converter] = {}
+"""By Paddle's name for the op, without its dialect or the underscore of an in-place form."""
+
+
+def converts(names: str, *means: Op) -> Callable[[_Function], _Function]:
+    """Register a converter for the ops in ``names``, which are spellings of ``means``."""
+
+    def register(function: _Function) -> _Function:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        CONVERTERS.update(dict.fromkeys(names.split(), Converter(function, keywords, means)))
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    """Leave the op to Paddle unless ``condition`` holds."""
+    if not condition:
+        raise GraphqError("This form of the op has no equal in graphq.")

@@ -1,0 +1,141 @@
+"""Ops that graphq lacks, each cut out as a small program that Paddle runs."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import inference
+from paddle.base import core
+
+from graphq.errors import GraphqError
+from graphq.frameworks.paddle import pir
+from graphq.frameworks.paddle.saved import from_json
+from graphq.ir import Array, TensorType
+
+# A host op may come from a file, so it may only compute: none of these words is in its name.
+_REACHING_OUT = {
+    *("save", "load", "read_file", "py_func", "pylayer", "run_program", "engine", "kernel"),
+    *("send", "recv", "listen", "pull", "push", "distributed", "comm", "nccl", "barrier", "c"),
+    *("parameter", "feed"),
+}
+_DIALECTS = {"pd_op", "builtin", "cf"}
+
+
+@dataclass(frozen=True, eq=False)
+class SubProgram:
+    """A ``HostCall``: a PIR program in JSON, with a ``data`` op for each operand."""
+
+    name: str
+    json: bytes
+    framework = "paddle"
+
+    @cached_property
+    def program(self) -> Any:
+        program = from_json(self.json, f"The host op {self.name!r}")
+        for op in (inner for op in program.global_block().ops for inner in pir.nested(op)):
+            dialect, _, name = op.name().partition(".")
+            if dialect not in _DIALECTS or any(f"_{w}_" in f"_{name}_" for w in _REACHING_OUT):
+                raise GraphqError(
+                    f"graphq does not run {op.name()}, which does more than compute; take it "
+                    "out of the model."
+                )
+        return program
+
+    @cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        ops = [op for op in self.program.global_block().ops if pir.short_name(op) == self.name]
+        return pir.attributes(ops[-1]) if ops else {}
+
+    def _ops(self, name: str) -> list[Any]:
+        return [op for op in self.program.global_block().ops if op.name() == name]
+
+    @cached_property
+    def _runner(self) -> _Runner:
+        inputs, outputs = (self._ops(name) for name in ("pd_op.data", "pd_op.fetch"))
+        names = ([op.attrs()["name"] for op in ops] for ops in (inputs, outputs))
+        return _Runner(self.json, *names)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return self._runner(arrays)
+        except GraphqError:
+            raise
+        except Exception as error:
+            raise GraphqError(
+                f"Paddle could not run its op {self.name!r} on this input: {pir.summary(error)}."
+            ) from error
+
+    def splice(self, operands: Sequence[Any]) -> list[Any]:
+        """The op's results, with the op added to the program that Paddle is building."""
+        mapping = core.pir.IrMapping()
+        for op, operand in zip(self._ops("pd_op.data"), operands, strict=True):
+            mapping.add(op.result(0), paddle.assign(operand))  # the op may work in place
+        for op in self.program.global_block().ops:
+            if op.name() not in ("pd_op.data", "pd_op.fetch"):
+                _copy(op, mapping)
+        return [mapping.look_up(op.operand_source(0)) for op in self._ops("pd_op.fetch")]
+
+    def dump(self) -> bytes:
+        return self.name.encode() + b"\n" + self.json
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_host, (self.dump(),)
+
+
+class _Runner:
+    """A predictor, which unlike an executor works in dynamic mode too."""
+
+    def __init__(self, json: bytes, inputs: list[str], outputs: list[str]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "host.json")).write_bytes(json)
+            path.with_suffix(".pdiparams").touch()
+            config = inference.Config(str(path), str(path.with_suffix(".pdiparams")))
+            config.disable_glog_info()
+            config.disable_onednn()
+            config.switch_ir_optim(False)
+            self.predictor = inference.create_predictor(config)
+        self.inputs, self.outputs, self.lock = inputs, outputs, threading.Lock()
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        with self.lock:
+            for name, array in zip(self.inputs, arrays, strict=True):
+                self.predictor.get_input_handle(name).copy_from_cpu(np.asarray(array, order="C"))
+            self.predictor.run()
+            return [self.predictor.get_output_handle(name).copy_to_cpu() for name in self.outputs]
+
+
+def _copy(op: Any, mapping: Any) -> None:
+    op.clone(mapping, core.pir.CloneOptions(True, True, True))
+
+
+def cut_out(
+    name: str,
+    ops: Sequence[Any],
+    operands: Sequence[tuple[Any, TensorType]],
+    results: Sequence[Any],
+) -> SubProgram:
+    """The program that runs ``ops`` on ``operands`` and fetches ``results``."""
+    program, mapping = paddle.pir.Program(), core.pir.IrMapping()
+    with pir.building(program):
+        for index, (value, tensor) in enumerate(operands):
+            mapping.add(value, pir.data(f"operand_{index}", tensor))
+        for op in ops:
+            _copy(op, mapping)
+        for index, value in enumerate(results):
+            paddle._C_ops.fetch(mapping.look_up(value), f"result_{index}", index)
+    return load_host(name.encode() + b"\n" + pir.to_json(program))
+
+
+def load_host(data: bytes) -> SubProgram:
+    name, _, json = data.partition(b"\n")
+    call = SubProgram(name.decode(errors="replace")[:100], json)
+    _ = call.program
+    return call

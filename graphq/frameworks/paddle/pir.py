@@ -1,0 +1,105 @@
+"""Small helpers over Paddle's program representation, PIR."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+
+from graphq.errors import GraphqError
+from graphq.ir import TensorType
+
+_BUILDING = threading.RLock()  # Paddle has one current program for the whole process
+_BOOKKEEPING = {"op_callstack", "persistable", "place", "stop_gradient", "struct_name"}
+
+
+@contextmanager
+def building(program: Any) -> Iterator[None]:
+    """Send Paddle's ops to ``program``, and afterwards leave every mode as it was."""
+    with _BUILDING, ExitStack() as stack:
+        stack.enter_context(framework._dygraph_guard(None))
+        stack.enter_context(paddle.pir_utils.IrGuard())
+        stack.enter_context(paddle.pir.core.program_guard(program, paddle.pir.Program()))
+        yield
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run Paddle's ops at once and without gradients, even where the user is in static mode."""
+    with ExitStack() as stack:
+        if not paddle.in_dynamic_mode():
+            stack.enter_context(paddle.base.dygraph.guard())
+        stack.enter_context(paddle.no_grad())
+        yield
+
+
+def short_name(op: Any) -> str:
+    """``relu`` for both ``pd_op.relu`` and its in-place form, ``pd_op.relu_``."""
+    return str(op.name()).partition(".")[2].removesuffix("_")
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    name = {"FP16": "float16", "FP32": "float32", "FP64": "float64"}.get(dtype.name, dtype.name)
+    if not re.fullmatch(r"bool|u?int\d+|float(16|32|64)|complex\d+", name.lower()):
+        raise GraphqError(f"The model holds {name.lower()} tensors; convert it to float32.")
+    return np.dtype(name.lower())
+
+
+def attributes(op: Any) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, core.DataType):
+            return None if value == core.DataType.UNDEFINED else numpy_dtype(value)
+        if isinstance(value, float) and abs(value) < 1 and value == float(np.float32(value)):
+            return float(str(np.float32(value)))  # 1e-05, as the user wrote it
+        return value
+
+    return {key: plain(value) for key, value in op.attrs().items() if key not in _BOOKKEEPING}
+
+
+def is_given(value: Any) -> bool:
+    """False for an optional operand that was left out, and for a result that is never made."""
+    return bool(value.initialized())
+
+
+def data(name: str, tensor: TensorType) -> Any:
+    """A new input of the current program."""
+    shape = [size if isinstance(size, int) else -1 for size in tensor.shape]
+    dtype = paddle.pir.core.convert_np_dtype_to_dtype_(tensor.dtype)
+    # paddle.static.data would put it at the start, after walking the whole program.
+    return paddle._pir_ops.data(name, shape, dtype, core.Place())
+
+
+def nested(op: Any) -> Iterator[Any]:
+    """``op`` and every op in its sub-blocks."""
+    yield op
+    for block in op.blocks():
+        for inner in block.ops:
+            yield from nested(inner)
+
+
+def reads(op: Any) -> list[Any]:
+    """The values from outside ``op`` that it, or anything in its sub-blocks, reads."""
+    found = core.pir.get_used_external_value(op) if op.num_regions() else []
+    return [value for value in (*op.operands_source(), *found) if is_given(value)]
+
+
+def to_json(program: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.json")
+        core.serialize_pir_program(program, str(path), trainable=False)
+        return path.read_bytes()
+
+
+def summary(error: BaseException) -> str:
+    """The gist of one of Paddle's errors, which come with a C++ stack."""
+    text = str(error).rpartition("Error Message Summary:")[2].strip(" \n-")
+    line = re.sub(r"\s*\(at /?\S+\)", "", text.split("\n")[0]).strip().rstrip(".")
+    return line[:300] or type(error).__name__

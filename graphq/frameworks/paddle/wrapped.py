@@ -1,0 +1,119 @@
+"""The Layer that runs graphq's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import paddle
+
+from graphq.errors import GraphqError
+from graphq.frameworks.paddle.calls import Call, filled
+from graphq.frameworks.plain import as_array
+from graphq.frameworks.signature import Signature, Slot
+from graphq.ir import Array
+
+_CPU = paddle.CPUPlace()
+_STATE = "engine"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How the user's Layer is called, what it returns, and the attributes that stay readable."""
+
+    call: Call
+    result: Any
+    attributes: Mapping[str, Any]
+
+    @cached_property
+    def signature(self) -> Signature:
+        return self.call.signature(self.result)
+
+    @cached_property
+    def _bare_inputs(self) -> int | None:
+        plain = not self.call.kwargs and all(isinstance(arg, Slot) for arg in self.call.args)
+        return len(self.call.args) if plain else None
+
+    def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not kwargs and len(args) == self._bare_inputs:
+            return args
+        return self.signature.flatten(args, kwargs)
+
+    def outputs(self, tensors: list[Any]) -> Any:
+        return tensors[0] if isinstance(self.result, Slot) else filled(self.result, tensors)
+
+
+class StandIn(paddle.nn.Layer):
+    """A Layer that is called like the user's."""
+
+    def __init__(self, interface: Interface) -> None:
+        super().__init__()
+        vars(self).update(interface.attributes, _interface=interface, training=False)
+
+    @property
+    def _signature(self) -> Signature:
+        signature: Signature = self._interface.signature
+        return signature
+
+
+class QuantizedLayer(StandIn):
+    """For inference, in dynamic mode. Its state dict is the whole engine, as one uint8 tensor."""
+
+    def __init__(self, engine: Any, interface: Interface) -> None:
+        super().__init__(interface)
+        self._engine = engine
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        arrays = [_array(x) for x in self._interface.inputs(args, kwargs)]
+        return self._interface.outputs([_tensor(y) for y in self._engine(arrays)])
+
+    def _state_dict_impl(
+        self,
+        destination: dict[str, Any] | None = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> dict[str, Any]:
+        """Paddle both saves and loads through this, in a parent too. It loads without hooks."""
+        destination = {} if destination is None else destination
+        if hasattr(self._engine, "dump"):
+            state = _tensor(np.frombuffer(self._engine.dump(), np.uint8)) if use_hook else None
+            destination[structured_name_prefix + _STATE] = state if use_hook else _Receiver(self)
+        return destination
+
+
+class _AnyLength:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class _Receiver:
+    """Takes a parameter's place in ``set_state_dict``, which would skip one of another length."""
+
+    name = _STATE
+    shape = (_AnyLength(),)
+
+    def __init__(self, layer: QuantizedLayer) -> None:
+        self.layer = layer
+
+    def set_value(self, state: Any) -> None:
+        self.layer._engine = self.layer._engine.restored(np.asarray(state).tobytes())
+
+
+def _array(x: Any) -> Array:
+    if isinstance(x, paddle.pir.Value):
+        raise GraphqError(
+            "A quantized Layer runs graphq's kernels, which a static program cannot hold; use "
+            "graphq.export for a Paddle program, or graphq.save."
+        )
+    return as_array(x.numpy() if isinstance(x, paddle.Tensor) else x)
+
+
+def _tensor(y: Array) -> Any:
+    """A tensor on the array's own memory."""
+    return paddle.Tensor(y if y.flags.carray else y.copy(), _CPU, False, True)

@@ -1,0 +1,136 @@
+"""The plain callable that stands for a program or a loaded file. It imports no framework."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphq.errors import GraphqError
+from graphq.frameworks import Engine
+from graphq.frameworks.signature import Signature, flat_signature
+from graphq.ir import Array, Graph
+from graphq.lowering import Program
+
+
+class Plain:
+    """Takes NumPy arrays or either framework's tensors, and answers in the kind it was given."""
+
+    def __init__(self, engine: Engine, signature: Signature) -> None:
+        self._engine = engine
+        self._signature = signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = self._signature.flatten(args, kwargs)
+        results = self._engine([as_array(value) for value in given])
+        restore = _maker(given[0]) if given else np.asarray
+        return self._signature.unflatten([restore(result) for result in results])
+
+    def __repr__(self) -> str:
+        return f"<graphq model of ({', '.join(self._signature.arguments)})>"
+
+
+class FloatPlain(Plain):
+    """A float graph as a plain callable. Kernels are generated at the first call."""
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        super().__init__(_LazyEngine(graph), signature)
+        self._graph = graph
+
+
+@dataclass(frozen=True)
+class _LazyEngine:
+    graph: Graph
+    notes: None = None
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.graph)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        return self.program(arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LazyEngine, (self.graph,)
+
+
+@dataclass(frozen=True)
+class TracedProgram:
+    """A graph whose inputs are given in order or by name, as ``graphq.frameworks.Traced``."""
+
+    graph: Graph
+
+    @property
+    def layers(self) -> Mapping[str, type]:
+        return {}
+
+    @property
+    def names(self) -> list[str]:
+        return [node.attrs["name"] for node in self.graph.inputs]
+
+    @property
+    def signature(self) -> Signature:
+        return flat_signature(self.names, len(self.graph.outputs))
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return named_arrays(self.names, batch)
+
+    def wrap(self, engine: Engine) -> Plain:
+        return Plain(engine, self.signature)
+
+    def emit(self, graph: Graph) -> FloatPlain:
+        return FloatPlain(graph, self.signature)
+
+
+def named_arrays(names: Sequence[str], batch: Any) -> list[Array]:
+    """An array for each of ``names``. Whatever else the batch holds is taken for labels."""
+    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping):
+        batch = batch[0]
+    if isinstance(batch, Mapping):
+        given = [batch[name] for name in names if name in batch]
+        held = f"has the keys {list(batch)}"
+    else:
+        given = list(batch) if isinstance(batch, tuple | list) else [batch]
+        held = f"holds {len(given)} value(s)"
+    if len(given) < len(names):
+        raise GraphqError(
+            f"The program takes ({', '.join(names)}) but the example or batch {held}; give a "
+            "tuple in that order, or a mapping with those names."
+        )
+    return [as_array(value) for value in given[: len(names)]]
+
+
+def as_array(value: Any) -> Array:
+    """An array or a tensor in NumPy. float64, which NumPy makes by default, becomes float32."""
+    if not isinstance(value, np.ndarray):
+        if _framework_of(value) == "torch":
+            value = value.numpy(force=True)
+        elif not hasattr(value, "__array__"):
+            raise GraphqError(
+                f"An input is a {type(value).__name__}; give a NumPy array or a tensor."
+            )
+        value = np.asarray(value)
+    array: Array = value.astype(np.float32) if value.dtype == np.float64 else value
+    return array
+
+
+def _framework_of(value: Any) -> str | None:
+    for name in ("torch", "paddle"):
+        if isinstance(value, getattr(sys.modules.get(name), "Tensor", ())):
+            return name
+    return None
+
+
+def _maker(like: Any) -> Callable[[Array], Any]:
+    framework = None if isinstance(like, np.ndarray) else _framework_of(like)
+    if framework is None:
+        return np.asarray
+    maker: Callable[[Array], Any] = getattr(sys.modules[framework], _MAKERS[framework])
+    return maker
+
+
+_MAKERS = {"torch": "from_numpy", "paddle": "to_tensor"}
