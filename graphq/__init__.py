@@ -3,6 +3,7 @@
 from graphq import patterns
 from graphq.api import convert, fuse, prepare, quantize, trace
 from graphq.errors import GraphqError
+from graphq.formats import export, load, save
 from graphq.lowering import set_num_threads
 from graphq.quant import observers
 from graphq.quant.config import QConfig
@@ -13,12 +14,15 @@ __all__ = [
     "GraphqError",
     "QConfig",
     "convert",
+    "export",
     "fuse",
+    "load",
     "observers",
     "patterns",
     "prepare",
     "quantize",
     "report",
+    "save",
     "set_num_threads",
     "trace",
 ]

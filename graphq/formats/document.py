@@ -79,4 +79,10 @@ def _pickle_graph(graph: Graph) -> tuple[Any, ...]:
     return _unpickle_graph, (Document(graph).to_bytes(),)
 
 
+def _pickle_notes(notes: Notes) -> tuple[Any, ...]:
+    """Without the outline of the float graph, whose hollow weights a pickle would fill in."""
+    return Notes, (), {**vars(notes), "before": None}
+
+
 copyreg.pickle(Graph, _pickle_graph)
+copyreg.pickle(Notes, _pickle_notes)

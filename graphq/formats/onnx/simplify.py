@@ -1,0 +1,147 @@
+"""Ops that ONNX lacks, or on whose corners its runtimes disagree, written in simpler ones."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT32, Dim, Node, ops
+from graphq.ir.size import smaller
+
+_WHOLE = ((0, 0), (0, 0))
+
+
+def _is_fixed(padding: Any) -> bool:
+    return all(isinstance(width, int) for width in itertools.chain(*padding))
+
+
+def _none(padding: Any) -> tuple[tuple[int, int], ...]:
+    return ((0, 0),) * len(padding)
+
+
+def _conv(node: Node) -> Node:
+    padding = node.attrs["padding"]
+    if _is_fixed(padding):
+        return node
+    x, weight, bias = node.inputs
+    padded = ops.pad(x, padding=(*_WHOLE, *padding))
+    if x.op is ops.dequantize and x.inputs[0].op is ops.quantize:
+        # Zero is exact on the grid, so this changes no value and keeps the convolution in int8.
+        padded = x.with_inputs(ops.quantize(padded, *x.inputs[1:]), *x.inputs[1:])
+    return node.with_inputs(padded, weight, bias, padding=_none(padding))
+
+
+def _conv_transpose(node: Node) -> Node:
+    padding = node.attrs["padding"]
+    if _is_fixed(padding):
+        return node
+    y = node.with_inputs(*node.inputs, padding=_none(padding))
+    for axis, (before, after) in enumerate(padding, 2):
+        y = ops.slice_(y, axis=axis, start=before, stop=y.shape[axis] - after)
+    return y
+
+
+def _floor_padding(node: Node) -> list[tuple[Dim, Dim]]:
+    """The padding that gives a pool the same windows without ``ceil_mode``."""
+    window, stride, padding = (node.attrs[key] for key in ("window", "stride", "padding"))
+    if not node.attrs["ceil_mode"]:
+        return list(padding)
+    axes = zip(window, stride, padding, node.attrs.get("dilation", [1] * len(window)), strict=True)
+    return [(a, smaller(b + step - 1, (k - 1) * gap)) for k, step, (a, b), gap in axes]
+
+
+def _max_pool(node: Node) -> Node:
+    (x,), padding = node.inputs, _floor_padding(node)
+    pairs = zip(padding, node.attrs["window"], strict=True)
+    if not (_is_fixed(padding) and all(max(widths) < size for widths, size in pairs)):  # type: ignore[type-var]
+        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+        x, padding = ops.pad(x, padding=(*_WHOLE, *padding), value=lowest), list(_none(padding))
+    return node.with_inputs(x, padding=padding, ceil_mode=False)
+
+
+def _avg_pool(node: Node) -> Node:
+    (x,), padding = node.inputs, node.attrs["padding"]
+    if _is_fixed(padding) and not node.attrs["ceil_mode"]:
+        return node
+    past = [
+        (0, b - given) for (_, b), (_, given) in zip(_floor_padding(node), padding, strict=True)
+    ]
+
+    def pooled(values: Node, fill: float) -> Node:
+        values = ops.pad(values, padding=(*_WHOLE, *padding), value=fill)
+        values = ops.pad(values, padding=(*_WHOLE, *past))
+        return node.with_inputs(values, padding=_none(padding), ceil_mode=False)
+
+    ones = ops.expand(np.float32(1), shape=(1, 1, *x.shape[2:]))
+    return pooled(x, 0) / pooled(ones, float(node.attrs["count_padding"]))
+
+
+def _spans(length: Dim, count: Dim) -> Node:
+    """(count, length) booleans: which positions each window of an adaptive pool covers."""
+    window, position = ops.reshaped(ops.arange(count=count), (count, 1)), ops.arange(count=length)
+    first = ops.floor_div(window * length, count)
+    last = ops.floor_div((window + 1) * length + (count - 1), count)
+    return ops.logical_and(ops.less_equal(first, position), ops.less(position, last))
+
+
+def _adaptive_pool(node: Node) -> Node:
+    (x,), is_mean = node.inputs, node.op is ops.adaptive_avg_pool
+    reduce = ops.mean if is_mean else ops.reduce_max
+    if whole := tuple(axis for axis, count in enumerate(node.attrs["size"], 2) if count == 1):
+        x = reduce(x, axes=whole)
+    for axis, count in enumerate(node.attrs["size"], 2):
+        length, rest = x.shape[axis], [1] * (x.rank - axis - 1)
+        if length == count:
+            continue
+        covered = ops.reshaped(_spans(length, count), (count, length, *rest))
+        spread = ops.reshaped(x, ops.with_size(x.shape, axis, 1, length))
+        y = reduce(
+            ops.where(covered, spread, np.float32(0 if is_mean else -np.inf)), axes=[axis + 1]
+        )
+        if is_mean:
+            y = y / ops.mean(ops.cast(covered, dtype=FLOAT), axes=(1,))
+        x = ops.reshaped(y, ops.with_size(x.shape, axis, count))
+    return x
+
+
+def _attention(node: Node) -> Node:
+    q, k, v, *masks = node.inputs
+    last = q.rank - 1
+    scores = ops.matmul(q, ops.transpose(k, axes=(*range(last - 1), last, last - 1)))
+    scores = scores * node.attrs["scale"]
+    if node.attrs["causal"]:
+        queries = ops.reshaped(ops.arange(count=q.shape[-2]), (q.shape[-2], 1))
+        later = ops.less(queries, ops.arange(count=k.shape[-2]))
+        masks.append(ops.where(later, np.float32(-np.inf), np.float32(0)))
+    if not masks:
+        return ops.matmul(ops.softmax(scores, axis=last), v)
+    mask = sum(masks[1:], masks[0])
+    # Softmax gives NaN for a query that sees no key, where attention gives zeros.
+    weights = ops.softmax(scores + ops.maximum(mask, np.finfo(FLOAT).min), axis=last)
+    best = ops.reduce_max(mask, axes=(mask.rank - 1,)) if mask.rank else mask
+    return ops.matmul(weights, v) * ops.cast(ops.less(np.float32(-np.inf), best), dtype=FLOAT)
+
+
+def _where(node: Node) -> Node:
+    """onnxruntime has no Where for narrow types."""
+    if node.dtype.kind == "f" or node.dtype.itemsize >= 4:
+        return node
+    condition, *choices = node.inputs
+    wide = ops.where(condition, *(ops.cast(choice, dtype=INT32) for choice in choices))
+    return ops.cast(wide, dtype=node.dtype)
+
+
+SIMPLER: dict[str, Callable[[Node], Node]] = {
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "max_pool": _max_pool,
+    "avg_pool": _avg_pool,
+    "adaptive_avg_pool": _adaptive_pool,
+    "adaptive_max_pool": _adaptive_pool,
+    "attention": _attention,
+    "where": _where,
+    "silu": lambda node: node.inputs[0] * ops.sigmoid(node.inputs[0]),
+}
