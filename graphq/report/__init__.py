@@ -1,0 +1,4 @@
+"""What became of each layer: as data, as text and as one HTML page."""
+
+from graphq.report.gather import outline, report
+from graphq.report.model import Kernel, Layer, Report

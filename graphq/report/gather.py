@@ -1,0 +1,223 @@
+"""Putting a report together from a model's graph, its kernels and what quantization noted."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphq.errors import GraphqError
+from graphq.ir import INT8, Array, Graph, Node, const, ops, reference
+from graphq.ir.size import evaluate, symbol_name, symbols
+from graphq.lowering import KernelInfo, Program
+from graphq.quant.notes import LayerNote, Notes
+from graphq.report.model import Kernel, Layer, Report
+
+_TIMED_RUNS = 3
+_UNSHOWN = (ops.input_, ops.dequantize)
+
+
+def report(model: Any) -> Report:
+    """What became of each layer of a quantized, fused or loaded model.
+
+    The model is run a few times, on made-up inputs of the example's shapes, to time its kernels.
+    """
+    if (graph := getattr(model, "_graph", None)) is not None and not hasattr(model, "_engine"):
+        return describe(graph, getattr(model, "_notes", None))
+    # A model that could not be traced whole holds an engine in each of its parts.
+    inner = getattr(model, "modules", None) or getattr(model, "sublayers", tuple)
+    owners: Sequence[Any] = [model] if hasattr(model, "_engine") else inner()
+    engines = [getattr(owner, "_engine", None) for owner in owners]
+    parts = [describe(e.graph, e.notes, e.program) for e in engines if e and hasattr(e, "notes")]
+    if not parts:
+        raise GraphqError(
+            f"Cannot report on a {type(model).__name__}: give what graphq.quantize, convert, fuse "
+            "or load returned."
+        )
+    return parts[0] if len(parts) == 1 else _joined(parts)
+
+
+def outline(graph: Graph) -> Graph:
+    """``graph`` for drawing only: its weights keep their shapes and take no memory."""
+
+    def hollow(_: Node, node: Node) -> Node:
+        if not node.is_const or node.value.size <= 1:
+            return node
+        blank = np.broadcast_to(np.zeros((), node.dtype), node.value.shape)
+        return const(blank, node.dtype).named(node.layer)
+
+    return graph.rebuild(hollow)
+
+
+def describe(graph: Graph, notes: Notes | None = None, program: Program | None = None) -> Report:
+    notes = notes or Notes()
+    arrays = stand_ins(graph, notes.shapes) if notes.shapes else None
+    seconds = _times(program, arrays) if program and arrays else {}
+    kernels = program.kernels if program else ()
+    kernel_of = {node: kernel for kernel in kernels for node in kernel.nodes}
+    known = _sizes(graph, arrays)
+    waiting: dict[str, deque[LayerNote]] = defaultdict(deque)
+    for note in notes.layers:
+        waiting[note.name].append(note)
+    layers, shown = [], set()
+    for node in graph.nodes:
+        if node.op in ops.WEIGHT_OPS or (_is_lookup(node) and waiting[node.layer]):
+            queue, kernel = waiting[node.layer], kernel_of.get(node)
+            note = queue.popleft() if queue else LayerNote(node.layer, "")
+            time = seconds.get(kernel) if kernel and kernel not in shown else None
+            layers += _rows(_layer(node, note, kernel, time, known), note.merged)
+            shown.add(kernel)
+    weights = {id(node.value): node.value.nbytes for node in graph.nodes if node.is_const}
+    return Report(
+        layers=tuple(layers),
+        other_kernels=tuple(
+            Kernel(kernel.name, _names(kernel.nodes), seconds.get(kernel))
+            for kernel in kernels
+            if kernel not in shown
+        ),
+        host_ops=tuple(node.attrs["call"].name for node in graph.nodes if node.op is ops.host),
+        rules=dict(notes.rules),
+        messages=notes.messages,
+        shapes=notes.shapes,
+        sqnr_db=notes.sqnr_db,
+        seconds=sum(seconds.values()) if seconds else None,
+        weight_bytes=sum(weights.values()),
+        _before=(notes.before,) if notes.before else (),
+        _after=(graph,),
+    )
+
+
+def stand_ins(graph: Graph, shapes: Sequence[Sequence[int]]) -> list[Array]:
+    """Inputs to time a model with. Zero is the one index that every table has."""
+    rng = np.random.default_rng(0)
+    return [
+        rng.standard_normal(shape).astype(node.dtype)
+        if node.dtype.kind == "f"
+        else np.full(shape, node.dtype.kind == "b" or "mask" in node.attrs["name"], node.dtype)
+        for node, shape in zip(graph.inputs, shapes, strict=True)
+    ]
+
+
+def _times(program: Program, arrays: Sequence[Array]) -> dict[KernelInfo, float]:
+    """Empty if the model refuses made-up values, as a host op may."""
+    try:
+        program(arrays)
+        runs = [program.profile(arrays) for _ in range(_TIMED_RUNS)]
+    except GraphqError:
+        return {}
+    return {
+        timings[0].kernel: statistics.median(timing.seconds for timing in timings)
+        for timings in zip(*runs, strict=True)
+    }
+
+
+def _sizes(graph: Graph, arrays: Sequence[Array] | None) -> dict[str, int]:
+    """The run-time sizes, those that host ops fix included."""
+    given = dict(zip(graph.inputs, arrays, strict=True)) if arrays else {}
+    known = {
+        name: actual
+        for node, array in given.items()
+        for size, actual in zip(node.shape, array.shape, strict=True)
+        if (name := symbol_name(size))
+    }
+    work = [ops.multiply_adds(node) for node in graph.nodes if node.op in ops.WEIGHT_OPS]
+    needed = set().union(*map(symbols, work))
+    if given and not needed <= known.keys():
+        with contextlib.suppress(GraphqError):
+            reference.values_of([n for n in graph.nodes if n.op is ops.item], given, known)
+    return dict.fromkeys(needed, 1) | known
+
+
+def _is_lookup(node: Node) -> bool:
+    """An int8 table is read beside a column of scales, which is not a layer of its own."""
+    if node.op is not ops.take or not node.inputs[0].is_const:
+        return False
+    table = node.inputs[0]
+    return table.dtype == INT8 or (table.dtype.kind == "f" and table.shape[1:] not in ((), (1,)))
+
+
+def _names(nodes: Sequence[Node]) -> tuple[str, ...]:
+    real = (node for node in nodes if not node.is_const and node.op not in _UNSHOWN)
+    return tuple(dict.fromkeys(name for node in real for name in (node.layer, *node.fused) if name))
+
+
+def _fused(node: Node, kernel: KernelInfo | None) -> tuple[str, ...]:
+    """The layers that rules folded into ``node``, then the ops in its kernel's epilogue."""
+    after, names = {node}, list(node.fused)
+    for other in kernel.nodes if kernel else ():
+        if not after.isdisjoint(other.inputs):
+            after.add(other)
+            names.append(other.op.name)
+    return tuple(names)
+
+
+def _layer(
+    node: Node,
+    note: LayerNote,
+    kernel: KernelInfo | None,
+    seconds: float | None,
+    known: dict[str, int],
+) -> Layer:
+    reason = note.reason
+    if node.op is ops.take:
+        int8, work = node.inputs[0].dtype == INT8, 0
+    else:
+        int8 = all(operand.op is ops.dequantize for operand in node.inputs[:2])
+        work = max(evaluate(ops.multiply_adds(node), known), 0)
+        if int8 and kernel and not kernel.int8:
+            int8, reason = False, "quantized, but no int8 kernel takes this form of the op"
+    return Layer(
+        name=node.layer,
+        op="embedding" if node.op is ops.take else node.op.name,
+        precision="int8" if int8 else "float",
+        reason=reason or ("quantized" if int8 else "not quantized"),
+        scales=note.scales,
+        fused=_fused(node, kernel),
+        kernel=kernel.name if kernel else "",
+        multiply_adds=work,
+        seconds=seconds,
+        alone_db=note.alone_db,
+        accumulated_db=note.accumulated_db,
+        clipped=note.clipped,
+        histogram=note.histogram,
+    )
+
+
+def _rows(layer: Layer, merged: tuple[str, ...]) -> list[Layer]:
+    """Layers that a rule made into one op share its work and its time equally."""
+    names = (layer.name, *merged)
+    work, odd = divmod(layer.multiply_adds, len(names))
+    return [
+        replace(
+            layer,
+            name=name,
+            fused=tuple(x for x in (layer.name, *layer.fused) if x != name),
+            multiply_adds=work + (position < odd),
+            seconds=layer.seconds and layer.seconds / len(names),
+        )
+        for position, name in enumerate(names)
+    ]
+
+
+def _joined(parts: Sequence[Report]) -> Report:
+    def every(field: str) -> tuple[Any, ...]:
+        return tuple(item for part in parts for item in getattr(part, field))
+
+    return Report(
+        layers=every("layers"),
+        other_kernels=every("other_kernels"),
+        host_ops=every("host_ops"),
+        rules=dict(sum((Counter(part.rules) for part in parts), Counter[str]())),
+        messages=tuple(dict.fromkeys(every("messages"))),
+        shapes=(),
+        sqnr_db=None,
+        seconds=sum(part.seconds or 0 for part in parts) or None,
+        weight_bytes=sum(part.weight_bytes for part in parts),
+        _before=every("_before"),
+        _after=every("_after"),
+    )

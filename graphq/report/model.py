@@ -1,0 +1,95 @@
+"""The report as data."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from graphq.errors import GraphqError
+from graphq.ir import Graph
+from graphq.quant.notes import Histogram
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution, linear layer or embedding. A figure that was not measured is None.
+
+    ``alone_db`` and ``accumulated_db`` are its output's signal-to-noise ratio against float, with
+    only this layer in int8 and with all before it too. ``clipped`` is the share of its input's
+    values outside their range. ``seconds`` is its kernel's time, with what is ``fused`` into it.
+    """
+
+    name: str
+    op: str
+    precision: Literal["int8", "float"]
+    reason: str
+    scales: str
+    fused: tuple[str, ...]
+    kernel: str
+    multiply_adds: int
+    seconds: float | None
+    alone_db: float | None
+    accumulated_db: float | None
+    clipped: float | None
+    histogram: Histogram | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel that holds no ``Layer``: a pool, a norm or attention, for instance."""
+
+    name: str
+    layers: tuple[str, ...]
+    seconds: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Times and multiply-adds are for inputs of ``shapes``, which are the example's."""
+
+    layers: tuple[Layer, ...]
+    other_kernels: tuple[Kernel, ...]
+    host_ops: tuple[str, ...]
+    rules: Mapping[str, int]
+    messages: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    sqnr_db: float | None
+    seconds: float | None
+    weight_bytes: int
+    _before: tuple[Graph, ...]
+    _after: tuple[Graph, ...]
+
+    @property
+    def int8_fraction(self) -> float:
+        """The share of the layers' multiply-adds that run in int8."""
+        total = sum(layer.multiply_adds for layer in self.layers)
+        int8 = sum(layer.multiply_adds for layer in self.layers if layer.precision == "int8")
+        return int8 / total if total else 0.0
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one HTML page that needs no other file and runs no script."""
+        page = self._page().encode(errors="backslashreplace")
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_bytes(page)
+        except OSError as error:
+            raise GraphqError(f"Cannot write {path}: {error.strerror}.") from error
+
+    def __repr__(self) -> str:
+        from graphq.report.text import report_text
+
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's stay apart."""
+        style = "width:100%;height:80vh;border:0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self._page())}"></iframe>'
+
+    def _page(self) -> str:
+        from graphq.report.page import report_page
+
+        return report_page(self)

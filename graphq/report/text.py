@@ -1,0 +1,91 @@
+"""The report as text, and the wording of figures that the page shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from graphq.report.model import Layer, Report
+
+
+def decibels(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.3f}"
+
+
+def percent(share: float | None) -> str:
+    """Never rounded to 0 or 100 unless it is exactly that."""
+    if share is None:
+        return ""
+    return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 1e-4), 0.9999):.2%}"
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def counted(names: Iterable[str] | Mapping[str, int]) -> str:
+    pairs = Counter(names).items()
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in pairs)
+
+
+def printable(text: str) -> str:
+    """A layer's name must not move a terminal's cursor."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def label(layer: Layer) -> str:
+    return layer.name or f"({layer.op})"
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """A head that starts with ``>`` is aligned right. An empty column is left out."""
+    columns = []
+    for head, cells in zip(heads, zip(*rows, strict=True), strict=False):
+        if any(cells):
+            texts = [head.lstrip(">"), *map(printable, cells)]
+            align = str.rjust if head.startswith(">") else str.ljust
+            width = max(map(len, texts))
+            columns.append([align(text, width) for text in texts])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+
+
+def summary(report: Report) -> list[str]:
+    int8 = sum(layer.precision == "int8" for layer in report.layers)
+    lines = [
+        f"{int8} of {len(report.layers)} layers and {percent(report.int8_fraction)} of "
+        f"multiply-adds in int8; weights take {size_text(report.weight_bytes)}."
+    ]
+    if report.sqnr_db is not None:
+        lines.append(f"Output against float: {decibels(report.sqnr_db)} dB.")
+    lines.append(f"Host ops: {printable(counted(report.host_ops)) or 'none'}.")
+    return lines
+
+
+def report_text(report: Report) -> str:
+    heads = ("layer", "precision", "kernel", ">ms", ">alone dB", ">accumulated dB", ">clipped")
+    rows = [
+        (
+            label(layer),
+            layer.precision,
+            layer.kernel,
+            milliseconds(layer.seconds),
+            decibels(layer.alone_db),
+            decibels(layer.accumulated_db),
+            percent(layer.clipped),
+            counted(layer.fused),
+            layer.reason,
+        )
+        for layer in report.layers
+    ]
+    lines = [*table((*heads, "fused", "why"), rows), "", *summary(report)]
+    if report.seconds is not None:
+        lines.append(f"Time in kernels: {milliseconds(report.seconds)} ms.")
+    if report.other_kernels:
+        lines.append(f"Other kernels: {counted(kernel.name for kernel in report.other_kernels)}.")
+    if report.rules:
+        lines.append(f"Rules applied: {counted(report.rules)}.")
+    return "\n".join([*lines, *map(printable, report.messages)]).lstrip("\n")
