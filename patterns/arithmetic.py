@@ -63,4 +63,12 @@ def merge_shifts(x: Node, a: Array, b: Array) -> Node:
     return x + (_moderate(a) + _moderate(b))
 
 
-RULES = RuleSet(divide_as_multiply, merge_factors, merge_shifts)
+@rule(x + x * value.gate)
+def factor_out_gated_input(x: Node, gate: Node) -> Node:
+    """``x + x * gate`` is ``x * (gate + 1)``, which adds to the small gate alone."""
+    wide_axes = [sum(size != 1 for size in node.shape) for node in (gate, x)]
+    require(wide_axes[0] < wide_axes[1], "the gate must have fewer values than x")
+    return x * (gate + 1)
+
+
+RULES = RuleSet(divide_as_multiply, merge_factors, merge_shifts, factor_out_gated_input)

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphq.ir import FLOAT, Array, Node, Shape
 from graphq.ir.ops import reshaped
+from graphq.patterns.triangles import halves
 from graphq.rewrite import Pattern, RuleSet, const, op, require, rule, scalar, value
 
 x, q, k, v = value.x, value.q, value.k, value.v
@@ -140,24 +141,25 @@ def keep_mask_small(q: Node, k: Node, v: Node, mask: Node, node: Node) -> Node:
     return node.with_inputs(q, k, v, mask)
 
 
+@rule(_attention(value.mask))
+def find_causal_mask(q: Node, k: Node, v: Node, mask: Node, node: Node) -> Node:
+    """A mask that hides just the later keys becomes ``causal=True``, which skips them."""
+    pair = halves(mask)
+    require(pair is not None and pair[0] == 0 and pair[1] <= _EXCLUDING, "the mask must be causal")
+    return node.with_inputs(q, k, v, causal=True)
+
+
 @rule(_attention(const.mask))
 def simplify_constant_mask(q: Node, k: Node, v: Node, mask: Array, node: Node) -> Node:
-    """A constant mask loses the axes along which it repeats, and goes if it is zero or causal."""
+    """A constant mask loses the axes along which it repeats, and goes if it is all zero."""
     if not mask.any():
         return node.with_inputs(q, k, v)
-    if mask.shape[-2:] == (q.shape[-2], k.shape[-2]) and _is_causal(mask):
-        return node.with_inputs(q, k, v, causal=True)
     small = mask
     for axis in range(mask.ndim):
         if (small == small.take([0], axis)).all():
             small = small.take([0], axis)
     require(small.shape != mask.shape, "the mask is as small as it can be")
     return node.with_inputs(q, k, v, small)
-
-
-def _is_causal(mask: Array) -> bool:
-    seen = np.tri(*mask.shape[-2:], dtype=bool)
-    return bool(np.where(seen, mask == 0, mask <= _EXCLUDING).all())
 
 
 def _projection(name: str) -> Pattern:
@@ -194,6 +196,7 @@ RULES = RuleSet(
     find_attention,
     fold_attention_scale,
     keep_mask_small,
+    find_causal_mask,
     simplify_constant_mask,
 )
 PROJECTIONS = RuleSet(merge_three_projections, merge_two_projections)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -44,10 +44,12 @@ class Example:
     ``.pattern`` matches what it computes. Called on nodes, it builds what it computes.
     """
 
-    def __init__(self, function: Callable[..., Any], *tensors: Any) -> None:
+    def __init__(self, function: Any, *tensors: Any) -> None:
         self._framework, self._tensors = _framework(tensors), tensors
-        is_module = isinstance(function, self._framework.Module)
-        self._module: Any = function if is_module else self._framework.as_module(function)
+        is_module: bool = isinstance(function, self._framework.Module)
+        self._module: Any = function
+        if not is_module:
+            self._module = self._framework.as_module(function)
         signature = inspect.signature(self._module.forward if is_module else function)
         try:
             self._names = list(signature.bind(*tensors).arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphq.ir import Node
 from graphq.ir.ops import reshaped
+from graphq.patterns.motion import is_movable_elementwise
 from graphq.rewrite import RuleSet, op, require, rule, scalar, value
 
 x = value.x
@@ -68,8 +69,7 @@ def take_as_slice(x: Node, index: int, result: Node) -> Node:
 
 
 def _reads_a_broadcast(node: Node) -> bool:
-    fixed = node.op.name in ("quantize", "dequantize")
-    return node.op.elementwise and not fixed and any(x.op.name == "expand" for x in node.inputs)
+    return is_movable_elementwise(node) and any(x.op.name == "expand" for x in node.inputs)
 
 
 @rule(op.any(...).where(_reads_a_broadcast, "be elementwise and read an expand").named("node"))

@@ -132,7 +132,10 @@ def outer_product_as_multiply(a: Node, b: Node) -> Node:
 @rule(op.reshape(op.linear(op.reshape(x).shared(), ...).named("layer")).named("result"))
 def unflatten_linear(x: Node, layer: Node, result: Node) -> Node:
     """A linear op takes rows in any arrangement, so they need no flattening around it."""
-    require(x.shape[-1:] == layer.inputs[0].shape[-1:], "the rows must keep their length")
+    row = layer.inputs[0].shape[-1:]
+    if result.shape[-1:] == layer.shape[-1:]:
+        x = reshaped(x, result.shape[:-1] + row)
+    require(x.shape[-1:] == row, "one of the reshapes must keep the rows")
     return reshaped(layer.with_inputs(x, *layer.inputs[1:]), result.shape)
 
 

@@ -85,7 +85,7 @@ def svg(network: _Network) -> str:
                 drawn.add(vertex)
                 lower, (vertex,) = vertex, above[vertex]
             lines.append(f"{path}V{_top(rows[vertex])}")
-    boxes = [_shape(box, middles[v], _top(rows[v])) for v, box in network.nodes(data="box")]
+    boxes = [_shape(network.nodes[v]["box"], middles[v], _top(rows[v])) for v in network]
     width = max((x + _width(network, v) // 2 for v, x in middles.items()), default=0) + _GAP
     height = _top(max(rows.values(), default=0) + 1)
     return (

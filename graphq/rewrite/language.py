@@ -42,7 +42,7 @@ class OpWord:
     definition: Op
 
     @overload
-    def __call__(self, *operands: Operand, **attrs: Any) -> Node: ...  # type: ignore[overload-overlap]
+    def __call__(self, *operands: Operand, **attrs: Any) -> Node: ...
 
     @overload
     def __call__(self, *operands: PatternLike | EllipsisType, **attrs: Any) -> Pattern: ...
