@@ -41,15 +41,51 @@ class Traced(Protocol):
         """``graph`` as a float model of the user's kind, with the graph kept as its ``_graph``."""
 
 
+class Parts(Protocol):
+    """The largest submodules that can be traced, of a model that cannot be as a whole."""
+
+    @property
+    def traced(self) -> Mapping[str, Traced]:
+        """By path. Their layers have their paths in the whole model."""
+
+    @property
+    def layers(self) -> Mapping[str, type]: ...
+
+    @property
+    def left(self) -> tuple[str, ...]:
+        """The layers with weights that are in no part."""
+
+    @property
+    def reason(self) -> str:
+        """What happened, for the user."""
+
+    def assemble(self, modules: Mapping[str, Any]) -> Any:
+        """A copy of the user's model with ``modules`` in the place of the parts."""
+
+    def run(self, assembled: Any, batch: Any) -> None:
+        """Call ``assembled`` on a calibration batch, without its labels."""
+
+
 def trace(model: Any, example_inputs: Any) -> Traced:
     """Trace ``model`` with the framework that it belongs to."""
+    traced: Traced = framework_of(model).trace(model, example_inputs)
+    return traced
+
+
+def parts(model: Any, example_inputs: Any, error: Untraceable) -> Parts:
+    """What can be traced of a model for which ``trace`` raised ``error``."""
+    found: Parts = framework_of(model).parts(model, example_inputs, error)
+    return found
+
+
+def framework_of(model: Any) -> Any:
+    """graphq's package for the framework that ``model`` belongs to."""
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     if isinstance(model, str | os.PathLike):
         packages = {"paddle"}
     for name in ("torch", "paddle"):
         if name in packages:
-            traced: Traced = framework(name).trace(model, example_inputs)
-            return traced
+            return framework(name)
     raise GraphqError(
         f"Cannot trace a {type(model).__name__}: give a torch.nn.Module, an ExportedProgram, a "
         "paddle.nn.Layer, a Paddle Program, or the path of a saved Paddle inference program."

@@ -20,7 +20,7 @@ from graphq.frameworks.torch.tensors import (
     to_array,
     to_tensor,
 )
-from graphq.ir import FLOAT, OPS, Graph, Guard, Node, const, expanded, ops
+from graphq.ir import FLOAT, OPS, Array, Graph, Guard, Node, const, expanded, ops
 from graphq.ir.binding import bind, bind_inputs
 from graphq.ir.size import resolve
 
@@ -101,6 +101,10 @@ class FloatModule(StandIn):
             for operand in step.last:
                 del values[operand]
         return [values[index] for index in self._outputs]
+
+    def on_arrays(self, arrays: Sequence[Array]) -> list[Array]:
+        """``run`` as an engine."""
+        return [to_array(y) for y in self.run([to_tensor(x) for x in arrays])]
 
     def compute(self, index: int, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """The value of ``self._steps[index]``."""

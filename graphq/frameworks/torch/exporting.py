@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import os
 import re
 import sys
 import traceback
@@ -21,11 +22,14 @@ from torch.fx.experimental import _config as shape_config
 
 from graphq.frameworks.signature import Slot
 from graphq.frameworks.torch.calls import PLAIN, Call, filled, mapped, split
+from graphq.frameworks.torch.eager import borrowed
 from graphq.frameworks.torch.mutation import functional
 from graphq.frameworks.torch.sizes import Inexpressible
 
 ROOT = "model"
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+# This file branches on a length of 1 only to choose among equal ways to attend.
+_SHORTCUTS = str(Path("transformers", "integrations", "sdpa_attention.py"))
 _SYMBOLIC_NUMBERS = (torch.__file__, torch.fx.experimental.sym_node.__file__)
 
 
@@ -94,8 +98,13 @@ def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Bas
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename in _SYMBOLIC_NUMBERS:
             frame = frame.f_back
-        if number.pytype is bool and not frame.f_code.co_filename.startswith(_LIBRARIES):
-            line = f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+        file = frame.f_code.co_filename
+        if (
+            number.pytype is bool
+            and not file.startswith(_LIBRARIES)
+            and not file.endswith(_SHORTCUTS)
+        ):
+            line = f"{Path(file).name}, line {frame.f_lineno}"
             branches.append((formula if value else sympy.Not(formula), line))
         return value
 
@@ -104,28 +113,6 @@ def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Bas
         yield branches
     finally:
         del environment.evaluate_sym_node
-
-
-@contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """``model`` in eval mode, with whatever it does to its attributes and buffers undone after."""
-    holders = [vars(module) for module in model.modules()]
-    holders += [v for state in holders for v in state.values() if isinstance(v, dict | list)]
-    saved = [
-        (holder, list(holder.items() if isinstance(holder, dict) else holder)) for holder in holders
-    ]
-    copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
-    try:
-        for module in model.modules():
-            module.training = False
-            for name, buffer in list(module._buffers.items()):
-                module._buffers[name] = copies.get(id(buffer), buffer)
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        for holder, contents in saved:
-            holder.clear()
-            (holder.update if isinstance(holder, dict) else holder.extend)(contents)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ def to_graph(
     sizes.declare_inputs(given, shapes)
     inputs = [ops.input_(name=n, type=sizes.type_of(x)) for n, x in zip(names, given, strict=True)]
     conversion.built.update(inputs)
+    sizes.assume(_export_guards(given) if sizes.dims else ())
     conversion.owners = {s.arg.name: s.target.rpartition(".")[0] for s in specs if s.target}
     state, remaining = {**program.state_dict, **program.constants}, iter(inputs)
     arguments = [
@@ -81,8 +82,7 @@ def _guards(exported: Exported, inputs: Sequence[torch.Tensor], sizes: Sizes) ->
         why = f"The model branches on a size at {line}, and only one way was traced; {retrace}"
         yield from sizes.guards(environment.replace(condition), why)
     why = f"The model was traced for other input sizes; {retrace}"
-    for guard in environment.guards:
-        condition = environment.replace(guard.expr)
+    for condition in _export_guards(inputs):
         if not _is_shortcut(condition):
             yield from sizes.guards(condition, why)
     if exported.branches is None:
@@ -93,6 +93,11 @@ def _guards(exported: Exported, inputs: Sequence[torch.Tensor], sizes: Sizes) ->
                     yield from sizes.guards(size >= limits.lower, why)
                 if limits.upper.is_Integer:
                     yield from sizes.guards(size <= limits.upper, why)
+
+
+def _export_guards(inputs: Sequence[torch.Tensor]) -> list[sympy.Basic]:
+    environment = inputs[0].fake_mode.shape_env
+    return [environment.replace(guard.expr) for guard in environment.guards]
 
 
 def _symbols(tensor: torch.Tensor) -> set[sympy.Symbol]:

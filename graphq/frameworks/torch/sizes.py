@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -85,6 +85,7 @@ class Sizes:
     def __init__(self) -> None:
         self.dims: dict[sympy.Symbol, Dim] = {}
         self.example: dict[str, int] = {}
+        self.simpler: dict[sympy.Expr, sympy.Expr] = {}
 
     def declare_inputs(self, tensors: Sequence[torch.Tensor], shapes: Sequence[Any]) -> None:
         """Name the free sizes of the inputs for their axes. ``shapes`` are the example's."""
@@ -100,7 +101,8 @@ class Sizes:
             offset, term = size.as_coeff_Add()
             factor, free = term.as_coeff_Mul()
             if free in unknown:
-                name += str(len(self.example)) if name in self.example else ""
+                taken = sum(known.rstrip("0123456789") == name for known in self.example)
+                name += str(taken + 1) if taken else ""
                 self.dims[free] = (symbol(name) - int(offset)) // int(factor)
                 self.example[name] = actual
 
@@ -110,13 +112,21 @@ class Sizes:
             if size.is_Symbol and size not in self.dims:
                 self.dims[size] = symbol(f"count{len(self.dims)}")
 
+    def assume(self, conditions: Iterable[sympy.Basic]) -> None:
+        """Where guards hold a size equal to a symbol, as ``min(512, n) == n``, use the symbol."""
+        for condition in conditions:
+            if isinstance(condition, sympy.Eq):
+                simple, other = sorted(condition.args, key=lambda side: not side.is_Symbol)
+                if simple.is_Symbol and other.args:
+                    self.simpler[other] = simple
+
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         if (dtype := NUMPY_DTYPES.get(graph_dtype(tensor.dtype))) is None:
             raise Inexpressible(f"graphq has no tensors of {tensor.dtype}")
         return TensorType(dtype, tuple(self.dim(expression(size)) for size in tensor.shape))
 
     def dim(self, size: sympy.Expr) -> Dim:
-        top, bottom = self._ratio(size)
+        top, bottom = self._ratio(size.xreplace(self.simpler))
         return top if bottom == 1 else top // bottom
 
     def scalar(self, value: Any) -> Dim | float | Node:
@@ -145,6 +155,8 @@ class Sizes:
         elif isinstance(condition, sympy.Or):
             choices = (list(self.guards(part, why)) for part in condition.args)
             yield from next(choice for choice in choices if all(map(self.holds, choice)))
+        elif (limit := _as_limit(condition)) is not None:
+            yield from self.guards(limit, "The input is longer than the model's limit; shorten it")
         elif condition.is_Relational:
             (a, b), (c, d) = map(self._ratio, condition.args)
             left, right, relation = a * d, c * b, condition.rel_op
@@ -190,6 +202,19 @@ class Sizes:
             top, bottom = (ops.size(value=size) for size in self._ratio(formula))
             return ops.cast(top, dtype=FLOAT) / ops.cast(bottom, dtype=FLOAT)
         return _ON_NODES[type(formula).__name__](*map(self._float, formula.args))
+
+
+def _as_limit(condition: sympy.Basic) -> sympy.Basic | None:
+    """``n <= 512`` for ``min(512, n) == n``, which is how a table of positions limits a length."""
+    if isinstance(condition, sympy.Eq):
+        for least, size in (condition.args, condition.args[::-1]):
+            if (
+                type(least).__name__ == "Min"
+                and least.args[1:] == (size,)
+                and least.args[0].is_number
+            ):
+                return size <= least.args[0]
+    return None
 
 
 def _axis_names(tensor: torch.Tensor) -> list[str]:

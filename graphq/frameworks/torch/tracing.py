@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,32 +14,24 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_unflatten
 
 from graphq.errors import GraphqError
-from graphq.frameworks import Engine, Untraceable
+from graphq.frameworks import Engine
 from graphq.frameworks.signature import Slot
+from graphq.frameworks.torch.attempts import freest_graph
 from graphq.frameworks.torch.calls import (
     Call,
-    arguments_of,
-    as_tensors,
     binds,
-    filled,
     is_plain,
-    parameters_of,
-    split,
 )
+from graphq.frameworks.torch.eager import example_of
 from graphq.frameworks.torch.emit import FloatModule
-from graphq.frameworks.torch.exporting import ROOT, Exported, borrowed, export, users_line
+from graphq.frameworks.torch.exporting import Exported, users_line
+from graphq.frameworks.torch.marks import marks_of
 from graphq.frameworks.torch.module import Interface, QuantizedModule, wrap
 from graphq.frameworks.torch.mutation import functional
 from graphq.frameworks.torch.programs import is_user_tensor, to_graph, user_results
 from graphq.frameworks.torch.sizes import Inexpressible
-from graphq.frameworks.torch.tensors import described
 from graphq.ir import Array, Graph
 from graphq.ir.binding import bind_inputs
-
-# Stands in for a batch of 1, which operators would take for a broadcast. Few other axes are 7 long
-# and free, so export seldom mistakes the two for one size.
-_WIDE_BATCH = 7
-_Attempt = tuple[list[torch.Tensor], list[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,6 @@ class Traced:
     layers: Mapping[str, type]
     interface: Interface
     marks: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
-    quantized_outputs: tuple[str, ...] = ()
 
     def arrays(self, batch: Any) -> list[Array]:
         return self.interface.arrays(self.interface.call.batch_leaves(batch))
@@ -66,9 +57,11 @@ def trace(model: Any, example_inputs: Any) -> Traced:
     if isinstance(model, FloatModule):
         traced = Traced(model.current_graph(), model._layers, model._interface)
     elif isinstance(model, ExportedProgram):
+        example_inputs = _own_example(model) if example_inputs is None else example_inputs
         traced = _trace_program(model, example_inputs)
     elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
-        return trace_module(model, *arguments_of(example_inputs, parameters_of(model.forward)))
+        call, tensors = example_of(model, example_inputs)
+        return replace(trace_module(model, call, tensors), marks=marks_of(model, call, tensors))
     else:
         raise GraphqError(
             f"Cannot trace a {type(model).__name__}; give the torch.nn.Module or an "
@@ -79,32 +72,27 @@ def trace(model: Any, example_inputs: Any) -> Traced:
 
 
 def trace_module(
-    model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], path: str = ""
+    model: nn.Module, call: Call, tensors: list[torch.Tensor], path: str = ""
 ) -> Traced:
     """``path`` is the model's own, if it is part of another."""
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise GraphqError("The model has lazy layers with no weights yet; call it once first.")
-    if any(tensor.is_meta for tensor in model.parameters()):
-        raise GraphqError("The model's weights are on the meta device; load them first.")
-    parameters = parameters_of(model.forward)
-    implied = _transformers_keywords(model)
-    template, tensors = split(as_tensors((args, dict(kwargs))))
-    if not tensors:
-        raise GraphqError("example_inputs holds no tensor; give what the model is called with.")
-    call = Call(parameters, *template, implied)
+    call = replace(call, implied=_transformers_keywords(model))
     # A cache of past keys is state between calls, which a graph does not have.
     uncached = {"use_cache": False, **call.kwargs}
-    has_cache = "use_cache" in implied and binds(parameters, args, uncached)
+    has_cache = "use_cache" in call.implied and binds(call.parameters, call.args, uncached)
     traced_call = replace(call, kwargs=uncached) if has_cache else call
-    exported, graph = _freest_graph(model, traced_call, _like_weights(tensors, model), path)
-    layers = {
-        f"{path}.{name}".strip("."): nn.utils.parametrize.type_before_parametrizations(module)
-        for name, module in model.named_modules(remove_duplicate=False)
+    exported, graph = freest_graph(model, traced_call, tensors, path)
+    interface = _interface(call, exported, graph, _kept_attributes(model))
+    return Traced(graph, layer_types(model, path), interface)
+
+
+def layer_types(model: nn.Module, path: str = "") -> dict[str, type]:
+    return {
+        name: nn.utils.parametrize.type_before_parametrizations(module)
+        for name, module in model.named_modules(prefix=path, remove_duplicate=False)
     }
-    return Traced(graph, layers, _interface(call, exported, graph, kept_attributes(model)))
 
 
-def kept_attributes(model: nn.Module) -> dict[str, Any]:
+def _kept_attributes(model: nn.Module) -> dict[str, Any]:
     """What callers read off a model: its ``config``, and plain values such as ``num_classes``."""
     public = {k: v for k, v in vars(model).items() if k[0] != "_" and k != "training"}
     kept = {name: value for name, value in public.items() if is_plain(value)}
@@ -120,101 +108,6 @@ def _transformers_keywords(model: nn.Module) -> dict[str, Any]:
     names = ("return_dict", "output_attentions", "output_hidden_states")
     keywords = {name: getattr(model.config, name, None) for name in names}
     return keywords | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
-
-
-def _like_weights(tensors: Sequence[torch.Tensor], model: nn.Module) -> list[torch.Tensor]:
-    """Plain tensors on the model's device. NumPy's default, float64, takes the model's type."""
-    weights = [p for p in model.parameters() if p.is_floating_point()]
-    dtypes = {weight.dtype for weight in weights}
-
-    def suited(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach().as_subclass(torch.Tensor).contiguous()
-        if tensor.dtype == torch.float64 and len(dtypes) == 1:
-            tensor = tensor.to(weights[0].dtype)
-        return tensor.to(weights[0].device) if weights else tensor
-
-    return [suited(tensor) for tensor in tensors]
-
-
-def _attempts(tensors: list[torch.Tensor]) -> Iterator[_Attempt]:
-    """Inputs to trace with, and their free axes: from the most free to none."""
-    first = next((tensor for tensor in tensors if tensor.ndim), tensors[0])
-    # Sequence-first layers have the batch second.
-    batch = int(first.ndim in (2, 3) and first.shape[0] != 1 and first.shape[1] == 1)
-    narrow = [i for i, x in enumerate(tensors) if x.ndim > batch and x.shape[batch] == 1]
-    choices = [tensors]
-    if first.ndim and first.shape[batch] == 1:
-        widened = [narrow, narrow[:1]] if len(narrow) > 1 else [narrow]
-        choices[:0] = [
-            [
-                x.repeat_interleave(_WIDE_BATCH, batch) if i in some else x
-                for i, x in enumerate(tensors)
-            ]
-            for some in widened
-        ]
-    for axes in (range(max(x.ndim for x in tensors)), [batch]):
-        for inputs in choices:
-            free = [[a for a in axes if a < x.ndim and x.shape[a] > 1] for x in inputs]
-            if any(free):
-                yield inputs, free
-
-
-def _freest_graph(
-    model: nn.Module, call: Call, tensors: list[torch.Tensor], path: str
-) -> tuple[Exported, Graph]:
-    def attempt(inputs: list[torch.Tensor], free: list[list[int]]) -> tuple[Exported, Graph]:
-        exported = export(model, call, inputs, free)
-        graph = to_graph(exported, call.input_names, [x.shape for x in tensors], ROOT, path)
-        bind_inputs(graph, described(tensors))  # a widened batch may have been frozen
-        if any(node.op.name == "host" for node in graph.nodes):
-            _check_example(model, call, tensors)  # export lets some wrong dtypes through
-        return exported, graph
-
-    fixed = None
-    for inputs, free in _attempts(tensors):
-        try:
-            return attempt(inputs, free)
-        except Exception:
-            fixed = fixed or _with_fixed_sizes(model, call, tensors, attempt)
-    return fixed or _with_fixed_sizes(model, call, tensors, attempt)
-
-
-def _with_fixed_sizes(
-    model: nn.Module,
-    call: Call,
-    tensors: list[torch.Tensor],
-    attempt: Callable[..., tuple[Exported, Graph]],
-) -> tuple[Exported, Graph]:
-    """The last resort. If it fails, so would every other attempt."""
-    try:
-        return attempt(tensors, [[] for _ in tensors])
-    except Exception as error:
-        _check_example(model, call, tensors)
-        raise Untraceable(
-            f"Cannot trace {type(model).__name__}{users_line(error)}: {_reason(error)}. Move that "
-            "step out of forward, or write it with tensor operations such as torch.where."
-        ) from error
-
-
-def _check_example(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> None:
-    args, kwargs = filled((call.args, dict(call.kwargs)), [tensor.clone() for tensor in tensors])
-    try:
-        with borrowed(model), torch.random.fork_rng([]):
-            model(*args, **kwargs)
-    except Exception as error:
-        given = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
-        raise GraphqError(
-            f"The model itself fails on the example ({given}){users_line(error)}: {error}. Check "
-            "the example's rank, channels and dtype."
-        ) from error
-
-
-def _reason(error: Exception) -> str:
-    if "DataDependent" in type(error).__name__:
-        return "its control flow or a size depends on a tensor's values"
-    if ".numpy()" in str(error):
-        return "it hands a tensor to NumPy"
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def _interface(
@@ -247,6 +140,15 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
             "torch.nn.Module instead."
         ) from error
     return Traced(graph, _recorded_layers(program), _interface(call, exported, graph, {}))
+
+
+def _own_example(program: ExportedProgram) -> tuple[Any, ...]:
+    if program.example_inputs is None:
+        raise GraphqError(
+            "This ExportedProgram was saved without its example; give example_inputs."
+        )
+    args, kwargs = program.example_inputs
+    return (*args, *(kwargs[name] for name in program.call_spec.in_spec.child(1).context))
 
 
 def _slots(specs: Sequence[Any]) -> list[Any]:

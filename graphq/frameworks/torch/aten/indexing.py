@@ -11,8 +11,10 @@ from graphq.frameworks.torch.aten.table import (
     compact,
     converts,
     counts_along,
+    is_all,
     permuted,
     positions,
+    prefix,
     require,
     typed,
 )
@@ -66,15 +68,10 @@ def _picked(x: Node, axis: int, indices: Sequence[Node]) -> Node:
     return ops.take(ops.reshaped(x, merged), flat, axis=axis)
 
 
-def _takes_all_in_order(indices: Sequence[Node], sizes: Sequence[Dim]) -> bool:
-    axes = []
-    for index, size in zip(indices, sizes, strict=True):
-        if size == 1 and index.is_const and index.value.size == 1 and index.value.item() == 0:
-            continue
-        if (axis := counts_along(index)) is None or index.shape[axis] != size:
-            return False
-        axes.append(axis)
-    return axes == sorted(set(axes))
+def _counts_in_order(indices: Sequence[Node]) -> bool:
+    """Whether the indices are a grid of the first positions along each axis."""
+    axes = [counts_along(index) for index in indices if not is_all(index, 0)]
+    return None not in axes and axes == sorted(set(filter(None, axes)))
 
 
 @converts("index _unsafe_index", ops.take)
@@ -85,7 +82,9 @@ def index(out: TensorType, x: Node, given: Sequence[Node | None]) -> Node:
     sizes, first = [x.shape[axis] for axis in axes], axes[0]
     if axes[-1] - first >= len(axes):
         x, first = permuted(x, [*axes, *(i for i in range(x.rank) if i not in axes)]), 0
-    if _takes_all_in_order(indices, sizes):
+    if _counts_in_order(indices):
+        for axis, counted in enumerate(indices, first):
+            x = prefix(x, axis, product(counted.shape))
         return ops.reshaped(x, out.shape)
     return _picked(x, first, list(map(_wrapped, indices, sizes)))
 
@@ -93,6 +92,8 @@ def index(out: TensorType, x: Node, given: Sequence[Node | None]) -> Node:
 @converts("gather", ops.take)
 def gather(out: TensorType, x: Node, dim: int, index: Node, **options: Any) -> Node:
     axis = axis_of(x, dim)
+    if all(size == 1 for size in ops.with_size(x.shape, axis)):
+        return ops.take(ops.reshaped(x, (-1,)), index, axis=0)
     indices = [positions(size, i, x.rank) for i, size in enumerate(index.shape)]
     indices[axis] = typed(index, INT64)
     return _picked(x, 0, indices)

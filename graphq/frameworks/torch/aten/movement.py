@@ -13,6 +13,7 @@ from graphq.frameworks.torch.aten.table import (
     converts,
     permuted,
     positions,
+    prefix,
     require,
     swapped,
     typed,
@@ -105,8 +106,8 @@ def slice_(
     out: TensorType, x: Node, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1
 ) -> Node:
     axis = axis_of(x, dim)
-    if start in (None, 0) and step == 1 and out.shape[axis] == x.shape[axis]:
-        return x
+    if start in (None, 0) and step == 1 and out.shape[axis] in (x.shape[axis], stop):
+        return prefix(x, axis, out.shape[axis])
     return ops.sliced(x, axis, start, stop, step)
 
 

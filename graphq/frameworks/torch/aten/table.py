@@ -87,7 +87,15 @@ def swapped(x: Node, a: int, b: int) -> Node:
 
 def positions(count: Dim, axis: int, rank: int) -> Node:
     """0 to ``count`` along one axis of ``rank``."""
-    return ops.reshaped(ops.arange(count=count), ops.with_size((1,) * rank, axis, count))
+    shape = ops.with_size((1,) * rank, axis, count)
+    if isinstance(count, int):
+        return const(np.arange(count).reshape(shape))
+    return ops.reshaped(ops.arange(count=count), shape)
+
+
+def prefix(x: Node, axis: int, count: Dim) -> Node:
+    """The first ``count`` along an axis, which must have as many."""
+    return x if count == x.shape[axis] else ops.slice_(x, axis=axis, start=0, stop=count)
 
 
 def counts_along(x: Node) -> int | None:
