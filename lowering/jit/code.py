@@ -1,0 +1,52 @@
+"""The text of one LLVM function, as it is written."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Code:
+    """Instructions in order. One that has no effect is written once and then reused."""
+
+    def __init__(self) -> None:
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._lines = self._body
+        self._at_entry: dict[str, str] = {}
+        self._written = ChainMap({}, self._at_entry)
+        self._numbers = itertools.count()
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def result(self, instruction: str, pure: bool = True) -> str:
+        """The name of what ``instruction`` gives."""
+        if pure and instruction in self._written:
+            return self._written[instruction]
+        name = self._written[instruction] = self.name("%v")
+        self.do(f"{name} = {instruction}")
+        return name
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A stretch that may not run, so nothing after it reuses its results."""
+        self._written = self._written.new_child()
+        yield
+        self._written = self._written.parents
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Write at the start of the function. Nothing written here may branch."""
+        outer = self._lines, self._written
+        self._lines, self._written = self._entry, ChainMap(self._at_entry)
+        yield
+        self._lines, self._written = outer
+
+    def text(self) -> str:
+        return "\n".join([*self._entry, *self._body])

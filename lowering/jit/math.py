@@ -1,0 +1,99 @@
+"""Functions of float32 vectors, in plain arithmetic so that every target gives the same values.
+
+The polynomials are least-squares or Chebyshev fits, lowest power first. Each function is within
+a few units in the last place, and passes NaN on.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from graphq.ir import FLOAT, INT32, INT64
+from graphq.lowering.jit.values import DOUBLE, Number, Value, call, clamp, fma, where
+
+_EXP = (1.0, 1.0, 0.5, 0.166665053, 0.041666465, 0.00836914849, 0.0013933641)
+_SIN = (1.0, -0.166666579, 0.00833305017, -0.000198090174, 2.60510763e-06)
+_ERF = (
+    (1.12837915, 0.189666658, 0.0526680624, 0.00373833901, 0.00028506205, 2.06647493e-06),
+    (1.0, 0.501420481, 0.11381889, 0.0149142635, 0.00115737444, 3.82700298e-05),
+)
+_TANH = (
+    (1.0, 0.133810313, 0.00349559463, 2.06091812e-05, 1.33547833e-08),
+    (1.0, 0.467143469, 0.0258770075, 0.00032856451, 7.77661136e-07),
+)
+_LN2_HIGH = 355 / 512  # few bits, so that whole multiples of it are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_SMALLEST_NORMAL = 2.0**-126
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    highest, *lower = reversed(coefficients)
+    return functools.reduce(lambda total, c: fma(total, x, c), lower, x.like(highest))
+
+
+def exp(x: Value) -> Value:
+    """Zero below -87.7, and infinite above 88.4."""
+    x = clamp(x, -88.0, 89.0)
+    # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the lowest bits.
+    shift = 1.5 * 2**23 + 127
+    shifted = fma(x, math.log2(math.e), shift)
+    whole = shifted - shift
+    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
+    return _polynomial(rest, _EXP) * (shifted.view(INT32) << 23).view(FLOAT)
+
+
+def log(x: Value) -> Value:
+    tiny = x < _SMALLEST_NORMAL
+    bits = where(tiny, x * 2.0**24, x).view(INT32)
+    exponent = (bits - x.like(math.sqrt(0.5)).view(INT32)) >> 23
+    mantissa = (bits - (exponent << 23)).view(FLOAT)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
+    twos = exponent.cast(FLOAT) - where(tiny, x.like(24), 0)
+    result = where(x < math.inf, fma(twos, math.log(2), series), x)
+    return where(x > 0, result, where(x.equals(0), x.like(-math.inf), math.nan))
+
+
+def _sine(x: Value, phase: float) -> Value:
+    """``sin(x + phase * pi)``, reduced in double precision so that large angles stay right."""
+    turns = x.cast(DOUBLE) * (1 / math.pi) + phase
+    whole = call("rint", turns)
+    rest = ((turns - whole) * math.pi).cast(FLOAT)
+    sign = whole.cast(INT64).cast(INT32) << 31
+    return ((rest * _polynomial(rest * rest, _SIN)).view(INT32) ^ sign).view(FLOAT)
+
+
+sin = functools.partial(_sine, phase=0.0)
+cos = functools.partial(_sine, phase=0.5)
+
+
+def _sigmoid_shaped(x: Value, edge: float, fit: Sequence[Sequence[float]]) -> Value:
+    """An odd rational function that reaches exactly 1 at ``edge``."""
+    x = clamp(x, -edge, edge)
+    # The lift covers the rounding of the sums, which could leave the edge just short of 1.
+    lifted = [c * (1 + 2e-7) for c in fit[0]]
+    return clamp(x * _polynomial(x * x, lifted) / _polynomial(x * x, fit[1]), -1.0, 1.0)
+
+
+erf = functools.partial(_sigmoid_shaped, edge=3.9, fit=_ERF)
+tanh = functools.partial(_sigmoid_shaped, edge=9.0, fit=_TANH)
+
+
+def floor_div(a: Value, b: Value) -> Value:
+    """As NumPy's, where a divisor of zero gives zero."""
+    would_trap = b.equals(0) | b.equals(-1)
+    lanes = max(a.lanes, b.lanes)
+    a, safe = a.stretched(lanes), where(would_trap, 1, b).stretched(lanes)
+    quotient = a.new(f"sdiv {a}, {safe.name}")
+    rounded_up = ~(quotient * safe).equals(a) & ((a ^ safe) < 0)
+    return where(would_trap, a * b, quotient - rounded_up.cast(a.dtype))
+
+
+def across(vector: Value, combine: Callable[[Value, Number], Value]) -> Value:
+    """One value from a power of two of lanes."""
+    while vector.lanes > 1:
+        low, high = vector.split(vector.lanes // 2)
+        vector = combine(low, high)
+    return vector

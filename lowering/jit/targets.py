@@ -1,0 +1,177 @@
+"""What differs between CPUs: a vector width, a register count and a few primitives.
+
+No other file names an instruction set.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llvmlite import binding as llvm
+
+from graphq.errors import GraphqError
+from graphq.ir import FLOAT, INT8, INT32, UINT8
+from graphq.lowering.jit.values import INT16, DType, Value, call, clamp, joined, maximum, type_text
+
+DOT_DEPTH = 4
+"""How many byte products each lane of a dot product sums."""
+
+
+def _intrinsic(name: str, dtype: DType, lanes: int, *operands: Value | str) -> Value:
+    first = next(operand for operand in operands if isinstance(operand, Value))
+    listed = ", ".join(map(str, operands))
+    return first.new(f"call {type_text(dtype, lanes)} @llvm.{name}({listed})", dtype, lanes)
+
+
+def portable_dot(sums: Value, data: Value, weights: Value) -> Value:
+    """``sums`` plus, in each lane, four unsigned bytes of ``data`` times four signed weights."""
+    x, w = data.view(INT16), weights.view(INT16)
+    for a, b in ((x & 255, (w << 8) >> 8), ((x >> 8) & 255, w >> 8)):
+        products = a.cast(INT32) * b.cast(INT32)
+        sums += products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
+    return sums
+
+
+def _vnni_dot(sums: Value, data: Value, weights: Value) -> Value:
+    name = f"x86.avx512.vpdpbusd.{sums.lanes * 32}"
+    return _intrinsic(name, INT32, sums.lanes, sums, data.view(UINT8), weights.view(INT8))
+
+
+def _paired_dot(sums: Value, data: Value, weights: Value) -> Value:
+    bytewise, wordwise = {
+        8: ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+        16: ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+    }[sums.lanes]
+    pairs = _intrinsic(bytewise, INT16, sums.lanes * 2, data.view(UINT8), weights.view(INT8))
+    return sums + _intrinsic(wordwise, INT32, sums.lanes, pairs, pairs.like(1))
+
+
+def _neon_dot(sums: Value, data: Value, weights: Value) -> Value:
+    signed = data.view(INT8) ^ -128
+    return _intrinsic("aarch64.neon.sdot", INT32, 4, sums, signed, weights.view(INT8))
+
+
+def _x86_permute(vector: Value, order: Value) -> Value:
+    name = {8: "x86.avx2.permd", 16: "x86.avx512.permvar.si.512"}[vector.lanes]
+    return _intrinsic(name, INT32, vector.lanes, vector, order)
+
+
+def _portable_bytes(x: Value, lanes: int) -> Value:
+    shifted = clamp(maximum(x.like(0), x), 0, 255) + 2.0**23
+    return shifted.view(INT32).cast(UINT8)
+
+
+def _x86_round(x: Value) -> Value:
+    if x.lanes == 8:
+        return _intrinsic("x86.avx.cvt.ps2dq.256", INT32, 8, x)
+    rest = ("<16 x i32> poison", "i16 -1", "i32 4")  # every lane, in the current rounding mode
+    return _intrinsic("x86.avx512.mask.cvtps2dq.512", INT32, 16, x, *rest)
+
+
+def _x86_bytes(x: Value, lanes: int) -> Value:
+    if x.lanes % lanes or x.lanes > 4 * lanes:
+        return _portable_bytes(x, lanes)
+    name = {8: "x86.avx2.{}", 16: "x86.avx512.{}.512"}[lanes]
+    whole = [_x86_round(part) for part in x.split(lanes)]
+    a, b, c, d = (whole * 4)[:4]
+    halves = [
+        _intrinsic(name.format("packssdw"), INT16, lanes * 2, *two) for two in ((a, b), (c, d))
+    ]
+    packed = _intrinsic(name.format("packuswb"), UINT8, lanes * 4, *halves).view(INT32)
+    # Packing works inside blocks of 128 bits, and so deals the four vectors out like cards.
+    order = (block * 4 + vector for vector in range(4) for block in range(lanes // 4))
+    return packed.pick(order).view(UINT8).resized(x.lanes)
+
+
+def _neon_bytes(x: Value, lanes: int) -> Value:
+    if x.lanes % lanes:
+        return _portable_bytes(x, lanes)
+    whole = [_intrinsic("aarch64.neon.fcvtns", INT32, 4, part) for part in x.split(4)]
+    return call("smin", maximum(joined(whole), 0), 255).cast(UINT8)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of CPU. ``cpu`` is LLVM's name for it; an empty one means this very CPU.
+
+    ``to_bytes`` rounds floats below 2**31 to the nearest uint8. ``dot`` sees each byte of the
+    data less ``data_offset``, and needs ``spare`` registers beside sums and weights.
+
+    A target with ``permute`` has no dot instruction. Its ``dot`` adds products in 16-bit pairs,
+    which is exact only while no pair of weights adds up to more than 128; the packer moves the
+    rest out, and ``permute`` fetches the data for them.
+    """
+
+    name: str
+    lanes: int
+    registers: int
+    dot: Callable[[Value, Value, Value], Value]
+    to_bytes: Callable[[Value, int], Value]
+    needs: tuple[str, ...] = ()
+    cpu: str = ""
+    spare: int = 1
+    data_offset: int = 0
+    permute: Callable[[Value, Value], Value] | None = None
+
+    @property
+    def has_dot_instruction(self) -> bool:
+        return self.spare == 1
+
+    @property
+    def block(self) -> int:
+        """The lanes of four vectors, whose bytes fill one register."""
+        return 4 * self.lanes
+
+    def multiply_add(self, sums: Value, data: Value, weights: Value) -> Value:
+        if sums.dtype == FLOAT:
+            return call("fmuladd", data, weights, sums)
+        return self.dot(sums, data.stretched(sums.lanes), weights)
+
+
+_AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_V3 = "x86-64-v3"
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512vnni", 16, 32, _vnni_dot, _x86_bytes, (*_AVX512, "avx512vnni")),
+        Target("avxvnni", 8, 16, _vnni_dot, _x86_bytes, (*_AVX2, "avxvnni"), _V3),
+        Target("avx512", 16, 32, _paired_dot, _x86_bytes, _AVX512, spare=3, permute=_x86_permute),
+        Target("avx2", 8, 16, _paired_dot, _x86_bytes, _AVX2, _V3, spare=3, permute=_x86_permute),
+        Target("neon", 4, 32, _neon_dot, _neon_bytes, ("dotprod",), data_offset=128),
+        Target("generic", 8, 16, portable_dot, _portable_bytes, spare=6),
+    )
+}
+"""Fastest first."""
+
+
+@functools.cache
+def host_features() -> dict[str, bool]:
+    return dict(llvm.get_host_cpu_features())
+
+
+def is_x86() -> bool:
+    return platform.machine() == "x86_64"
+
+
+def supported() -> list[Target]:
+    """The targets that this CPU runs, fastest first."""
+    features = host_features()
+    return [t for t in TARGETS.values() if all(features.get(name) for name in t.needs)]
+
+
+def chosen() -> Target:
+    """The target that ``GRAPHQ_TARGET`` names, or else the fastest."""
+    runs = {target.name: target for target in supported()}
+    name = os.environ.get("GRAPHQ_TARGET", "").strip().lower() or next(iter(runs))
+    if name not in runs:
+        why = "this CPU does not run it" if name in TARGETS else "graphq has no such target"
+        raise GraphqError(
+            f"GRAPHQ_TARGET is {name!r}, but {why}; unset it, or use one of {', '.join(runs)}."
+        )
+    return runs[name]

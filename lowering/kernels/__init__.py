@@ -1,0 +1,32 @@
+"""One generator for each kind of group. No file here names an instruction set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphq.lowering.jit.targets import Target
+from graphq.lowering.kernels.attention import attention
+from graphq.lowering.kernels.conv import convolution
+from graphq.lowering.kernels.depthwise import depthwise
+from graphq.lowering.kernels.kernel import Kernel
+from graphq.lowering.kernels.matmul import matmul
+from graphq.lowering.kernels.pool import pool
+from graphq.lowering.kernels.rows import elementwise, scan
+from graphq.lowering.plan.groups import Group
+
+_GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
+    "attention": attention,
+    "conv": convolution,
+    "cumsum": scan,
+    "depthwise": depthwise,
+    "linear": convolution,
+    "map": elementwise,
+    "matmul": matmul,
+    "pool": pool,
+}
+
+
+def generated(group: Group, target: Target) -> Kernel:
+    k = Kernel(target)
+    _GENERATORS[group.kind](k, group)
+    return k

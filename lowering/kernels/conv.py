@@ -1,0 +1,187 @@
+"""Convolution in 1 to 3 dimensions, and linear layers, in int8 or float."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT32, INT64, Dim
+from graphq.ir.size import larger, product, smaller
+from graphq.lowering.jit.function import Variable
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import DOT_DEPTH
+from graphq.lowering.jit.values import Index, Value, maximum, minimum
+from graphq.lowering.kernels import padding
+from graphq.lowering.kernels.kernel import Kernel, Span
+from graphq.lowering.kernels.packing import Excess, Packed, packed, with_wide_groups
+from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.tasks import Grid
+from graphq.lowering.kernels.tile import Sums, sweep, tile_height
+from graphq.lowering.plan.filters import Filter
+from graphq.lowering.plan.groups import Group, is_cheap
+from graphq.lowering.plan.views import View
+
+_L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
+"""What a task's data may take of each cache."""
+_SMALL_WEIGHTS = 64 << 10
+"""Weights up to this size are not worth prefetching, and cheap to read again for each task."""
+_LONGEST_UNROLLED, _LARGEST_UNROLLED_EPILOGUE = 72, 14
+
+
+def convolution(k: Kernel, group: Group) -> None:
+    x, filter = group.operand_view(0), with_wide_groups(group.attrs["filter"], k.target.lanes)
+    frame = Frame.along(k, group.shape, filter.axis)
+    window = _window_of_taps(x, filter)
+    weights = packed(filter, int(np.prod(window)), k.target)
+    grid = _grid(k, frame, x, filter, weights)
+    task = k.task(grid)
+    if filter.is_padded:
+        source = padding.padded(frame, x, filter, task, grid.most_steps)
+    else:
+        source = padding.in_place(frame, x, filter, task)
+    taps: list[Dim] = [
+        sum((at * gap * stride for at, gap, stride in zip(tap, filter.dilation, source.strides)), 0)
+        for tap in np.ndindex(*window)
+    ]
+    panels = -(-weights.padded // weights.panel)
+    memory = _Memory.of(k, weights, taps)
+    with k.loop(*task.columns) as column:
+        number = column // panels if filter.groups > 1 else 0
+        for span in k.block_spans(column - number * panels, weights.outputs, weights.panel):
+            _Panel(frame, group, filter, weights, memory, source, number, span).write()
+
+
+def _window_of_taps(x: View, filter: Filter) -> tuple[int, ...]:
+    """The window, without its last axis if neighbours along it follow on in memory."""
+    if not filter.window or filter.groups > 1 or filter.dilation[-1] > 1:
+        return filter.window
+    follows = filter.is_padded or x.strides[-1] == len(filter.zero)
+    return filter.window[:-1] if follows else filter.window
+
+
+def _grid(k: Kernel, frame: Frame, x: View, filter: Filter, weights: Packed) -> Grid:
+    vectors = weights.panel // k.target.lanes
+    height = tile_height(k.target, vectors, filter.int8)
+    columns = filter.groups * -(-weights.padded // weights.panel)
+    cost = vectors * (weights.taps * weights.steps + 6)
+    row_bytes = len(filter.zero) * x.buffer.dtype.itemsize
+    # Each thread should read all of whichever is smaller, the data or the weights.
+    bias = weights.weights.nbytes - frame.rows * row_bytes
+    reread = weights.weights.nbytes > _SMALL_WEIGHTS or columns == 1
+    most_rows = max((_L2_BYTES if reread else _L1_BYTES) // row_bytes, 8 * height)
+    if not filter.is_padded:
+        if reread:
+            most_rows = min(most_rows, max(_L2_BYTES // (4 * len(filter.weight)), 48 * height))
+        return Grid(1, frame.rows, cost, columns, height, most_rows // height, bias)
+    lines, in_line = frame.shape[2], product(frame.shape[3:])
+    most_rows = max(_L2_BYTES // 4 // row_bytes // int(np.prod(filter.stride)), 36 * height)
+    most_lines = larger(most_rows // in_line, 1)
+    return Grid(frame.shape[0], lines, cost * in_line, columns, 1, smaller(most_lines, lines), bias)
+
+
+@dataclass(frozen=True)
+class _Memory:
+    weights: Pointer
+    first: Pointer
+    taps: Pointer
+    excess: tuple[Pointer, ...]
+
+    @classmethod
+    def of(cls, k: Kernel, weights: Packed, taps: list[Dim]) -> _Memory:
+        excess: Excess | None = weights.excess
+        lists = (excess.starts, excess.places, excess.picks, excess.weights) if excess else ()
+        tables = k.constant(weights.weights), k.constant(weights.first), k.sizes(taps)
+        return cls(*tables, tuple(map(k.constant, lists)))
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """A few vectors of the outputs of group ``number``, for all of a task's rows."""
+
+    frame: Frame
+    group: Group
+    filter: Filter
+    packed: Packed
+    memory: _Memory
+    source: padding.Source
+    number: Index
+    span: Span
+
+    @property
+    def k(self) -> Kernel:
+        return self.frame.k
+
+    @property
+    def _vectors(self) -> int:
+        return -(-self.span.lanes // self.k.target.lanes)
+
+    @property
+    def _depth(self) -> int:
+        return self.packed.taps * self.packed.steps
+
+    @property
+    def _column(self) -> Index:
+        return self.number * self.packed.padded + self.span.start
+
+    def write(self) -> None:
+        k, span, rows = self.k, self.span, self.source.rows
+        height = tile_height(k.target, self._vectors, self.filter.int8)
+        outputs = Span(self.number * self.packed.outputs + span.start, span.lanes, span.count)
+        ahead = None
+        if self.packed.weights.nbytes > _SMALL_WEIGHTS:
+            # The next panel is fetched a little at each step, to be there when this one ends.
+            tiles = maximum(k.index(rows[1] - rows[0]) // height, 1)
+            pace = minimum((tiles + self.packed.panel - 1) // tiles, 16)
+            ahead = k.variable(self._depth * self._vectors * k.target.lanes), pace
+        short = self._depth <= _LONGEST_UNROLLED and self.filter.int8
+        sweep(
+            k,
+            rows,
+            height,
+            lambda tile: self._multiply(tile, ahead),
+            lambda row, sums: finish(self.frame, self.group, row, outputs, sums.cast(FLOAT)),
+            unrolled=short and is_cheap(self.group, _LARGEST_UNROLLED_EPILOGUE),
+        )
+
+    def _multiply(self, rows: Sequence[Index], ahead: tuple[Variable, Value] | None) -> Sums:
+        k, memory, packed = self.k, self.memory, self.packed
+        lanes, word = k.target.lanes, memory.weights.dtype
+        width, in_word = self._vectors * lanes, DOT_DEPTH if self.filter.int8 else 1
+        channel = self.number * self.filter.weight.shape[1]
+        corners = [self.source.corner(row) + channel for row in rows]
+        panel = memory.weights + self._column * self._depth
+        sums = Sums(k, len(rows), (memory.first + self._column).load(width).split(lanes))
+        with k.loop(0, packed.taps) as tap:
+            offset = memory.taps[tap] if packed.taps > 1 else 0
+            with k.loop(0, packed.steps) as step:
+                weights = panel + (tap * packed.steps + step) * width
+                at = offset + step * in_word
+                sums.add_all(
+                    [(corner + at).view(word) for corner in corners],
+                    [(weights + i * lanes).load(lanes) for i in range(self._vectors)],
+                )
+                if ahead:
+                    (panel + ahead[0].get()).prefetch()
+                    ahead[0].set(ahead[0].get() + ahead[1])
+        if memory.excess:
+            self._add_excess(sums, corners)
+        return sums
+
+    def _add_excess(self, sums: Sums, corners: Sequence[Pointer]) -> None:
+        k, (starts, places, picks, weights) = self.k, self.memory.excess
+        lanes, permute = k.target.lanes, k.target.permute
+        assert permute
+        for vector in range(self._vectors):
+            bounds = starts + self._column // lanes + vector
+            with k.loop(bounds[0], bounds[1]) as entry:
+                at = places[entry * 2 + 1].cast(INT64)
+                if self.packed.taps > 1:
+                    at += self.memory.taps[places[entry * 2].cast(INT64)]
+                order = (picks + entry * lanes).load(lanes).cast(INT32)
+                weight = (weights + entry * lanes).load(lanes)
+                for row, corner in enumerate(corners):
+                    sums.add(
+                        row, vector, permute((corner + at).view(INT32).load(lanes), order), weight
+                    )

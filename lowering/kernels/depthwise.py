@@ -1,0 +1,236 @@
+"""Depthwise convolution in 1 or 2 dimensions.
+
+A task walks down a strip of the image, one block of channels wide, and keeps the lines that it
+needs in a ring. With a dot instruction, each word of a line holds one channel's bytes from four
+rows, so one instruction covers a column of the window. Otherwise a line is one row, as floats,
+in which sums of bytes are still exact.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT32, UINT8, Array
+from graphq.ir.size import ceil_div, larger
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import DOT_DEPTH
+from graphq.lowering.jit.values import INT16, Index, Value, joined, maximum, minimum, where
+from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
+from graphq.lowering.kernels.packing import first_sums
+from graphq.lowering.kernels.padding import inside_range, zero_pixel
+from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.tasks import Grid
+from graphq.lowering.kernels.tile import Sums
+from graphq.lowering.plan.filters import Filter
+from graphq.lowering.plan.groups import Group, is_cheap
+from graphq.lowering.plan.views import View
+
+_RING_BYTES = 18 << 10
+_LARGEST_UNROLLED_EPILOGUE = 14
+
+
+def depthwise(k: Kernel, group: Group) -> None:
+    x, filter = _in_two_dimensions(group.operand_view(0), group.attrs["filter"])
+    depth = DOT_DEPTH if filter.int8 and k.target.has_dot_instruction else 1
+    channels, block = len(filter.zero), k.target.block
+    batch, height, width = group.shape[0], (1, *group.shape[2:])[-2], group.shape[-1]
+    ring = _Ring.of(k, filter, depth, min(block, channels + -channels % k.target.lanes))
+    strips = ceil_div(width, ring.strip)
+    vectors = ring.lanes // k.target.lanes
+    cost = ceil_div(width * vectors * (ring.bands * filter.window[1] + 10), larger(strips, 1))
+    columns = strips * -(-channels // block)
+    task = k.task(Grid(batch, height, cost, columns, column_bias=channels - batch * height * width))
+    frame = Frame.along(k, group.shape, 1)
+    weights = k.constant(_packed(filter, depth, block))
+    first = np.pad(first_sums(filter, k.target.data_offset * (depth > 1)), (0, block))
+    starts = k.constant(first.astype(weights.dtype))
+    with k.loop(*task.columns) as column:
+        number = k.divide(column, strips)
+        left = k.index(column - number * k.size(strips)) * ring.strip
+        pixels = minimum(k.size(width) - left, ring.strip)
+        for span in k.block_spans(number, channels, block):
+            own = weights + number * ring.bands * filter.window[1] * block
+            span = replace(span, lanes=max(span.lanes, k.target.lanes), count=_count(span))
+            strip = _Strip(frame, group, x, filter, ring, task, span, left, pixels)
+            strip.write(own, starts + span.start, k.size(height), k.size(width))
+
+
+def _count(span: Span) -> Index | None:
+    return 1 if span.lanes == 1 else span.count
+
+
+def _in_two_dimensions(x: View, filter: Filter) -> tuple[View, Filter]:
+    if len(filter.window) == 2:
+        return x, filter
+    return x.reshaped((*x.shape[:2], 1, x.shape[2])), replace(
+        filter,
+        weight=filter.weight[:, :, None],
+        stride=(1, *filter.stride),
+        padding=((0, 0), *filter.padding),
+        dilation=(1, *filter.dilation),
+    )
+
+
+def _packed(filter: Filter, depth: int, block: int) -> Array:
+    """[block][band][window column][channel], in words."""
+    weight, (rows, columns) = filter.weight[:, 0], filter.window
+    weight = np.pad(weight, ((0, -len(weight) % block), (0, -rows % depth), (0, 0)))
+    words = weight.reshape(len(weight) // block, block, -1, depth, columns).transpose(0, 2, 4, 1, 3)
+    return np.ascontiguousarray(words).view(INT32) if depth > 1 else words.astype(FLOAT)
+
+
+@dataclass(frozen=True)
+class _Ring:
+    """Line ``n`` starts ``n * unit`` rows down, and holds ``depth`` rows of the window.
+
+    A result's first line is ``advance`` after the one above's, and its ``bands`` lie ``gap`` apart.
+    """
+
+    memory: Pointer
+    depth: int
+    bands: int
+    unit: int
+    advance: int
+    gap: int
+    lines: int
+    lanes: int
+    tile: int
+    strip: int
+    length: int
+
+    @classmethod
+    def of(cls, k: Kernel, filter: Filter, depth: int, lanes: int) -> _Ring:
+        (down, across), (tall, wide) = filter.stride, filter.dilation
+        bands = -(-filter.window[0] // depth)
+        unit = math.gcd(down, depth * tall) if bands > 1 else down
+        gap = depth * tall // unit
+        lines = 1 << ((bands - 1) * gap).bit_length()
+        tile = min(8, k.target.registers // 2 // (lanes // k.target.lanes))
+        strip = max(_RING_BYTES // (lines * lanes * 4 * across), 16) // tile * tile
+        length = (strip - 1) * across + (filter.window[1] - 1) * wide + 1
+        memory = k.scratch(INT32 if depth > 1 else FLOAT, lines * length * lanes)
+        return cls(memory, depth, bands, unit, down // unit, gap, lines, lanes, tile, strip, length)
+
+    def line(self, number: Value) -> Pointer:
+        return self.memory + (number & (self.lines - 1)) * (self.length * self.lanes)
+
+
+@dataclass(frozen=True)
+class _Strip:
+    frame: Frame
+    group: Group
+    x: View
+    filter: Filter
+    ring: _Ring
+    task: Task
+    span: Span
+    left: Value
+    pixels: Value
+
+    def write(self, weights: Pointer, first: Pointer, height: Index, width: Index) -> None:
+        k, ring, task = self.frame.k, self.ring, self.task
+        filled = k.variable(0)
+        with k.loop(*task.rows) as row:
+            top = k.index(row - task.rows[0]) * ring.advance
+            stop = top + (ring.bands - 1) * ring.gap + 1
+            with k.loop(maximum(filled.get(), top), stop) as line:
+                self._fill(k.index(line))
+            filled.set(stop)
+            start = (task.batch * height + row) * width + self.left
+            with k.loop(0, self.pixels, ring.tile) as pixel:
+                sums = self._multiply(weights, first, top, pixel).rows()
+                self._finish(start + pixel, self.pixels - pixel, sums)
+
+    def _fill(self, line: Value) -> None:
+        k, x, filter, ring, span = self.frame.k, self.x, self.filter, self.ring, self.span
+        (down, across), (tall, wide) = filter.stride, filter.dilation
+        top = self.task.rows[0] * down - k.size(filter.padding[0][0]) + line * ring.unit
+        origin = self.left * across - k.size(filter.padding[1][0])
+        covered = (self.pixels + ring.tile - 1) // ring.tile * ring.tile
+        length = (covered - 1) * across + (filter.window[1] - 1) * wide + 1
+        low, high = inside_range(origin, length, k.size(x.shape[3]))
+        zeros, pitch = zero_pixel(k, filter) + span.start, k.size(x.strides[3])
+        image = k.pointer(x.buffer) + k.size(x.offset) + self.task.batch * k.size(x.strides[0])
+        rows = []
+        for i in range(min(ring.depth, filter.window[0])):
+            outside = is_outside(top + i * tall, k.size(x.shape[2]))
+            row = image + (top + i * tall) * k.size(x.strides[2]) + origin * pitch + span.start
+            rows.append((row.unless(outside, zeros), where(outside, 0, k.index(pitch))))
+        target, border = ring.line(line), self._words([zeros] * len(rows))
+        with k.loop(0, low) as at:
+            (target + at * ring.lanes).store(border)
+        with k.loop(low, high) as at:
+            (target + at * ring.lanes).store(self._words([row + at * step for row, step in rows]))
+        with k.loop(high, length) as at:
+            (target + at * ring.lanes).store(border)
+
+    def _words(self, pixels: list[Pointer]) -> Value:
+        span, block = self.span, self.frame.k.target.block
+        if self.ring.depth > 1:
+            return _interleaved([pixel.load(block) for pixel in pixels]).resized(span.lanes)
+        return pixels[0].load(span.lanes, None if self.filter.int8 else span.count).cast(FLOAT)
+
+    def _multiply(self, weights: Pointer, first: Pointer, top: Value, pixel: Index) -> Sums:
+        k, filter, ring = self.frame.k, self.filter, self.ring
+        lanes, columns, across = k.target.lanes, filter.window[1], filter.stride[1]
+        sums = Sums(k, ring.tile, first.load(self.span.lanes).split(lanes))
+        with k.loop(0, ring.bands) as band:
+            data = ring.line(top + band * ring.gap) + pixel * across * ring.lanes
+            # Nothing writes to the ring here, so neighbouring windows share their loads.
+            data = replace(data, frozen=True)
+            for vector in range(self.span.lanes // lanes):
+                for column in range(columns):
+                    at = (band * columns + column) * k.target.block + vector * lanes
+                    weight = (weights + at).load(lanes)
+                    for i in range(ring.tile):
+                        place = (i * across + column * filter.dilation[1]) * ring.lanes
+                        sums.add(i, vector, (data + (place + vector * lanes)).load(lanes), weight)
+        return sums
+
+    def _finish(self, row: Value, remaining: Value, sums: list[Value]) -> None:
+        k, span = self.frame.k, self.span
+        if self.filter.int8 and is_cheap(self.group, _LARGEST_UNROLLED_EPILOGUE):
+            # Last first, so that a pixel past the edge is overwritten by the one on the edge.
+            for i, total in reversed(list(enumerate(sums))):
+                at = row + minimum(remaining - 1, i) if i else row
+                finish(self.frame, self.group, at, span, total.cast(FLOAT))
+            return
+        spilled = k.scratch(sums[0].dtype, len(sums) * span.lanes)
+        for i, total in enumerate(sums):
+            (spilled + i * span.lanes).store(total)
+        with k.loop(0, minimum(remaining, len(sums))) as at:
+            total = (spilled + at * span.lanes).load(span.lanes)
+            finish(self.frame, self.group, row + at, span, total.cast(FLOAT))
+
+
+def _interleaved(rows: list[Value]) -> Value:
+    """Words whose bytes come from each of up to four registers in turn."""
+    blocks = rows[0].lanes // 16
+    # Zips work inside blocks of 128 bits. Dealing the words out first leaves them in order after.
+    dealt = [i * blocks + block for block in range(blocks) for i in range(4)]
+    a, b, c, d = (
+        [row.view(INT32).pick(dealt).view(UINT8) for row in rows] + [rows[0].like(0)] * 3
+    )[:4]
+    halves = zip(_zipped(a, b), _zipped(c, d), strict=True)
+    words = [word for low, high in halves for word in _zipped(low.view(INT16), high.view(INT16))]
+    return joined([word.view(INT32) for word in words])
+
+
+def _zipped(a: Value, b: Value) -> list[Value]:
+    """The lower halves of each block of 128 bits, taken in turns, and then the upper halves."""
+    size = 16 // a.dtype.itemsize
+    return [
+        a.pick(
+            (
+                block + half + i + side
+                for block in range(0, a.lanes, size)
+                for i in range(size // 2)
+                for side in (0, a.lanes)
+            ),
+            b,
+        )
+        for half in (0, size // 2)
+    ]

@@ -1,0 +1,174 @@
+"""A kernel as it is written: a function of one task, and what a plan must give it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntFlag
+
+import numpy as np
+
+from graphq.ir import INT64, UINT8, Array, Dim
+from graphq.ir.size import ceil_div
+from graphq.lowering.jit.function import Function
+from graphq.lowering.jit.memory import Pointer, at_address, lane_mask
+from graphq.lowering.jit.targets import Target
+from graphq.lowering.jit.values import UINT64, DType, Index, Value, maximum, minimum, where
+from graphq.lowering.kernels.tasks import Grid
+from graphq.lowering.plan.views import Buffer
+
+ALIGNMENT = 64
+SLACK = 256
+"""Bytes after each buffer in the arena, and after each piece of scratch, that are safe to read."""
+
+_GRID_WORDS = 3
+
+
+class Fault(IntFlag):
+    """What a kernel can find wrong with its data."""
+
+    NAN = 1
+    INDEX = 2
+
+
+@dataclass(frozen=True)
+class Span:
+    """``lanes`` values along the vector axis, of which only ``count`` exist if it is given."""
+
+    start: Index
+    lanes: int
+    count: Index | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    batch: Value
+    rows: tuple[Value, Value]
+    columns: tuple[Value, Value]
+
+
+class Kernel(Function):
+    """``kernel(arguments, call, task, scratch)``, which returns its faults.
+
+    The arguments are the grid's cut, and then ``self.arguments``: a word for a size, and two for
+    a buffer, which are a position in the call's table of addresses and an offset from there.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(4)
+        self.target = target
+        self.grid = Grid(0, 0, 0)
+        self.arguments: list[Dim | Buffer] = []
+        self.scratch_bytes: Dim = 0
+        self._words = _GRID_WORDS
+        self._given: dict[Dim | Buffer, Pointer] = {}
+        self.faults = self.variable(0)
+
+    def _argument(self, argument: Dim | Buffer, reuse: bool = True) -> Pointer:
+        if argument not in self._given or not reuse:
+            with self.at_entry():
+                self._given[argument] = self.table(0) + self._words
+            self.arguments.append(argument)
+            self._words += 2 if isinstance(argument, Buffer) else 1
+        return self._given[argument]
+
+    def size(self, size: Dim) -> Index:
+        """A size that the weights fix is part of the code. Any other is an argument."""
+        if isinstance(size, int):
+            return size
+        place = self._argument(size)
+        with self.at_entry():
+            return place.load()
+
+    def sizes(self, sizes: list[Dim]) -> Pointer:
+        """A table of sizes, for a loop to index."""
+        return [self._argument(size, reuse=False) for size in sizes][0]
+
+    def pointer(self, buffer: Buffer, frozen: bool = True) -> Pointer:
+        place = self._argument(buffer)
+        with self.at_entry():
+            return at_address(self.table(1)[place[0]] + place[1], buffer.dtype, frozen)
+
+    def constant(self, array: Array) -> Pointer:
+        return self.pointer(Buffer(array.dtype, array.size, np.ascontiguousarray(array)))
+
+    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """Memory of this thread's own."""
+        start = self.size(self.scratch_bytes)
+        self.scratch_bytes += ceil_div(count * dtype.itemsize + SLACK, ALIGNMENT) * ALIGNMENT
+        with self.at_entry():
+            return (at_address(self.parameters[3], UINT8) + start).view(dtype)
+
+    def divide(self, index: Index, size: Dim) -> Index:
+        """``index // size`` for an index below 2**32, by one multiplication."""
+        divisor = self.size(size)
+        if isinstance(divisor, int):
+            return index // max(divisor, 1)
+        with self.at_entry():
+            inverse = self.index(-1) // maximum(divisor, 1)
+        a, b = (self.result(f"zext {x} to i128") for x in (self.index(index + 1), inverse))
+        high = self.result(f"lshr i128 {self.result(f'mul i128 {a}, {b}')}, 64")
+        return inverse.new(f"trunc i128 {high} to i64")
+
+    def task(self, grid: Grid) -> Task:
+        """Declares the kernel's work, and gives this task's part of it."""
+        self.grid = grid
+        number, cut = self.parameters[2], self.table(0)
+        row_blocks, column_blocks, columns_lead = cut[0], cut[1], cut[2] > 0
+        in_batches = row_blocks * self.size(grid.batches)
+        inner = where(columns_lead, in_batches, column_blocks)
+        column = where(columns_lead, number // inner, number % inner)
+        block = where(columns_lead, number % inner, number // inner)
+        rows, columns = self.size(grid.rows), self.size(grid.columns)
+        steps = (rows + grid.step - 1) // grid.step
+
+        def row(block: Value) -> Value:
+            return minimum(block * steps // row_blocks * grid.step, rows)
+
+        return Task(
+            block // row_blocks,
+            (row(block % row_blocks), row(block % row_blocks + 1)),
+            (column * columns // column_blocks, (column + 1) * columns // column_blocks),
+        )
+
+    def span(self, start: Index, count: int) -> Span:
+        """``count`` values in as few whole vectors as hold them."""
+        lanes = count + -count % self.target.lanes if count > 1 else 1
+        return Span(start, lanes, None if lanes == count else count)
+
+    def spans(self, start: Index, count: Index, width: int = 0) -> Iterator[Span]:
+        """Loops over ``count`` values, ``width`` at a time and then the rest."""
+        width = width or self.target.block
+        whole = count // width * width
+        if not isinstance(whole, int) or whole:
+            with self.loop(0, whole, width) as at:
+                yield Span(start + at, width)
+        if isinstance(count, Value):
+            with self.loop(whole, count, self.target.lanes) as at:
+                yield Span(start + at, self.target.lanes, count - at)
+        elif count % width:
+            yield self.span(start + whole, count % width)
+
+    def block_spans(self, block: Index, total: int, width: int) -> Iterator[Span]:
+        """Block number ``block`` of ``total`` values: code for a whole one, and for the last."""
+        whole, rest = divmod(total, width)
+        if whole:
+            with self.when(block < whole if rest else True):
+                yield Span(block * width, width)
+        if rest:
+            with self.when(block >= whole if whole else True):
+                yield self.span(whole * width, rest)
+
+    def existing(self, span: Span, condition: Value) -> Value:
+        """``condition``, false in the lanes that do not exist."""
+        if span.count is None or condition.lanes == 1:
+            return condition
+        return condition & lane_mask(self, span.lanes, span.count)
+
+    def fault(self, fault: Fault, condition: Value) -> None:
+        self.faults.set(self.faults.get() | condition.any().cast(INT64) * int(fault))
+
+
+def is_outside(index: Value, limit: Index) -> Value:
+    """True unless ``0 <= index < limit``."""
+    return index.cast(UINT64) >= index.like(limit).cast(UINT64)

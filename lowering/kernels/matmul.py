@@ -1,0 +1,77 @@
+"""The product of two float tensors, neither of them known ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from graphq.ir import FLOAT, Dim, Shape
+from graphq.ir.size import ceil_div
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.values import Index, literal
+from graphq.lowering.kernels.kernel import Kernel, Span
+from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.tasks import Grid
+from graphq.lowering.kernels.tile import Sums, sweep, tile_height, widest_panel
+from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.views import View
+
+
+def matrix(k: Kernel, view: View, batch_shape: Shape, batch: Index) -> Pointer:
+    """The start of one matrix of a batch that ``view`` broadcasts to."""
+    view = view.broadcast((*batch_shape, *(1, 1, *view.shape)[-2:]))
+    return Frame(k, view.shape, None, range(len(batch_shape))).row_pointer(view, batch)
+
+
+def multiply(
+    k: Kernel,
+    rows: Sequence[Pointer],
+    step: Dim,
+    panel: Pointer,
+    pitch: Dim,
+    depth: Index,
+    span: Span,
+) -> Sums:
+    """``rows``, whose values lie ``step`` apart, times a span of the lines of ``panel``."""
+    lanes = k.target.lanes
+    width = max(span.lanes, lanes)
+    sums = Sums(k, len(rows), literal(k, 0, FLOAT, width).split(lanes))
+    with k.loop(0, depth) as at:
+        line = (panel + span.start + at * k.size(pitch)).load(span.lanes, span.count)
+        sums.add_all([row + at * k.size(step) for row in rows], line.resized(width).split(lanes))
+    return sums
+
+
+def panel_spans(k: Kernel, panel: Index, total: Dim, width: int) -> Iterator[Span]:
+    if isinstance(total, int):
+        yield from k.block_spans(panel, total, width)
+    else:
+        yield Span(panel * width, width, k.size(total) - panel * width)
+
+
+def matmul(k: Kernel, group: Group) -> None:
+    a, b = group.operand_view(0), group.operand_view(1)
+    *batch_shape, rows, columns = group.shape
+    frame = Frame.along(k, group.shape, len(group.shape) - 1)
+    vectors, depth = widest_panel(k.target), a.shape[-1]
+    height, width = tile_height(k.target, vectors), vectors * k.target.lanes
+    batches = Frame(k, group.shape, None, range(len(batch_shape))).rows
+    task = k.task(Grid(batches, rows, vectors * (depth + 6), ceil_div(columns, width), height))
+    left, right = (matrix(k, view, tuple(batch_shape), task.batch) for view in (a, b))
+
+    def write(span: Span) -> None:
+        def tile(lines: Sequence[Index]) -> Sums:
+            starts = [left + line * k.size(a.strides[-2]) for line in lines]
+            return multiply(k, starts, a.strides[-1], right, b.strides[-2], k.size(depth), span)
+
+        first = task.batch * k.size(rows)
+        sweep(
+            k,
+            task.rows,
+            height,
+            tile,
+            lambda row, sums: finish(frame, group, first + row, span, sums),
+        )
+
+    with k.loop(*task.columns) as panel:
+        for span in panel_spans(k, panel, columns, width):
+            write(span)

@@ -1,0 +1,101 @@
+"""Pooling, and reductions across rows. Each result is a whole vector of channels."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from graphq.ir import FLOAT, Dim
+from graphq.ir.size import ceil_div, product
+from graphq.lowering.jit.values import Index, Value, literal, maximum, minimum
+from graphq.lowering.kernels.kernel import Kernel
+from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity
+from graphq.lowering.kernels.tasks import Grid
+from graphq.lowering.plan.expressions import parts
+from graphq.lowering.plan.groups import Group
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Along one axis: the positions to read, and how many an average divides by."""
+
+    start: Index
+    stop: Index
+    step: int = 1
+    counted: Index = 1
+
+
+def pool(k: Kernel, group: Group) -> None:
+    assert group.axis is not None
+    [source], name, width = group.operands, group.attrs["op"], group.shape[group.axis]
+    order = [axis for axis in group.stores[0][0].order() if axis != group.axis]
+    frame = Frame(k, group.shape, group.axis, order)
+    inputs = Frame(k, group.attrs["shape"], group.axis, ())
+    cost = _taps(group) * 4 * len(parts([source])) + 4 * len(parts(group.results)) + 20
+    task = k.task(Grid(1, frame.rows, cost, ceil_div(width, k.target.block)))
+    with k.loop(*task.rows) as row:
+        at = frame.coordinates(row)
+        windows = _windows(k, group, at)
+        first = task.columns[0] * k.target.block
+        count = minimum(task.columns[1] * k.target.block, k.size(width)) - first
+        with k.loop(*task.columns) if isinstance(width, int) else ExitStack() as block:
+            spans = (
+                k.block_spans(block, width, k.target.block)
+                if isinstance(width, int)
+                else k.spans(first, count)
+            )
+            for span in spans:
+                total = k.variable(
+                    literal(k, identity(name, source.dtype), source.dtype, span.lanes)
+                )
+                with ExitStack() as loops:
+                    taps = {
+                        axis: loops.enter_context(k.loop(w.start, w.stop, w.step))
+                        for axis, w in windows.items()
+                    }
+                    value = Point(inputs, 0, span, {**at, **taps}).value(source)
+                    total.set(combiner(name)(total.get(), value))
+                finish(frame, group, row, span, _result(k, name, total.get(), windows))
+
+
+def _result(k: Kernel, name: str, total: Value, windows: dict[int, _Window]) -> Value:
+    if "avg" not in name:
+        return total
+    count = k.index(1)
+    for window in windows.values():
+        count *= window.counted
+    return total * (literal(k, 1, FLOAT) / count.cast(FLOAT))
+
+
+def _taps(group: Group) -> Dim:
+    attrs = group.attrs
+    if "axis" in attrs:
+        taps: Dim = attrs["shape"][attrs["axis"]]
+        return taps
+    sizes = zip(attrs["shape"][2:], group.shape[2:], strict=True)
+    return product(attrs.get("window") or (ceil_div(old, new) for old, new in sizes))
+
+
+def _windows(k: Kernel, group: Group, at: dict[int, Index]) -> dict[int, _Window]:
+    attrs, shape = group.attrs, group.attrs["shape"]
+    if "axis" in attrs:
+        return {attrs["axis"]: _Window(0, k.size(shape[attrs["axis"]]))}
+    window = _sliding if "window" in attrs else _adaptive
+    return {axis: window(k, group, axis, k.index(at[axis])) for axis in range(2, len(shape))}
+
+
+def _adaptive(k: Kernel, group: Group, axis: int, position: Value) -> _Window:
+    old, new = k.size(group.attrs["shape"][axis]), k.size(group.shape[axis])
+    start, stop = position * old // new, ((position + 1) * old + new - 1) // new
+    return _Window(start, stop, 1, stop - start)
+
+
+def _sliding(k: Kernel, group: Group, axis: int, position: Value) -> _Window:
+    attrs, i = group.attrs, axis - 2
+    size, gap = k.size(attrs["shape"][axis]), attrs["dilation"][i] if "dilation" in attrs else 1
+    before, after = map(k.size, attrs["padding"][i])
+    first = position * attrs["stride"][i] - before
+    end = first + (attrs["window"][i] - 1) * gap + 1
+    start, stop = first + (maximum(-first, 0) + gap - 1) // gap * gap, minimum(end, size)
+    counted = minimum(end, size + after) - first if attrs.get("count_padding") else stop - start
+    return _Window(start, stop, gap, counted)

@@ -1,0 +1,57 @@
+"""Cutting a kernel's work into tasks, once the sizes and the thread count are known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphq.ir import Dim
+from graphq.ir.size import evaluate
+
+_SHORTEST_TASK = 3000
+"""In vector instructions: about what handing a task to another core costs."""
+_TASKS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class Grid:
+    """``batches`` of ``rows`` by ``columns``. A task is a rectangle within one batch.
+
+    Rows are cut at multiples of ``step``, and a task has at most ``most_steps`` of those.
+    ``cost`` is the vector instructions in one row of one column. Threads divide the columns among
+    them if ``column_bias`` is positive, and otherwise the rows.
+    """
+
+    batches: Dim
+    rows: Dim
+    cost: Dim
+    columns: Dim = 1
+    step: int = 1
+    most_steps: Dim = 1 << 40
+    column_bias: Dim = 0
+
+    def cut(self, known: dict[str, int], threads: int) -> tuple[int, tuple[int, int, int]]:
+        """The number of tasks; then the row blocks, the column blocks, and if columns lead."""
+        batches, rows, cost, columns, most_steps, bias = (
+            evaluate(size, known)
+            for size in (
+                *(self.batches, self.rows, self.cost),
+                *(self.columns, self.most_steps, self.column_bias),
+            )
+        )
+        steps = -(-rows // self.step)
+        if not batches * steps * columns:
+            return 0, (1, 1, 0)
+        affordable = batches * rows * columns * cost // _SHORTEST_TASK
+        rounds = min(affordable // threads, _TASKS_PER_THREAD if threads > 1 else 1)
+        wanted = -(-(rounds * threads or max(affordable, 1)) // batches)
+        row_blocks = -(-steps // most_steps)
+        if bias > 0:
+            column_blocks = min(columns, -(-wanted // row_blocks))
+            if column_blocks * batches * row_blocks % threads or column_blocks < threads:
+                row_blocks = min(steps, max(row_blocks, -(-wanted // column_blocks)))
+        else:
+            if row_blocks > wanted:
+                row_blocks += -row_blocks % threads
+            row_blocks = min(steps, max(row_blocks, wanted))
+            column_blocks = min(columns, -(-wanted // row_blocks))
+        return batches * row_blocks * column_blocks, (row_blocks, column_blocks, int(bias > 0))

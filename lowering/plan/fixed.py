@@ -1,0 +1,48 @@
+"""Values that no input's data reaches: constants, and what follows from sizes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from graphq.ir import Array, Node, ancestors, reference
+from graphq.ir.size import Size, symbols
+
+
+def _sizes_in(value: Any) -> Iterator[Size]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _sizes_in(item)
+    elif isinstance(value, Size):
+        yield value
+
+
+def symbols_of(node: Node) -> set[str]:
+    """The run-time sizes in a node's shape and attributes."""
+    sizes = _sizes_in((node.shape, *node.attrs.values()))
+    return {name for size in sizes for name in symbols(size)}
+
+
+class FixedValues:
+    def __init__(self) -> None:
+        self._kinds: dict[Node, int] = {}
+
+    def _kind(self, node: Node) -> int:
+        """0 for a constant, 1 for a value that sizes fix, and 2 for data."""
+        for part in ancestors([node], stop=self._kinds):
+            kind = max((self._kinds[operand] for operand in part.inputs), default=0)
+            if part.op.name in ("input", "host"):
+                kind = 2
+            self._kinds[part] = kind or int(bool(symbols_of(part)))
+        return self._kinds[node]
+
+    def is_constant(self, node: Node) -> bool:
+        return self._kind(node) == 0
+
+    def is_fixed(self, node: Node) -> bool:
+        return self._kind(node) < 2
+
+    def value(self, node: Node) -> Array:
+        """A constant's array."""
+        value: Array = node.value if node.is_const else reference.values_of([node], {}, {})[0]
+        return value

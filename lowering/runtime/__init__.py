@@ -1,0 +1,1 @@
+"""Running generated kernels: one native call for a region, on a pool of threads."""

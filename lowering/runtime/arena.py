@@ -1,0 +1,66 @@
+"""Memory: aligned blocks, and the places of values within one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphq.errors import GraphqError
+from graphq.ir import UINT8, Array
+from graphq.lowering.kernels.kernel import ALIGNMENT, SLACK
+
+MOST_VALUES = 2**31
+"""In one tensor. Kernels divide row numbers by a multiplication that is exact below 2**32."""
+
+
+def padded_size(size: int) -> int:
+    return size + SLACK + -size % ALIGNMENT
+
+
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise GraphqError(
+            f"There is no memory for a {dtype} array of shape {shape}; use a smaller batch."
+        ) from error
+
+
+def allocate(size: int) -> Array:
+    """``size`` bytes that start on a cache line."""
+    block = new_array((size + ALIGNMENT,), UINT8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
+
+
+def place(sizes: Sequence[int], lives: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
+    """An offset for each buffer, and the total. Those alive in the same step do not overlap.
+
+    ``lives`` are the first and last steps, in order of the first. The lowest gap that fits is
+    taken, so that a chain of layers keeps to the same few cache lines.
+    """
+    offsets: list[int] = []
+    alive: list[tuple[int, int, int]] = []
+    total = 0
+    for size, (first, last) in zip(map(padded_size, sizes), lives, strict=True):
+        alive = sorted(entry for entry in alive if entry[2] >= first)
+        offset = 0
+        for start, stop, _ in alive:
+            if start - offset >= size:
+                break
+            offset = stop
+        alive.append((offset, offset + size, last))
+        offsets.append(offset)
+        total = max(total, offset + size)
+    return offsets, total
+
+
+def packed(arrays: Sequence[Array]) -> tuple[Array, list[int]]:
+    """One block that holds ``arrays`` in turn, and the address of each."""
+    sizes = [padded_size(array.nbytes) for array in arrays]
+    block, starts = allocate(sum(sizes)), np.cumsum([0, *sizes])[:-1]
+    for array, start in zip(arrays, starts, strict=True):
+        block[start : start + array.nbytes].view(array.dtype)[:] = array.reshape(-1)
+    return block, [block.ctypes.data + int(start) for start in starts]

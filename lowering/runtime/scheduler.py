@@ -1,0 +1,168 @@
+"""The native loop that runs a plan's steps on several threads.
+
+A step is a kernel and a number of tasks. Each thread starts on its own share of the tasks, which
+keeps the same rows on the same core from step to step, and then takes what others have left. A
+step ends when its tasks are done, so a thread that is late or asleep holds nobody up.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+from graphq.lowering.jit import targets
+from graphq.lowering.jit.compiler import Library
+from graphq.lowering.jit.function import Function
+from graphq.lowering.jit.memory import Pointer, at_address
+from graphq.lowering.jit.values import Value, minimum, where
+
+LINE = 16
+"""64-bit words between two counters, so that cores do not fight over a pair of cache lines."""
+
+_SPINS_BETWEEN_YIELDS = 128
+_SPINS_BEFORE_SLEEP = 8192
+
+
+class Plan(IntEnum):
+    """The words of a plan's table. The last three are a step, repeated for each."""
+
+    STEPS = 0
+    THREADS = auto()
+    COUNTERS = auto()
+    SCRATCH = auto()
+    SCRATCH_BYTES = auto()
+    KERNEL = auto()
+    ARGUMENTS = auto()
+    TASKS = auto()
+
+
+STEP_WORDS = len(Plan) - Plan.KERNEL
+
+
+class Call(IntEnum):
+    """The words of one call's table. The address of each input and output follows the last."""
+
+    NOWHERE = 0
+    ARENA = auto()
+    PLAN = auto()
+    POOL = auto()
+    FAULTS = auto()
+    YIELD = auto()
+
+
+class Pool(IntEnum):
+    """The words that a pool's threads share."""
+
+    CALL = 0
+    ROUND = auto()
+    BUSY = LINE
+
+
+def _spin(f: Function, call_yield: Value, waiting: Callable[[Value], Value]) -> None:
+    """Wait while ``waiting(spins so far)``, giving the core away now and then."""
+    spins = f.variable(0)
+    with f.repeat() as again:
+        again.set(waiting(spins.get()))
+        with f.when(again.get()):
+            pause = "x86.sse2.pause()" if targets.is_x86() else "aarch64.hint(i32 1)"
+            f.do(f"call void @llvm.{pause}")
+            spins.set(spins.get() + 1)
+            with f.when((spins.get() % _SPINS_BETWEEN_YIELDS).equals(0)):
+                f.call(call_yield)
+
+
+def _work(f: Function, address: Value, me: Value) -> None:
+    call = at_address(address)
+    plan, arena = at_address(call[Call.PLAN], frozen=True), call[Call.ARENA]
+    threads = _threads(call)
+    scratch = arena + plan[Plan.SCRATCH] + me * plan[Plan.SCRATCH_BYTES]
+    with f.when(me < threads), f.loop(0, plan[Plan.STEPS]) as number:
+        step = plan + number * STEP_WORDS
+        tasks = step[Plan.TASKS]
+        done = at_address(arena + plan[Plan.COUNTERS]) + number * (threads + 1) * LINE
+        owners, mine = minimum(tasks, threads), f.variable(0)
+        with f.when(me < owners), f.loop(me, me + owners) as turn:
+            owner = f.index(turn) % owners
+            first, stop = owner * tasks // owners, (owner + 1) * tasks // owners
+            taken = done + (owner + 1) * LINE
+            with f.repeat() as again:
+                task = first + taken.atomic("add", 1)
+                again.set(task + 1 < stop)
+                with f.when(task < stop):
+                    faults = f.call(
+                        step[Plan.KERNEL], [step[Plan.ARGUMENTS], address, task, scratch]
+                    )
+                    mine.set(mine.get() + 1)
+                    with f.when(faults > 0):
+                        (call + Call.FAULTS).atomic("or", faults)
+        with f.when(mine.get() > 0):
+            done.atomic("add", mine.get())
+        _spin(f, call[Call.YIELD], lambda _: done.atomic_load() < tasks)
+
+
+def _threads(call: Pointer) -> Value:
+    return where(call[Call.POOL] > 0, at_address(call[Call.PLAN])[Plan.THREADS], 1)
+
+
+def _run() -> str:
+    """``run(call)``: the caller's side. It returns the faults that kernels found."""
+    f = Function(1)
+    call = f.table(0, frozen=False)
+    plan, pool = at_address(call[Call.PLAN]), at_address(call[Call.POOL])
+    counters = at_address(call[Call.ARENA] + plan[Plan.COUNTERS])
+    with f.loop(0, plan[Plan.STEPS] * (_threads(call) + 1)) as counter:
+        counters[counter * LINE] = 0
+    call[Call.FAULTS] = 0
+    with f.when(call[Call.POOL] > 0):
+        (pool + Pool.CALL).atomic("xchg", f.parameters[0])
+        (pool + Pool.ROUND).atomic("add", 1)
+    _work(f, f.parameters[0], f.index(0))
+    with f.when(call[Call.POOL] > 0):
+        (pool + Pool.CALL).atomic("xchg", 0)
+        _spin(f, call[Call.YIELD], lambda _: (pool + Pool.BUSY).atomic_load() > 0)
+    return f.source(call[Call.FAULTS])
+
+
+def _serve() -> str:
+    """``serve(pool, me, yield)``: a worker's side. It returns when no call has come for a while."""
+    f = Function(3)
+    pool, (_, me, call_yield) = f.table(0, frozen=False), f.parameters
+
+    with f.repeat() as again:
+        seen = (pool + Pool.ROUND).atomic_load()
+
+        def idle() -> Value:
+            return (pool + Pool.ROUND).atomic_load().equals(seen)
+
+        (pool + Pool.BUSY).atomic("add", 1)
+        address = (pool + Pool.CALL).atomic_load()
+        with f.when(address > 0):
+            _work(f, address, me)
+        (pool + Pool.BUSY).atomic("add", -1)
+        _spin(f, call_yield, lambda spins: idle() & (spins < _SPINS_BEFORE_SLEEP))
+        again.set(~idle())
+    return f.source()
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """ctypes releases the GIL around ``run`` and ``serve``."""
+
+    run: Callable[[int], int]
+    serve: Callable[[int, int, int], int]
+    yield_address: int
+    library: Library
+
+
+@functools.cache
+def scheduler() -> Scheduler:
+    library = Library([_run(), _serve()], targets.TARGETS["generic"])
+    run, serve = (
+        ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(address)
+        for arity, address in zip((1, 3), library.addresses, strict=True)
+    )
+    give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+    return Scheduler(run, serve, give_way, library)

@@ -1,0 +1,16 @@
+import zlib
+
+import pytest
+
+from tests.support.kernels import TARGETS, Draft
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return TARGETS[request.param]
+
+
+@pytest.fixture
+def draft(request):
+    """Seeded by the test's name, so that each target and case draws its own sizes."""
+    return Draft(zlib.crc32(request.node.name.encode()))
