@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,13 @@ from graphq.lowering import Program
 
 
 class Plain:
-    """Takes NumPy arrays or either framework's tensors, and answers in the kind it was given."""
+    """Takes NumPy arrays or either framework's tensors, and answers in the kind it was given.
 
-    def __init__(self, engine: Engine, signature: Signature) -> None:
+    ``sources`` are the files that it was made from, which an export must not replace unasked.
+    """
+
+    def __init__(self, engine: Engine, signature: Signature, sources: Sequence[Path] = ()) -> None:
+        self._sources = sources
         self._engine = engine
         self._signature = signature
 
@@ -37,8 +42,8 @@ class Plain:
 class FloatPlain(Plain):
     """A float graph as a plain callable. Kernels are generated at the first call."""
 
-    def __init__(self, graph: Graph, signature: Signature) -> None:
-        super().__init__(_LazyEngine(graph), signature)
+    def __init__(self, graph: Graph, signature: Signature, sources: Sequence[Path] = ()) -> None:
+        super().__init__(_LazyEngine(graph), signature, sources)
         self._graph = graph
 
 
@@ -63,6 +68,7 @@ class TracedProgram:
     """A graph whose inputs are given in order or by name, as ``graphq.frameworks.Traced``."""
 
     graph: Graph
+    sources: Sequence[Path] = ()
 
     @property
     def layers(self) -> Mapping[str, type]:
@@ -80,10 +86,10 @@ class TracedProgram:
         return named_arrays(self.names, batch)
 
     def wrap(self, engine: Engine) -> Plain:
-        return Plain(engine, self.signature)
+        return Plain(engine, self.signature, self.sources)
 
     def emit(self, graph: Graph) -> FloatPlain:
-        return FloatPlain(graph, self.signature)
+        return FloatPlain(graph, self.signature, self.sources)
 
 
 def named_arrays(names: Sequence[str], batch: Any) -> list[Array]:

@@ -10,6 +10,7 @@ import paddle
 from graphq.errors import GraphqError
 from graphq.frameworks import Traced
 from graphq.frameworks.paddle.converters import SPELLINGS
+from graphq.frameworks.paddle.export import export_program
 from graphq.frameworks.paddle.host import load_host
 from graphq.frameworks.paddle.layers import trace_layer
 from graphq.frameworks.paddle.programs import trace_program

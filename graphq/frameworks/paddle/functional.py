@@ -26,6 +26,10 @@ def _is_fixed(values: Sequence[Any]) -> bool:
     return all(isinstance(value, int) for value in values)
 
 
+def scalar(size: Any) -> Tensor:
+    return paddle.full([], size, "int64") if isinstance(size, int) else size
+
+
 def _flat(padding: Pairs) -> list[Any]:
     return [width for pair in padding for width in pair]
 
@@ -247,7 +251,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "adaptive_avg_pool": _planar(lambda x, *, size: _pool(x, "avg", size, adaptive=True)),
     "adaptive_max_pool": _adaptive_max_pool,
     "add": paddle.add,
-    "arange": lambda *, count: paddle.arange(0, count, 1, "int64"),
+    "arange": lambda *, count: paddle.arange(*map(scalar, (0, count, 1)), dtype="int64"),
     "argmax": lambda x, *, axis: paddle.argmax(x, axis, keepdim=True),
     "attention": _attention,
     "avg_pool": _avg_pool,
@@ -306,7 +310,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": F.sigmoid,
     "silu": F.swish,
     "sin": paddle.sin,
-    "size": lambda *, value: paddle.full([], value, "int64") if _is_fixed([value]) else value,
+    "size": lambda *, value: scalar(value),
     "slice": _slice,
     "softmax": lambda x, *, axis: F.softmax(x, axis),
     "softplus": F.softplus,

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
+import itertools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import inference
 from paddle.base import core
 
 from graphq.errors import GraphqError
@@ -40,7 +38,7 @@ class SubProgram:
     @cached_property
     def program(self) -> Any:
         program = from_json(self.json, f"The host op {self.name!r}")
-        for op in (inner for op in program.global_block().ops for inner in pir.nested(op)):
+        for op in itertools.chain(*map(pir.nested, program.global_block().ops)):
             dialect, _, name = op.name().partition(".")
             if dialect not in _DIALECTS or any(f"_{w}_" in f"_{name}_" for w in _REACHING_OUT):
                 raise GraphqError(
@@ -59,9 +57,7 @@ class SubProgram:
 
     @cached_property
     def _runner(self) -> _Runner:
-        inputs, outputs = (self._ops(name) for name in ("pd_op.data", "pd_op.fetch"))
-        names = ([op.attrs()["name"] for op in ops] for ops in (inputs, outputs))
-        return _Runner(self.json, *names)
+        return _Runner(self.program, [op.attrs()["name"] for op in self._ops("pd_op.data")])
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         try:
@@ -91,25 +87,21 @@ class SubProgram:
 
 
 class _Runner:
-    """A predictor, which unlike an executor works in dynamic mode too."""
+    """Paddle's executor without its Python front, which works only in static mode."""
 
-    def __init__(self, json: bytes, inputs: list[str], outputs: list[str]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "host.json")).write_bytes(json)
-            path.with_suffix(".pdiparams").touch()
-            config = inference.Config(str(path), str(path.with_suffix(".pdiparams")))
-            config.disable_glog_info()
-            config.disable_onednn()
-            config.switch_ir_optim(False)
-            self.predictor = inference.create_predictor(config)
-        self.inputs, self.outputs, self.lock = inputs, outputs, threading.Lock()
+    def __init__(self, program: Any, inputs: list[str]) -> None:
+        self.scope, self.place = core.Scope(), core.Place()
+        self.place.set_place(paddle.CPUPlace())
+        self.plan = core.Plan([core.Job("default")], {"default": program.clone()})
+        self.executor = core.StandaloneExecutor(self.place, self.plan, self.scope)
+        self.inputs, self.lock = inputs, threading.Lock()
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         with self.lock:
             for name, array in zip(self.inputs, arrays, strict=True):
-                self.predictor.get_input_handle(name).copy_from_cpu(np.asarray(array, order="C"))
-            self.predictor.run()
-            return [self.predictor.get_output_handle(name).copy_to_cpu() for name in self.outputs]
+                tensor = self.scope.var(name).get_tensor()
+                tensor.set(np.asarray(array, order="C"), paddle.CPUPlace())
+            return [np.array(y) for y in self.executor.run(self.inputs, False)._move_to_list()]
 
 
 def _copy(op: Any, mapping: Any) -> None:

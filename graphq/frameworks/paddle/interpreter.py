@@ -13,7 +13,7 @@ import paddle
 
 from graphq.errors import GraphqError
 from graphq.frameworks.paddle import pir
-from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor
+from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor, scalar
 from graphq.frameworks.paddle.host import SubProgram
 from graphq.ir import OPS, Dim, Graph, Node, Size, ancestors, ops
 from graphq.ir.binding import bind, bind_inputs, check_guards
@@ -81,7 +81,7 @@ class Interpreter:
         if pir.numpy_dtype(result.dtype) != node.dtype:  # Paddle sums integers as int64
             result = paddle.cast(result, node.dtype.name)
         if self.static and node.inputs:  # Paddle's own shape rules give up sooner
-            result.set_shape([size if isinstance(size, int) else -1 for size in node.shape])
+            pir.set_shape(result, node.shape)
         return result
 
     def _attrs(self, node: Node) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class Interpreter:
                 tensor, axis = self._axes[atom.text]
                 self.known[atom.text] = paddle.cast(paddle.shape(tensor)[axis], "int64")
             else:
-                a, b = (FUNCTIONS["size"](value=self.size(x)) for x in atom.operands)
+                a, b = (scalar(self.size(x)) for x in atom.operands)
                 function: Callable[..., Tensor] = _FUNCTIONS[atom.function]
                 self.known[atom.text] = function(a, b)
         return self.known[atom.text]
@@ -122,7 +122,7 @@ class Interpreter:
         """``x`` through a reshape that fails at sizes for which the graph does not hold."""
         node, broken = self.graph.inputs[0], []
         for guard in self.graph.guards:
-            sides = (FUNCTIONS["size"](value=self.size(n)) for n in (guard.left, guard.right))
+            sides = (scalar(self.size(n)) for n in (guard.left, guard.right))
             broken.append(paddle.cast(_BROKEN[guard.relation](*sides), "int64"))
         if not broken:
             return x

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import paddle
 from paddle.base import core, framework
 
 from graphq.errors import GraphqError
-from graphq.ir import TensorType
+from graphq.ir import Array, Dim, TensorType
 
 _BUILDING = threading.RLock()  # Paddle has one current program for the whole process
 _BOOKKEEPING = {"op_callstack", "persistable", "place", "stop_gradient", "struct_name"}
@@ -77,6 +78,17 @@ def data(name: str, tensor: TensorType) -> Any:
     return paddle._pir_ops.data(name, shape, dtype, core.Place())
 
 
+def parameter(name: str, array: Array) -> Any:
+    """A new parameter of the current program, of the array's type."""
+    zeros = paddle.nn.initializer.Constant(0)
+    return paddle.pir.core.create_parameter(array.dtype, array.shape, name, initializer=zeros)
+
+
+def set_shape(value: Any, shape: Sequence[Dim]) -> None:
+    fixed = [size if isinstance(size, int) else -1 for size in shape]
+    value.set_type(core.pir.create_shaped_type(value.type(), fixed))
+
+
 def nested(op: Any) -> Iterator[Any]:
     """``op`` and every op in its sub-blocks."""
     yield op
@@ -92,9 +104,14 @@ def reads(op: Any) -> list[Any]:
 
 
 def to_json(program: Any) -> bytes:
+    for op in itertools.chain(*map(nested, program.global_block().ops)):
+        # These are most of the file, and the call stack holds this machine's paths.
+        for name in ("op_callstack", "struct_name", *["stop_gradient"] * (op.num_operands() > 0)):
+            if op.has_attr(name):
+                op.erase_attr(name)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.json")
-        core.serialize_pir_program(program, str(path), trainable=False)
+        core.serialize_pir_program(program, str(path))
         return path.read_bytes()
 
 

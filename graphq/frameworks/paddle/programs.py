@@ -55,7 +55,7 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
         ) from error
     if arrays:
         bind_inputs(graph, arrays)
-    return TracedProgram(graph)
+    return TracedProgram(graph, source.files)
 
 
 def _in_order(program_ops: list[Any], names: tuple[str, ...]) -> list[Any]:

@@ -178,7 +178,7 @@ class _Recorder:
         """``op`` has a result for each row, and aborts the process if their number is unknown."""
         shape = _STATIC_SHAPE.__get__(x := paddle.assign(x))
         shape[axis] = int(self._sizes(x)[axis])
-        x.set_shape(shape)
+        pir.set_shape(x, shape)
         return op(x, axis, *[shape[axis]] * len(count))
 
     def _example(self, size: Dim) -> int:

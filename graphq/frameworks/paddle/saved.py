@@ -34,6 +34,7 @@ class Source:
     program: Any
     parameters: Mapping[str, Array]
     label: str
+    files: tuple[Path, ...] = ()
 
 
 def program_file(path: str | os.PathLike[str]) -> Path:
@@ -91,13 +92,14 @@ def read_saved(path: str | os.PathLike[str]) -> Source:
     else:
         program, expected = from_legacy(data, str(file))
     if combined := _parameter_file(file):
-        return Source(program, read_parameters(combined, expected) if expected else {}, str(file))
+        parameters = read_parameters(combined, expected) if expected else {}
+        return Source(program, parameters, str(file), (file.resolve(), combined.resolve()))
     parameters = {}
     for name, declared in expected.items():
         if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
             raise GraphqError(f"{file} names a parameter outside its folder: {name!r}.")
         parameters.update(read_parameters(file.parent / name, {name: declared}))
-    return Source(program, parameters, str(file))
+    return Source(program, parameters, str(file), (file.resolve(),))
 
 
 def parameter_values(program: Any) -> dict[str, Any]:

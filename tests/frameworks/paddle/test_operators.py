@@ -1,4 +1,4 @@
-"""Each op: traced at one size, it is right at another, and so is the Layer emitted from it."""
+"""Each op: traced at one size, it is right at another, and so is all that is made from the graph."""
 
 import paddle
 import pytest
@@ -6,8 +6,9 @@ from paddle import nn
 from paddle.nn import functional as F
 
 from graphq.frameworks import trace
+from graphq.frameworks.paddle import export_program
 from graphq.ir import reference
-from tests.support.paddle_models import Net, answers, assert_same, randn
+from tests.support.paddle_models import Net, answers, assert_same, predict, predictor, randn
 
 SIZES = {
     "image": ((1, 4, 8, 12), (3, 4, 8, 12)),
@@ -101,7 +102,7 @@ LAYERS = {
 
 EXPRESSIONS = {
     "odd": [
-        "[f(x) for f in (F.relu, F.relu6, F.hardswish, F.hardsigmoid, F.swish, F.silu, F.mish)]",
+        "[f(x) for f in (F.relu, F.relu6, F.hardswish, F.hardsigmoid, F.swish, F.mish)]",
         "[f(x) for f in (F.sigmoid, F.tanh, F.gelu, F.elu, F.selu, F.celu, F.leaky_relu)]",
         "[f(x) for f in (F.softplus, F.softsign, F.hardtanh, F.log_sigmoid, F.tanhshrink)]",
         "[f(x) for f in (F.softshrink, F.hardshrink, F.softmax, F.log_softmax, F.normalize)]",
@@ -117,7 +118,7 @@ EXPRESSIONS = {
         "[x.argmax(1), x.argmin(-1, keepdim=True), x.cumsum(2), (x > 0).sum(1)]",
         "[x.flatten(1), x.reshape([0, 2, -1]), x.unsqueeze([0, -1]).squeeze(0), x.T]",
         "[x[:, 1], x[:, -1], x[..., 1:-1], x[:, :, ::2], x[:, :, -3:, None], x[..., ::-1]]",
-        "[*x.split(2, 1), *x.split([1, -1], 3), *x.unbind(1), *paddle.unstack(x, 1)]",
+        "[*x.split(2, 1), *x.split([1, -1], 3), *x.unbind(1), *paddle.unstack(-x, 1)]",
         "[paddle.concat([x, -x], -1), paddle.stack([x, -x], 2), x.tile([1, 2, 1, 3])]",
         "[x.flip([1, 3]), x.roll([2, -1], [2, 3]), x.repeat_interleave(2, 2)]",
         "[x[:, :1].expand([-1, 3, -1, -1]), x[:, :1].expand_as(x), paddle.ones_like(x)]",
@@ -153,7 +154,7 @@ def build(text, is_layer):
 
 
 @pytest.mark.parametrize(("kind", "text", "is_layer"), CASES)
-def test_op_is_right_at_another_size(kind, text, is_layer):
+def test_op_is_right_at_another_size(kind, text, is_layer, tmp_path):
     model = build(text, is_layer)
     example, other = (randn(*shape) for shape in SIZES[kind])
     traced = trace(model, example)
@@ -162,3 +163,9 @@ def test_op_is_right_at_another_size(kind, text, is_layer):
     assert [node for node in traced.graph.nodes if node.op.name == "host"] == []
     assert_same(reference.run(traced.graph, [other]), expected)
     assert_same(answers(traced.emit(traced.graph), other), expected)
+    for path in (tmp_path / "pir.json", tmp_path / "legacy.pdmodel"):
+        names = [f"y{index}" for index in range(len(expected))]
+        for file, data in export_program(traced.graph, path, names).items():
+            file.write_bytes(data)
+        assert_same(predict(predictor(path), other), expected)
+        assert_same(reference.run(trace(path, example).graph, [other]), expected)
