@@ -22,7 +22,9 @@ def run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
 
 def values_of(nodes: Sequence[Node], given: Mapping[Node, Any], known: dict[str, int]) -> list[Any]:
     """The values of ``nodes``, from those ``given``. Others are dropped after their last use."""
-    order = ancestors(nodes, stop=given)
+    # Host ops go first, since a node may need a size that one of them finds and none of its data.
+    hosts = [node for node in ancestors(nodes, stop=given) if node.op.name == "host"]
+    order = ancestors([*hosts, *nodes], stop=given)
     uses = Counter([*nodes, *(operand for node in order for operand in node.inputs)])
     values = dict(given)
     for node in order:

@@ -8,10 +8,10 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from graphq.version import __version__
 from graphq.lowering.jit.cache import CodeCache
 from graphq.lowering.jit.function import NAME
 from graphq.lowering.jit.targets import Target, host_features
+from graphq.version import __version__
 
 
 def _cpu(target: Target) -> tuple[str, str]:

@@ -42,7 +42,13 @@ def convolution(k: Kernel, group: Group) -> None:
     else:
         source = padding.in_place(frame, x, filter, task)
     taps: list[Dim] = [
-        sum((at * gap * stride for at, gap, stride in zip(tap, filter.dilation, source.strides)), 0)
+        sum(
+            (
+                at * gap * stride
+                for at, gap, stride in zip(tap, filter.dilation, source.strides, strict=False)
+            ),
+            0,
+        )
         for tap in np.ndindex(*window)
     ]
     panels = -(-weights.padded // weights.panel)
@@ -153,11 +159,12 @@ class _Panel:
         corners = [self.source.corner(row) + channel for row in rows]
         panel = memory.weights + self._column * self._depth
         sums = Sums(k, len(rows), (memory.first + self._column).load(width).split(lanes))
+        read = k.variable(0)
         with k.loop(0, packed.taps) as tap:
             offset = memory.taps[tap] if packed.taps > 1 else 0
-            with k.loop(0, packed.steps) as step:
-                weights = panel + (tap * packed.steps + step) * width
-                at = offset + step * in_word
+            with k.loop(offset, offset + packed.steps * in_word, in_word) as at:
+                weights = panel + read.get()
+                read.set(read.get() + width)
                 sums.add_all(
                     [(corner + at).view(word) for corner in corners],
                     [(weights + i * lanes).load(lanes) for i in range(self._vectors)],

@@ -195,8 +195,8 @@ class _Strip:
         if self.filter.int8 and is_cheap(self.group, _LARGEST_UNROLLED_EPILOGUE):
             # Last first, so that a pixel past the edge is overwritten by the one on the edge.
             for i, total in reversed(list(enumerate(sums))):
-                at = row + minimum(remaining - 1, i) if i else row
-                finish(self.frame, self.group, at, span, total.cast(FLOAT))
+                pixel = row + minimum(remaining - 1, i) if i else row
+                finish(self.frame, self.group, pixel, span, total.cast(FLOAT))
             return
         spilled = k.scratch(sums[0].dtype, len(sums) * span.lanes)
         for i, total in enumerate(sums):

@@ -82,7 +82,8 @@ class Kernel(Function):
 
     def sizes(self, sizes: list[Dim]) -> Pointer:
         """A table of sizes, for a loop to index."""
-        return [self._argument(size, reuse=False) for size in sizes][0]
+        first, *_ = [self._argument(size, reuse=False) for size in sizes]
+        return first
 
     def pointer(self, buffer: Buffer, frozen: bool = True) -> Pointer:
         place = self._argument(buffer)
@@ -158,6 +159,14 @@ class Kernel(Function):
         if rest:
             with self.when(block >= whole if whole else True):
                 yield self.span(whole * width, rest)
+
+    def column_spans(self, task: Task, total: Dim, width: int) -> Iterator[Span]:
+        """Loops over a task's columns, each of which is ``width`` of ``total`` values."""
+        with self.loop(*task.columns) as block:
+            if isinstance(total, int):
+                yield from self.block_spans(block, total, width)
+            else:
+                yield Span(block * width, width, self.size(total) - block * width)
 
     def existing(self, span: Span, condition: Value) -> Value:
         """``condition``, false in the lanes that do not exist."""

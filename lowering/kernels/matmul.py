@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from graphq.ir import FLOAT, Dim, Shape
 from graphq.ir.size import ceil_div
@@ -41,13 +41,6 @@ def multiply(
     return sums
 
 
-def panel_spans(k: Kernel, panel: Index, total: Dim, width: int) -> Iterator[Span]:
-    if isinstance(total, int):
-        yield from k.block_spans(panel, total, width)
-    else:
-        yield Span(panel * width, width, k.size(total) - panel * width)
-
-
 def matmul(k: Kernel, group: Group) -> None:
     a, b = group.operand_view(0), group.operand_view(1)
     *batch_shape, rows, columns = group.shape
@@ -72,6 +65,5 @@ def matmul(k: Kernel, group: Group) -> None:
             lambda row, sums: finish(frame, group, first + row, span, sums),
         )
 
-    with k.loop(*task.columns) as panel:
-        for span in panel_spans(k, panel, columns, width):
-            write(span)
+    for span in k.column_spans(task, columns, width):
+        write(span)

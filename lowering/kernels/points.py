@@ -1,4 +1,4 @@
-"""A group's expressions as vector code: the body of a map, and the epilogue of every other kernel."""
+"""A group's expressions as vector code: the body of a map, or any other kernel's epilogue."""
 
 from __future__ import annotations
 
@@ -180,9 +180,9 @@ class Point:
             return k.target.to_bytes(minimum(args[0], 255), k.target.lanes)
         if expr.op == "to_bytes":
             return k.target.to_bytes(args[0], k.target.lanes)
-        if expr.op in _BOUNDS and (edge := expr.args[1].array) is not None:
-            if not np.isnan(edge).any():
-                return _BOUNDS[expr.op](*args)
+        edge = expr.args[1].array if expr.op in _BOUNDS else None
+        if edge is not None and not np.isnan(edge).any():
+            return _BOUNDS[expr.op](*args)
         return _OPS[expr.op](*args)
 
     def place(self, view: View, frozen: bool) -> tuple[Pointer, Dim]:

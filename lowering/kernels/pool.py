@@ -36,26 +36,17 @@ def pool(k: Kernel, group: Group) -> None:
     with k.loop(*task.rows) as row:
         at = frame.coordinates(row)
         windows = _windows(k, group, at)
-        first = task.columns[0] * k.target.block
-        count = minimum(task.columns[1] * k.target.block, k.size(width)) - first
-        with k.loop(*task.columns) if isinstance(width, int) else ExitStack() as block:
-            spans = (
-                k.block_spans(block, width, k.target.block)
-                if isinstance(width, int)
-                else k.spans(first, count)
-            )
-            for span in spans:
-                total = k.variable(
-                    literal(k, identity(name, source.dtype), source.dtype, span.lanes)
-                )
-                with ExitStack() as loops:
-                    taps = {
-                        axis: loops.enter_context(k.loop(w.start, w.stop, w.step))
-                        for axis, w in windows.items()
-                    }
-                    value = Point(inputs, 0, span, {**at, **taps}).value(source)
-                    total.set(combiner(name)(total.get(), value))
-                finish(frame, group, row, span, _result(k, name, total.get(), windows))
+        for span in k.column_spans(task, width, k.target.block):
+            start = identity(name, source.dtype)
+            total = k.variable(literal(k, start, source.dtype, span.lanes))
+            with ExitStack() as loops:
+                taps = {
+                    axis: loops.enter_context(k.loop(window.start, window.stop, window.step))
+                    for axis, window in windows.items()
+                }
+                value = Point(inputs, 0, span, {**at, **taps}).value(source)
+                total.set(combiner(name)(total.get(), value))
+            finish(frame, group, row, span, _result(k, name, total.get(), windows))
 
 
 def _result(k: Kernel, name: str, total: Value, windows: dict[int, _Window]) -> Value:

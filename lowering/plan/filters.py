@@ -150,12 +150,13 @@ def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
     data, scale, zero = x.inputs
     summed = {_axis(node)} if node.op is ops.linear else set(range(1, x.rank))
     depthwise = node.attrs.get("groups", 1) == x.shape[_axis(node)]
-    if not (depthwise and fixed.is_constant(scale) and _by_channel(node, scale)):
-        if _varying_axes(node, scale) & summed:
-            return None
-    if not (fixed.is_constant(zero) and _by_channel(node, zero)):
-        if node.op is not ops.linear or _varying_axes(node, zero) & summed:
-            return None
+    scale_by_output = depthwise and fixed.is_constant(scale) and _by_channel(node, scale)
+    zero_by_channel = fixed.is_constant(zero) and _by_channel(node, zero)
+    zero_by_row = node.op is ops.linear and not _varying_axes(node, zero) & summed
+    if _varying_axes(node, scale) & summed and not scale_by_output:
+        return None
+    if not (zero_by_channel or zero_by_row):
+        return None
     whole, *parameters = map(fixed.value, weight.inputs)
     by_output = [_one_for_each_output(node, values, whole) for values in parameters]
     weight_scale, weight_zero = by_output

@@ -164,8 +164,9 @@ class _Fuser:
         """``node`` as one strided load, contiguous along ``axis``."""
         value = self.value(node)
         view = value.view
-        if view and not view.lookups and (axis is None or view.is_contiguous_along(axis)):
-            if view.buffer.in_arena or not in_arena:
+        if view and not view.lookups:
+            placed = view.buffer.in_arena or not in_arena
+            if placed and (axis is None or view.is_contiguous_along(axis)):
                 return value
         order = _order_of(value) if axis is None else innermost_last(node.rank, axis)
         self.values[node] = load(self.stored(value, new_view(node.dtype, node.shape, order)))
@@ -203,7 +204,8 @@ class _Fuser:
         if node not in self._concats:
             leader = next(x for x in node.inputs if not self.fixed.is_fixed(x))
             self._concats[node] = self._home(node, _order_of(self.value(leader)))
-        view, writers = self._concats[node], []
+        view = self._concats[node]
+        writers: list[int] = []
         start: Dim = 0
         for part in node.inputs:
             place = view.sliced(axis, start, part.shape[axis]).broadcast(part.shape)

@@ -49,7 +49,7 @@ def stages(graph: Graph) -> list[Region | Node]:
         data = [] if level % 2 else [node for node in nodes if not fixed.is_fixed(node)]
         if data:
             result.append(_region(data, done))
-        result += nodes if level % 2 else filter(fixed.is_fixed, nodes)
+        result += nodes if level % 2 else [node for node in nodes if fixed.is_fixed(node)]
         done.update(node for node in nodes if not fixed.is_fixed(node))
     return result
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -81,13 +80,16 @@ class _Simplifier:
             return early or self._before_interleave(ops.quantize(part, *parameters))
 
         if x.op is ops.dequantize and (known := self._parameters(x)):
-            same = all(a.dtype == b.dtype and _equal(a, b) for a, b in zip(known, (scale, zero)))
+            same = all(
+                a.dtype == b.dtype and _equal(a, b)
+                for a, b in zip(known, (scale, zero), strict=True)
+            )
             return x.inputs[0] if same else None
         if x in self._shared or not depth:
             return None
-        if x.op is ops.max_pool and _by_channel(scale, zero):
-            if x.inputs[0].op is not ops.dequantize:
-                return x.with_inputs(quantized(x.inputs[0], scale, zero))
+        pools_floats = x.op is ops.max_pool and x.inputs[0].op is not ops.dequantize
+        if pools_floats and _by_channel(scale, zero):
+            return x.with_inputs(quantized(x.inputs[0], scale, zero))
         if x.op is ops.concat:
             axis = x.attrs["axis"]
             sizes = [part.shape[axis] for part in x.inputs]
@@ -118,7 +120,16 @@ class _Simplifier:
                 spread = np.tile(values.reshape(groups, -1), math.prod(first.attrs["stride"]))
                 values = spread.reshape(with_size(values.shape, 1, channels))  # type: ignore[arg-type]
             operands.append(const(values))
-        if len({operand.shape for operand, x in zip(operands, node.inputs) if x in data}) > 1:
+        if (
+            len(
+                {
+                    operand.shape
+                    for operand, x in zip(operands, node.inputs, strict=True)
+                    if x in data
+                }
+            )
+            > 1
+        ):
             return node
         return first.with_inputs(node.with_inputs(*operands), type=node.type)
 
@@ -167,7 +178,7 @@ def simplified(graph: Graph) -> Graph:
         lambda node: steps.without_composites(node, keep_interleave=False),
     ):
         graph = steps.apply(graph, change)
-    return replace(graph)
+    return graph
 
 
 def _argmax(x: Node, axis: int) -> Node:

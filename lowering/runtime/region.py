@@ -35,7 +35,7 @@ _FAULTS = {
 
 @dataclass(frozen=True)
 class _Step:
-    """In ``arguments`` a number is a word as it stands; a buffer is its offset, which a plan finds."""
+    """Each of ``arguments`` is a word: a size, or the offset that a plan finds for a buffer."""
 
     kernel: int
     grid: Grid

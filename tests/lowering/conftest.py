@@ -1,3 +1,4 @@
+import os
 import zlib
 
 import pytest
@@ -10,7 +11,7 @@ def target(request):
     return TARGETS[request.param]
 
 
-@pytest.fixture
+@pytest.fixture(params=range(int(os.environ.get("GRAPHQ_TEST_ROUNDS", "1"))))
 def draft(request):
-    """Seeded by the test's name, so that each target and case draws its own sizes."""
+    """Seeded by the test's name, so that each target, case and round draws its own sizes."""
     return Draft(zlib.crc32(request.node.name.encode()))

@@ -47,7 +47,7 @@ def check_with_epilogue(draft, target, y, int8):
 
 
 @pytest.mark.parametrize("int8", [True, False])
-@pytest.mark.parametrize("rank", [1, 2, 2, 2, 3])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 def test_convolution(draft, target, rank, int8):
     window, sizes, attrs = geometry(draft, rank)
     groups = draft.choose(1, 1, 1, 2, 6)
@@ -58,8 +58,8 @@ def test_convolution(draft, target, rank, int8):
     check_with_epilogue(draft, target, y, int8)
 
 
-@pytest.mark.parametrize("int8", [True, True, False])
-@pytest.mark.parametrize("rank", [1, 2, 2, 3])
+@pytest.mark.parametrize("int8", [True, False])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 def test_depthwise_convolution(draft, target, rank, int8):
     window, sizes, attrs = geometry(draft, rank)
     channels, repeats = draft.choose(*CHANNELS[1:]), draft.choose(1, 1, 1, 2)
@@ -70,7 +70,7 @@ def test_depthwise_convolution(draft, target, rank, int8):
 
 
 @pytest.mark.parametrize("int8", [True, False])
-@pytest.mark.parametrize("rank", [1, 2, 2, 3])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 def test_transposed_convolution(draft, target, rank, int8):
     window, sizes, attrs = geometry(draft, rank)
     groups, inputs, outputs = draft.choose(1, 1, 2, 5), draft.choose(1, 3, 8), draft.choose(1, 3, 8)
@@ -104,7 +104,10 @@ def test_linear(draft, target, scales):
         x = ops.dequantize(draft.bytes(*draft.arrays[0].shape, free=(0, 1)), scale, zero)
     program = draft.check(target, ops.gelu(ops.linear(x, weight, draft.normal(outputs))))
     names = [kernel.name for kernel in program.kernels]
-    assert ("linear_float" in names, "linear_int8" in names) == (scales == "float", scales != "float")
+    assert ("linear_float" in names, "linear_int8" in names) == (
+        scales == "float",
+        scales != "float",
+    )
 
 
 def test_signed_data_and_asymmetric_weights_run_in_int8(draft, target):
