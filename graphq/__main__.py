@@ -1,0 +1,3 @@
+from graphq.cli import main
+
+main()
