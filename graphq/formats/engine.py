@@ -8,6 +8,7 @@ from typing import Any
 from graphq.errors import GraphqError
 from graphq.formats.document import Document, from_bytes
 from graphq.ir import Array, Graph
+from graphq.ir.ops import HostCall
 from graphq.lowering import Program
 from graphq.quant.notes import Notes
 
@@ -24,12 +25,15 @@ class Engine:
         return self.program(arrays)
 
     def dump(self) -> bytes:
-        return Document(self.graph, notes=self.notes).to_bytes()
+        return Document(self.graph, notes=self.notes).pickled()[0]
 
     def restored(self, data: bytes) -> Engine:
-        """The engine that ``data`` holds, if it can stand in for this one."""
+        """The engine that ``data`` holds, if it can stand in for this one.
+
+        A state dict holds no code, so a host op that is not plain data is taken from this engine.
+        """
         try:
-            document = from_bytes(data)
+            document = from_bytes(data, Document(self.graph).pickled()[1])
         except GraphqError as error:
             raise GraphqError(f"Cannot load this state dict. {error}") from error
         if (theirs := _interface(document.graph)) != (ours := _interface(self.graph)):
@@ -40,15 +44,15 @@ class Engine:
         return Engine(document.graph, document.notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_engine, (self.dump(),)
+        return _unpickle_engine, Document(self.graph, notes=self.notes).pickled()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
         return self
 
 
-def _unpickle_engine(data: bytes) -> Engine:
+def _unpickle_engine(data: bytes, aside: Sequence[HostCall]) -> Engine:
     """Pickles name this function, so it must stay where it is."""
-    document = from_bytes(data)
+    document = from_bytes(data, aside)
     return Engine(document.graph, document.notes)
 
 

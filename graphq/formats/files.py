@@ -28,7 +28,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         pieces = contents.pieces()
     except GraphqError as error:
         raise GraphqError(f"Cannot save this model. {error}") from error.__cause__
-    atomic.write(path, pieces)
+    atomic.write({Path(path): pieces})
 
 
 def load(path: str | os.PathLike[str]) -> Plain:
@@ -59,9 +59,13 @@ def export(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False)
     """
     suffix, contents = _path(path).suffix.lower(), _contents(model, "export")
     if suffix == ".onnx":
-        atomic.write(path, [_onnx(contents)])
+        atomic.write({Path(path): [_onnx(contents)]})
     elif suffix in PADDLE_SUFFIXES:
-        framework("paddle").export(contents.graph, path)
+        names, sources = output_names(contents), getattr(model, "_sources", ())
+        files = framework("paddle").export_program(
+            contents.graph, path, names, sources=sources, overwrite=overwrite
+        )
+        atomic.write({file: [data] for file, data in files.items()})
     else:
         raise GraphqError(
             f"Cannot tell the format of {path}: end it with .onnx, .pdmodel or .json, or use "

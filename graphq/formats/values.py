@@ -7,7 +7,7 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,10 @@ def hints(definition: Any) -> dict[str, Any]:
 
 
 class Writer:
-    def __init__(self) -> None:
+    """``aside`` takes the host ops that cannot be stored as data; without it they are an error."""
+
+    def __init__(self, aside: list[HostCall] | None = None) -> None:
+        self.aside = aside
         self.sizes = SizeWriter()
         self.tensors: dict[str, Array] = {}
         self._names: dict[Any, str] = {}
@@ -59,12 +62,21 @@ class Writer:
             case Mapping():
                 return {key: self.write(item) for key, item in value.items()}
             case _ if hasattr(value, "dump"):
-                data = self._tensor(np.frombuffer(value.dump(), UINT8))
-                return {"framework": value.framework, "name": value.name, "data": data}
+                return self._host(value)
             case _ if dataclasses.is_dataclass(value):
                 fields = dataclasses.fields(value)
                 return {field.name: self.write(getattr(value, field.name)) for field in fields}
         raise GraphqError(f"An attribute of type {type(value).__name__} cannot be stored.")
+
+    def _host(self, call: HostCall) -> dict[str, Any]:
+        try:
+            data = self._tensor(np.frombuffer(call.dump(), UINT8))
+        except GraphqError:
+            if self.aside is None:
+                raise
+            self.aside.append(call)
+            return {"name": call.name, "aside": len(self.aside) - 1}
+        return {"name": call.name, "framework": call.framework, "data": data}
 
     def _tensor(self, array: Array) -> str:
         """Equal arrays are stored once, which keeps shared weights shared."""
@@ -79,6 +91,7 @@ class Writer:
 class Reader:
     sizes: SizeReader
     tensors: Mapping[str, Array]
+    aside: Sequence[HostCall] = ()
 
     def read(self, data: Any, hint: Any) -> Any:
         """``data`` as a value of the type ``hint``."""
@@ -114,6 +127,10 @@ class Reader:
                 return {self.read(k, str): self.read(v, parts[1]) for k, v in data.items()}
             case {"framework": "torch" | "paddle" as name, "data": tensor} if kind is HostCall:
                 return framework(name).load_host(self.read(tensor, Array).tobytes())
+            case {"name": name, "aside": int(place)} if kind is HostCall:
+                known = 0 <= place < len(self.aside) and self.aside[place].name == name
+                require(known, f"It needs the op {name!a:.60}, which it does not hold")
+                return self.aside[place]
             case dict() if isinstance(kind, type) and dataclasses.is_dataclass(kind):
                 return kind(**self.fields(data, hints(kind)))
         raise GraphqError(f"{ascii(data)[:40]} is not a valid {getattr(kind, '__name__', kind)}.")

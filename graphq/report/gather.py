@@ -17,6 +17,7 @@ from graphq.ir.size import evaluate, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
 from graphq.quant.notes import LayerNote, Notes
 from graphq.report.model import Kernel, Layer, Report
+from graphq.report.text import counted
 
 _TIMED_RUNS = 3
 _UNSHOWN = (ops.input_, ops.dequantize)
@@ -73,6 +74,11 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
             layers += _rows(_layer(node, note, kernel, time, known), note.merged)
             shown.add(kernel)
     weights = {id(node.value): node.value.nbytes for node in graph.nodes if node.is_const}
+    host_ops = tuple(node.attrs["call"].name for node in graph.nodes if node.op is ops.host)
+    in_numpy = counted(
+        name for name in (program.host_ops if program else ()) if name not in host_ops
+    )
+    slow = (f"These ops have no kernel, and run in NumPy: {in_numpy}.",) if in_numpy else ()
     return Report(
         layers=tuple(layers),
         other_kernels=tuple(
@@ -80,9 +86,9 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
             for kernel in kernels
             if kernel not in shown
         ),
-        host_ops=tuple(node.attrs["call"].name for node in graph.nodes if node.op is ops.host),
+        host_ops=host_ops,
         rules=dict(notes.rules),
-        messages=notes.messages,
+        messages=(*notes.messages, *slow),
         shapes=notes.shapes,
         sqnr_db=notes.sqnr_db,
         seconds=sum(seconds.values()) if seconds else None,

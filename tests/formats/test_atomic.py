@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 import stat
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import graphq
+from graphq.formats import atomic
 from tests.formats.samples import CASES, model_of
 
 OLD = b"the old model"
@@ -17,6 +19,7 @@ OLD = b"the old model"
 SAVE = """
 import resource, signal, sys
 import graphq
+from graphq.formats import atomic
 from tests.formats.samples import CASES, model_of
 model = model_of(CASES["cnn"])
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
@@ -61,3 +64,16 @@ def test_a_pipe_is_neither_replaced_nor_waited_on(tmp_path):
         graphq.save(model_of(CASES["relu"]), tmp_path / "pipe")
     with pytest.raises(graphq.GraphqError, match="not a regular file"):
         graphq.load(tmp_path / "pipe")
+
+
+def test_a_failure_in_the_second_of_two_files_leaves_both(tmp_path):
+    def no_room():
+        yield b"new"
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    pair = tmp_path / "m.pdiparams", tmp_path / "m.pdmodel"
+    for path in pair:
+        path.write_bytes(OLD)
+    with pytest.raises(graphq.GraphqError, match=r"m\.pdmodel: No space"):
+        atomic.write({pair[0]: [b"new"], pair[1]: no_room()})
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [OLD, OLD]

@@ -169,3 +169,27 @@ def test_a_wrong_call_is_named_and_writes_nothing(call, message, tmp_path):
     with pytest.raises(graphq.GraphqError, match=message):
         call(model_of(CASES["relu"]), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+class Doubling:
+    """A host op that is code, not data."""
+
+    name, framework = "doubling", "torch"
+
+    def __call__(self, arrays):
+        return [arrays[0] * 2]
+
+    def dump(self):
+        raise graphq.GraphqError("doubling cannot be saved.")
+
+
+def test_a_host_op_that_no_file_can_hold_still_pickles(tmp_path):
+    x = given("x", N)
+    model = model_of(Graph((x,), tuple(ops.host_results(Doubling(), [x + 1], [x.type]))))
+    state = model._engine.dump()
+    assert pickle.loads(pickle.dumps(model))(np.float32([2])) == 6
+    assert model._engine.restored(state)([np.float32([2])]) == [6]
+    with pytest.raises(graphq.GraphqError, match="doubling cannot be saved"):
+        graphq.save(model, tmp_path / "m.graphq")
+    with pytest.raises(graphq.GraphqError, match="needs the op 'doubling'"):
+        from_bytes(state)

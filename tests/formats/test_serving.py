@@ -111,12 +111,20 @@ def test_an_empty_batch_gives_an_empty_result(model):
     assert model(*inputs_for(CNN, n=0)).shape == (0, 4)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_value_that_is_not_finite_leaves_the_other_rows_alone(value, model):
-    (x,) = inputs_for(CNN)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_infinity_is_clipped_like_any_value_out_of_range(sign, model):
+    (x,), (y,) = inputs_for(CNN), inputs_for(CNN)
+    x[0, 1, 2, 3], y[0, 1, 2, 3] = sign * np.inf, sign * 1000
+    np.testing.assert_array_equal(model(x), model(y))
+
+
+def test_nan_is_an_error_and_the_next_call_is_sound(model):
+    (x,), (y,) = inputs_for(CNN), inputs_for(CNN)
     wanted = model(x)
-    x[0, 1, 2, 3] = value
-    np.testing.assert_array_equal(model(x)[1], wanted[1])
+    y[0, 1, 2, 3] = np.nan
+    with pytest.raises(graphq.GraphqError, match="NaN"):
+        model(y)
+    np.testing.assert_array_equal(model(x), wanted)
 
 
 @pytest.mark.parametrize(
