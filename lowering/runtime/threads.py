@@ -49,7 +49,6 @@ class ThreadPool:
         self._shared = np.zeros(3 * LINE, np.int64)
         self._address = self._shared.ctypes.data
         self._workers: list[threading.Thread] = []
-        self._asleep: dict[int, queue.SimpleQueue[bool]] = {}
         self._alarms: list[queue.SimpleQueue[bool]] = []
 
     @property
@@ -64,15 +63,16 @@ class ThreadPool:
             worker = threading.Thread(target=self._serve, args=job, name="graphq", daemon=True)
             worker.start()
             self._workers.append(worker)
-        for number in [number for number in self._asleep.copy() if number < threads]:
-            self._asleep.pop(number).put(True)
+        # A worker that is still awake gets one too, as it may be on its way to sleep.
+        for alarm in self._alarms[: threads - 1]:
+            if alarm.empty():
+                alarm.put(True)
         return self._address
 
     def _serve(self, native: Scheduler, number: int, alarm: queue.SimpleQueue[bool]) -> None:
         awake = True
         while awake:
             native.serve(self._address, number, native.yield_address)
-            self._asleep[number] = alarm
             awake = alarm.get()
 
     def stop(self) -> None:
@@ -82,7 +82,7 @@ class ThreadPool:
                 alarm.put(False)
             for worker in self._workers:
                 worker.join()
-            self._workers, self._asleep, self._alarms = [], {}, []
+            self._workers, self._alarms = [], []
 
 
 POOL = ThreadPool()
