@@ -16,10 +16,10 @@ from graphq.version import __version__
 
 def _cpu(target: Target) -> tuple[str, str]:
     """LLVM's name for the CPU, and its features."""
-    if target.cpu:
-        return target.cpu, ",".join(f"+{name}" for name in target.needs)
-    features = ",".join("-+"[has] + name for name, has in sorted(host_features().items()))
-    return llvm.get_host_cpu_name(), features
+    features = dict.fromkeys(target.needs, True) if target.cpu else dict(host_features())
+    features.update(dict.fromkeys(target.tuning, True))
+    listed = ",".join("-+"[has] + name for name, has in sorted(features.items()))
+    return target.cpu or llvm.get_host_cpu_name(), listed
 
 
 def machine(cpu: str, features: str) -> Any:

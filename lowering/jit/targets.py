@@ -10,12 +10,15 @@ import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from llvmlite import binding as llvm
 
 from graphq.errors import GraphqError
-from graphq.ir import FLOAT, INT8, INT32, UINT8
+from graphq.ir import INT8, INT32, UINT8
 from graphq.lowering.jit.values import INT16, DType, Value, call, clamp, joined, maximum, type_text
+
+Dot: TypeAlias = Callable[[Value, Value, Value], Value]
 
 DOT_DEPTH = 4
 """How many byte products each lane of a dot product sums."""
@@ -27,13 +30,18 @@ def _intrinsic(name: str, dtype: DType, lanes: int, *operands: Value | str) -> V
     return first.new(f"call {type_text(dtype, lanes)} @llvm.{name}({listed})", dtype, lanes)
 
 
+def portable_word_dot(sums: Value, data: Value, weights: Value) -> Value:
+    """``sums`` plus, in each lane, two signed 16-bit values times two such weights."""
+    products = data.view(INT16).cast(INT32) * weights.view(INT16).cast(INT32)
+    even, odd = (products.pick(range(side, products.lanes, 2)) for side in (0, 1))
+    return sums + (even + odd)
+
+
 def portable_dot(sums: Value, data: Value, weights: Value) -> Value:
     """``sums`` plus, in each lane, four unsigned bytes of ``data`` times four signed weights."""
     x, w = data.view(INT16), weights.view(INT16)
-    for a, b in ((x & 255, (w << 8) >> 8), ((x >> 8) & 255, w >> 8)):
-        products = a.cast(INT32) * b.cast(INT32)
-        sums += products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
-    return sums
+    sums = portable_word_dot(sums, x & 255, (w << 8) >> 8)
+    return portable_word_dot(sums, (x >> 8) & 255, w >> 8)
 
 
 def _vnni_dot(sums: Value, data: Value, weights: Value) -> Value:
@@ -41,13 +49,20 @@ def _vnni_dot(sums: Value, data: Value, weights: Value) -> Value:
     return _intrinsic(name, INT32, sums.lanes, sums, data.view(UINT8), weights.view(INT8))
 
 
+def _vnni_word_dot(sums: Value, data: Value, weights: Value) -> Value:
+    name = f"x86.avx512.vpdpwssd.{sums.lanes * 32}"
+    return _intrinsic(name, INT32, sums.lanes, sums, data.view(INT16), weights.view(INT16))
+
+
+def _x86_word_dot(sums: Value, data: Value, weights: Value) -> Value:
+    name = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[sums.lanes]
+    return sums + _intrinsic(name, INT32, sums.lanes, data.view(INT16), weights.view(INT16))
+
+
 def _paired_dot(sums: Value, data: Value, weights: Value) -> Value:
-    bytewise, wordwise = {
-        8: ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
-        16: ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
-    }[sums.lanes]
-    pairs = _intrinsic(bytewise, INT16, sums.lanes * 2, data.view(UINT8), weights.view(INT8))
-    return sums + _intrinsic(wordwise, INT32, sums.lanes, pairs, pairs.like(1))
+    name = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[sums.lanes]
+    pairs = _intrinsic(name, INT16, sums.lanes * 2, data.view(UINT8), weights.view(INT8))
+    return _x86_word_dot(sums, pairs, pairs.like(1))
 
 
 def _neon_dot(sums: Value, data: Value, weights: Value) -> Value:
@@ -109,10 +124,12 @@ class Target:
     name: str
     lanes: int
     registers: int
-    dot: Callable[[Value, Value, Value], Value]
+    dot: Dot
+    word_dot: Dot | None
     to_bytes: Callable[[Value, int], Value]
     needs: tuple[str, ...] = ()
     cpu: str = ""
+    tuning: tuple[str, ...] = ()
     spare: int = 1
     data_offset: int = 0
     permute: Callable[[Value, Value], Value] | None = None
@@ -126,25 +143,23 @@ class Target:
         """The lanes of four vectors, whose bytes fill one register."""
         return 4 * self.lanes
 
-    def multiply_add(self, sums: Value, data: Value, weights: Value) -> Value:
-        if sums.dtype == FLOAT:
-            return call("fmuladd", data, weights, sums)
-        return self.dot(sums, data.stretched(sums.lanes), weights)
-
 
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _V3 = "x86-64-v3"
+_WHOLE_DOTS = ("fast-dpwssd",)  # or LLVM splits each into two instructions, for their latency
+_VNNI = _vnni_dot, _vnni_word_dot, _x86_bytes
+_PAIRED = _paired_dot, _x86_word_dot, _x86_bytes
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512vnni", 16, 32, _vnni_dot, _x86_bytes, (*_AVX512, "avx512vnni")),
-        Target("avxvnni", 8, 16, _vnni_dot, _x86_bytes, (*_AVX2, "avxvnni"), _V3),
-        Target("avx512", 16, 32, _paired_dot, _x86_bytes, _AVX512, spare=3, permute=_x86_permute),
-        Target("avx2", 8, 16, _paired_dot, _x86_bytes, _AVX2, _V3, spare=3, permute=_x86_permute),
-        Target("neon", 4, 32, _neon_dot, _neon_bytes, ("dotprod",), data_offset=128),
-        Target("generic", 8, 16, portable_dot, _portable_bytes, spare=6),
+        Target("avx512vnni", 16, 32, *_VNNI, (*_AVX512, "avx512vnni"), tuning=_WHOLE_DOTS),
+        Target("avxvnni", 8, 16, *_VNNI, (*_AVX2, "avxvnni"), _V3, _WHOLE_DOTS),
+        Target("avx512", 16, 32, *_PAIRED, _AVX512, spare=3, permute=_x86_permute),
+        Target("avx2", 8, 16, *_PAIRED, _AVX2, _V3, spare=3, permute=_x86_permute),
+        Target("neon", 4, 32, _neon_dot, None, _neon_bytes, ("dotprod",), data_offset=128),
+        Target("generic", 8, 16, portable_dot, portable_word_dot, _portable_bytes, spare=6),
     )
 }
 """Fastest first."""

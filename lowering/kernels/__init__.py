@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphq.lowering.jit.targets import Target
+from graphq.lowering.kernels import winograd
 from graphq.lowering.kernels.attention import attention
 from graphq.lowering.kernels.conv import convolution
 from graphq.lowering.kernels.depthwise import depthwise
@@ -28,5 +29,8 @@ _GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
 
 def generated(group: Group, target: Target) -> Kernel:
     k = Kernel(target)
-    _GENERATORS[group.kind](k, group)
+    if group.kind == "conv" and winograd.suits(group.attrs["filter"], target):
+        winograd.winograd(k, group)
+    else:
+        _GENERATORS[group.kind](k, group)
     return k

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from graphq.ir import FLOAT, INT32, INT64, Dim
 from graphq.ir.size import larger, product, smaller
-from graphq.lowering.jit.function import Variable
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.targets import DOT_DEPTH
-from graphq.lowering.jit.values import Index, Value, maximum, minimum
+from graphq.lowering.jit.values import INT16, Index
 from graphq.lowering.kernels import padding
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.packing import Excess, Packed, packed, with_wide_groups
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import Sums, sweep, tile_height
+from graphq.lowering.kernels.tile import Prefetch, Sums, sweep, tile_height
 from graphq.lowering.plan.filters import Filter
 from graphq.lowering.plan.groups import Group, is_cheap
 from graphq.lowering.plan.views import View
@@ -35,7 +33,15 @@ def convolution(k: Kernel, group: Group) -> None:
     frame = Frame.along(k, group.shape, filter.axis)
     window = _window_of_taps(x, filter)
     weights = packed(filter, int(np.prod(window)), k.target)
-    grid = _grid(k, frame, x, filter, weights)
+    if (
+        filter.is_padded
+        and weights.excess
+        and 4 * weights.excess.weights.size > weights.weights.size
+    ):
+        # With this much excess, 16-bit products are quicker; the copy that pads also widens.
+        filter = replace(filter, weight=filter.weight.astype(INT16), zero=filter.zero.astype(INT16))
+        weights = packed(filter, weights.taps, k.target)
+    grid = _grid(k, frame, filter, weights)
     task = k.task(grid)
     if filter.is_padded:
         source = padding.padded(frame, x, filter, task, grid.most_steps)
@@ -67,12 +73,12 @@ def _window_of_taps(x: View, filter: Filter) -> tuple[int, ...]:
     return filter.window[:-1] if follows else filter.window
 
 
-def _grid(k: Kernel, frame: Frame, x: View, filter: Filter, weights: Packed) -> Grid:
+def _grid(k: Kernel, frame: Frame, filter: Filter, weights: Packed) -> Grid:
     vectors = weights.panel // k.target.lanes
     height = tile_height(k.target, vectors, filter.int8)
     columns = filter.groups * -(-weights.padded // weights.panel)
     cost = vectors * (weights.taps * weights.steps + 6)
-    row_bytes = len(filter.zero) * x.buffer.dtype.itemsize
+    row_bytes = len(filter.zero) * filter.zero.itemsize
     # Each thread should read all of whichever is smaller, the data or the weights.
     bias = weights.weights.nbytes - frame.rows * row_bytes
     reread = weights.weights.nbytes > _SMALL_WEIGHTS or columns == 1
@@ -137,10 +143,9 @@ class _Panel:
         outputs = Span(self.number * self.packed.outputs + span.start, span.lanes, span.count)
         ahead = None
         if self.packed.weights.nbytes > _SMALL_WEIGHTS:
-            # The next panel is fetched a little at each step, to be there when this one ends.
-            tiles = maximum(k.index(rows[1] - rows[0]) // height, 1)
-            pace = minimum((tiles + self.packed.panel - 1) // tiles, 16)
-            ahead = k.variable(self._depth * self._vectors * k.target.lanes), pace
+            width = self._vectors * k.target.lanes
+            following = self.memory.weights + (self._column + width) * self._depth
+            ahead = Prefetch(k, following, width, k.index(rows[1] - rows[0]) // height)
         short = self._depth <= _LONGEST_UNROLLED and self.filter.int8
         sweep(
             k,
@@ -151,14 +156,15 @@ class _Panel:
             unrolled=short and is_cheap(self.group, _LARGEST_UNROLLED_EPILOGUE),
         )
 
-    def _multiply(self, rows: Sequence[Index], ahead: tuple[Variable, Value] | None) -> Sums:
+    def _multiply(self, rows: Sequence[Index], ahead: Prefetch | None) -> Sums:
         k, memory, packed = self.k, self.memory, self.packed
         lanes, word = k.target.lanes, memory.weights.dtype
-        width, in_word = self._vectors * lanes, DOT_DEPTH if self.filter.int8 else 1
+        width, in_word = self._vectors * lanes, self.filter.in_word
         channel = self.number * self.filter.weight.shape[1]
         corners = [self.source.corner(row) + channel for row in rows]
         panel = memory.weights + self._column * self._depth
-        sums = Sums(k, len(rows), (memory.first + self._column).load(width).split(lanes))
+        first = (memory.first + self._column).load(width).split(lanes)
+        sums = Sums(k, len(rows), first, k.target.word_dot if in_word == 2 else None)
         read = k.variable(0)
         with k.loop(0, packed.taps) as tap:
             offset = memory.taps[tap] if packed.taps > 1 else 0
@@ -170,8 +176,7 @@ class _Panel:
                     [(weights + i * lanes).load(lanes) for i in range(self._vectors)],
                 )
                 if ahead:
-                    (panel + ahead[0].get()).prefetch()
-                    ahead[0].set(ahead[0].get() + ahead[1])
+                    ahead.step()
         if memory.excess:
             self._add_excess(sums, corners)
         return sums

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, UINT8, Array
+from graphq.ir import FLOAT, INT8, INT32, UINT8, Array
 from graphq.lowering.jit.targets import DOT_DEPTH, Target
 from graphq.lowering.kernels.tile import widest_panel
 from graphq.lowering.plan.filters import Filter
@@ -87,10 +87,10 @@ def packed(filter: Filter, taps: int, target: Target) -> Packed:
     outputs = len(filter.weight) // groups
     padded = outputs + -outputs % lanes
     runs = np.moveaxis(filter.weight, 1, -1).reshape(groups, outputs, taps, -1)
-    length = runs.shape[-1] + (-runs.shape[-1] % DOT_DEPTH if filter.int8 else 0)
+    length = runs.shape[-1] + -runs.shape[-1] % filter.in_word
     values = np.zeros((groups, padded, taps, length), runs.dtype)
     values[:, :outputs, :, : runs.shape[-1]] = runs
-    excess = _moved_out(values, lanes) if filter.int8 and target.permute else None
+    excess = _moved_out(values, lanes) if values.dtype == INT8 and target.permute else None
     words = values.view(INT32) if filter.int8 else values
     panel = _panel_vectors(padded // lanes, target) * lanes
     panels = [words[:, at : at + panel].transpose(0, 2, 3, 1) for at in range(0, padded, panel)]

@@ -56,7 +56,7 @@ def padded(frame: Frame, x: View, filter: Filter, task: Task, most_lines: Dim) -
     k, channels, counts = frame.k, len(filter.zero), frame.shape[2:]
     sizes = [extent(filter, i, count) for i, count in enumerate((most_lines, *counts[1:]))]
     strides = tuple(product(sizes[i + 1 :]) * channels for i in range(len(sizes)))
-    scratch = k.scratch(x.buffer.dtype, product(sizes) * channels)
+    scratch = k.scratch(filter.zero.dtype, product(sizes) * channels)
     first, stop = task.rows
     lines = (stop - first - 1) * filter.stride[0] + k.size(extent(filter, 0, 1))
     lengths = [lines, *map(k.size, sizes[1:])]
@@ -118,6 +118,6 @@ def _copy_line(
 
 def _copy(k: Kernel, source: Pointer, target: Pointer, count: Index) -> None:
     """In whole registers. What runs over is written again by the next copy, or is slack."""
-    lanes = k.target.block // source.dtype.itemsize
+    lanes = k.target.block // target.dtype.itemsize
     with k.loop(0, count, lanes) as at:
-        (target + at).store((source + at).load(lanes))
+        (target + at).store((source + at).load(lanes).cast(target.dtype))

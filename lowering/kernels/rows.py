@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from graphq.ir import FLOAT, INT32, INT64, Dim
-from graphq.ir.size import ceil_div, product
+from graphq.ir.size import ceil_div, product, smaller
 from graphq.lowering.jit.math import across
 from graphq.lowering.jit.memory import Pointer, lane_mask
 from graphq.lowering.jit.values import Index, Value, joined, literal, minimum, where
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.plan.expressions import REDUCTIONS, Expr, parts, views_of
+from graphq.lowering.plan.expressions import REDUCTIONS, Expr, parts
 from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import View
 
@@ -24,7 +24,7 @@ _MOST_WOVEN = 4
 def elementwise(k: Kernel, group: Group) -> None:
     if group.axis is not None:
         return _reducing(k, group, group.axis)
-    views = [*(view for view, _ in group.stores), *views_of(group.results)]
+    views = group.views
     order = [axis for axis in views[0].order() if group.shape[axis] != 1]
     constants = [expr.array for expr in parts(group.results) if expr.array is not None]
     patterns = [array.shape for array in constants if array.ndim]
@@ -34,20 +34,55 @@ def elementwise(k: Kernel, group: Group) -> None:
         # So short an axis, such as an image's colours, would leave most lanes idle.
         woven = order.pop()
         inner = _merged(group, order, views, patterns)
-    frame = Frame(k, group.shape, inner[-1] if inner else None, order[: len(order) - len(inner)])
+    outer = order[: len(order) - len(inner)]
+    frame = Frame(k, group.shape, inner[-1] if inner else None, outer)
     width = product(group.shape[axis] for axis in inner)
     if not (isinstance(width, int) and width <= _CHUNK):
-        cost = ceil_div(_work(group) * min(_CHUNK, width if isinstance(width, int) else 1024), 16)
-        task = k.task(Grid(1, frame.rows, cost, ceil_div(width, _CHUNK)))
-        start: Index = task.columns[0] * _CHUNK
-        count: Index = minimum(task.columns[1] * _CHUNK, k.size(width)) - start
+        points = _long_rows(frame, group, width)
+    elif len(outer) > 1 and any(
+        view.lookups or len(_runs(view, group, outer)) > 1 for view in views
+    ):
+        points = _lines_of_rows(frame, group, width)
     else:
-        task = k.task(Grid(1, frame.rows, _work(group) * ceil_div(width, k.target.lanes) + 8))
-        start, count = 0, width
-    with k.loop(*task.rows) as row:
-        for span in k.spans(start, count, _width(k, group, frame)):
-            _store_all(group, Point(frame, row, span), woven)
+        points = _short_rows(frame, group, width)
+    for point in points:
+        _store_all(group, point, woven)
     return None
+
+
+def _short_rows(frame: Frame, group: Group, width: int) -> Iterator[Point]:
+    k = frame.k
+    task = k.task(Grid(1, frame.rows, _cost(k, group, width)))
+    with k.loop(*task.rows) as row:
+        for span in k.spans(0, width, _width(k, group, frame)):
+            yield Point(frame, row, span)
+
+
+def _long_rows(frame: Frame, group: Group, width: Dim) -> Iterator[Point]:
+    k = frame.k
+    cost = _cost(k, group, smaller(width, _CHUNK))
+    task = k.task(Grid(1, frame.rows, cost, ceil_div(width, _CHUNK)))
+    start, stop = (minimum(column * _CHUNK, k.size(width)) for column in task.columns)
+    with k.loop(*task.rows) as row:
+        for span in k.spans(start, stop - start, _width(k, group, frame)):
+            yield Point(frame, row, span)
+
+
+def _lines_of_rows(frame: Frame, group: Group, width: int) -> Iterator[Point]:
+    """Where finding a row takes divisions or look-ups, it is done once for a line of them."""
+    k, (*outer, last) = frame.k, frame.row_axes
+    frame = replace(frame, row_axes=outer)
+    task = k.task(Grid(1, frame.rows, _cost(k, group, width), group.shape[last]))
+    with k.loop(*task.rows) as row:
+        for view in group.views:
+            frame.offset(view, row)
+        with k.loop(*task.columns) as position:
+            for span in k.spans(0, width, _width(k, group, frame)):
+                yield Point(frame, row, span, {last: position})
+
+
+def _runs(view: View, group: Group, axes: Sequence[int]) -> list[tuple[Dim, Dim]]:
+    return replace(view, shape=group.shape).runs(axes)
 
 
 def _merged(
@@ -56,7 +91,7 @@ def _merged(
     """The innermost axes that every operand can treat as one."""
 
     def is_one_run(axes: Sequence[int]) -> bool:
-        strided = all(len(replace(view, shape=group.shape).runs(axes)) == 1 for view in views)
+        strided = all(len(_runs(view, group, axes)) == 1 for view in views)
         return strided and all(all(shape[axis] == 1 for axis in axes) for shape in patterns)
 
     count = 1
@@ -65,13 +100,13 @@ def _merged(
     return list(order[-count:])
 
 
-def _work(group: Group) -> int:
-    return 2 * len(parts(group.results))
+def _cost(k: Kernel, group: Group, width: Dim) -> Dim:
+    return len(parts(group.results)) * ceil_div(width, k.target.lanes) + 8
 
 
 def _width(k: Kernel, group: Group, frame: Frame) -> int:
     """Four vectors at a time, unless gathers or wide integers would make that only longer."""
-    views = [*(view for view, _ in group.stores), *views_of(group.results)]
+    views = group.views
     gathers = frame.axis is not None and any(
         view.strides[frame.axis] not in (0, 1)
         or any(lookup.index.varies(frame.axis) for lookup in view.lookups)
@@ -89,7 +124,7 @@ def _store_all(group: Group, point: Point, woven: int | None) -> None:
     count, span, axis = group.shape[woven], point.span, point.frame.axis
     assert isinstance(count, int)
     assert axis is not None
-    points = [Point(point.frame, point.row, span, {woven: i}) for i in range(count)]
+    points = [Point(point.frame, point.row, span, {**point.shifts, woven: i}) for i in range(count)]
     for view, expr in group.stores:
         values = [each.value(expr).stretched(span.lanes) for each in points]
         if (view.strides[axis], view.strides[woven]) == (count, 1) and span.lanes > 1:
@@ -105,7 +140,7 @@ def _store_all(group: Group, point: Point, woven: int | None) -> None:
 def _reducing(k: Kernel, group: Group, axis: int) -> None:
     order = [other for other in group.stores[0][0].order() if other != axis]
     frame, width = Frame(k, group.shape, axis, order), group.shape[axis]
-    task = k.task(Grid(1, frame.rows, _work(group) * ceil_div(width, k.target.lanes) + 60))
+    task = k.task(Grid(1, frame.rows, _cost(k, group, width) + 60))
     with k.loop(*task.rows) as row:
         _Row(frame, group, row, width).write()
 

@@ -9,7 +9,6 @@ from graphq.ir.size import evaluate
 
 _SHORTEST_TASK = 3000
 """In vector instructions: about what handing a task to another core costs."""
-_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,8 @@ class Grid:
 
     Rows are cut at multiples of ``step``, and a task has at most ``most_steps`` of those.
     ``cost`` is the vector instructions in one row of one column. Threads divide the columns among
-    them if ``column_bias`` is positive, and otherwise the rows.
+    them if ``column_bias`` is positive, and otherwise the rows. Each gets up to ``rounds`` tasks:
+    more even out the threads' speeds, and fewer repeat less of what a task must prepare.
     """
 
     batches: Dim
@@ -28,6 +28,7 @@ class Grid:
     step: int = 1
     most_steps: Dim = 1 << 40
     column_bias: Dim = 0
+    rounds: int = 4
 
     def cut(self, known: dict[str, int], threads: int) -> tuple[int, tuple[int, int, int]]:
         """The number of tasks; then the row blocks, the column blocks, and if columns lead."""
@@ -42,7 +43,7 @@ class Grid:
         if not batches * steps * columns:
             return 0, (1, 1, 0)
         affordable = batches * rows * columns * cost // _SHORTEST_TASK
-        rounds = min(affordable // threads, _TASKS_PER_THREAD if threads > 1 else 1)
+        rounds = min(affordable // threads, self.rounds if threads > 1 else 1)
         wanted = -(-(rounds * threads or max(affordable, 1)) // batches)
         row_blocks = -(-steps // most_steps)
         if bias > 0:

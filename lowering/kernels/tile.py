@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from graphq.ir import FLOAT
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.targets import Target
-from graphq.lowering.jit.values import Index, Value, joined, minimum, where
+from graphq.lowering.jit.targets import Dot, Target
+from graphq.lowering.jit.values import Index, Value, fma, joined, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel
 
+_WORDS_IN_LINE = 16
 _MOST_ROWS = 8
 _MOST_SINGLE_ROWS = 2
 """More rows than this left over are quicker as a whole tile that repeats its last row."""
@@ -28,13 +30,20 @@ def tile_height(target: Target, vectors: int, int8: bool = False) -> int:
 
 
 class Sums:
-    def __init__(self, k: Kernel, rows: int, first: Sequence[Value]) -> None:
-        self._k = k
+    """``dot`` adds integer products; it is the target's one for bytes unless given."""
+
+    def __init__(
+        self, k: Kernel, rows: int, first: Sequence[Value], dot: Dot | None = None
+    ) -> None:
         self._sums = [[k.variable(value) for value in first] for _ in range(rows)]
+        self._dot = dot or k.target.dot
 
     def add(self, row: int, vector: int, data: Value, weights: Value) -> None:
         total = self._sums[row][vector]
-        total.set(self._k.target.multiply_add(total.get(), data, weights))
+        if weights.dtype == FLOAT:
+            total.set(fma(data, weights, total.get()))
+        else:
+            total.set(self._dot(total.get(), data, weights))
 
     def add_all(self, data: Sequence[Pointer], weights: Sequence[Value]) -> None:
         """The scalar at each row's pointer, times each vector of weights."""
@@ -45,6 +54,25 @@ class Sums:
 
     def rows(self) -> list[Value]:
         return [joined([total.get() for total in row]) for row in self._sums]
+
+
+class Prefetch:
+    """Fetches the next weights a little at each step, to be there when ``tiles`` tiles are done.
+
+    Each step reads ``width`` words of the present ones.
+    """
+
+    def __init__(self, k: Kernel, start: Pointer, width: int, tiles: Value) -> None:
+        tiles = maximum(tiles, 1)
+        self._start, self._at = start, k.variable(0)
+        self._pace = minimum((tiles + width - 1) // tiles, _WORDS_IN_LINE)
+
+    def restart(self, offset: Index) -> None:
+        self._at.set(offset)
+
+    def step(self) -> None:
+        (self._start + self._at.get()).prefetch()
+        self._at.set(self._at.get() + self._pace)
 
 
 def sweep(

@@ -39,7 +39,12 @@ class Filter:
 
     @property
     def int8(self) -> bool:
-        return bool(self.weight.dtype == INT8)
+        return bool(self.weight.dtype != FLOAT)
+
+    @property
+    def in_word(self) -> int:
+        """How many weights fill 32 bits."""
+        return 4 // self.weight.itemsize
 
     @property
     def is_padded(self) -> bool:

@@ -40,8 +40,12 @@ class Group:
         """Whether it multiplies bytes or, having no weights, reads and writes only bytes."""
         if "filter" in self.attrs:
             return bool(self.attrs["filter"].int8)
-        views = [*(view for view, _ in self.stores), *views_of([*self.results, *self.operands])]
-        return all(view.buffer.dtype in (UINT8, INT8) for view in views if view.writers)
+        return all(view.buffer.dtype in (UINT8, INT8) for view in self.views if view.writers)
+
+    @property
+    def views(self) -> list[View]:
+        """What it writes, and then what it reads."""
+        return [*(view for view, _ in self.stores), *views_of([*self.results, *self.operands])]
 
     @property
     def result_shape(self) -> Shape:

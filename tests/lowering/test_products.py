@@ -1,7 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from graphq.ir import const, ops
+from graphq.lowering.kernels import winograd
 from tests.support.kernels import run_guarded
 
 CHANNELS = (1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 64, 65, 96, 130)
@@ -80,6 +83,23 @@ def test_transposed_convolution(draft, target, rank, int8):
     bias = draft.normal(outputs * groups)
     y = ops.conv_transpose(x, weight, bias, groups=groups, output_padding=extra, **attrs)
     check_with_epilogue(draft, target, y, int8)
+
+
+def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target):
+    inputs, outputs = draft.choose(48, 65, 96), draft.choose(17, 24, 64, 70)
+    x = draft.bytes(2, inputs, draft.choose(3, 8, 21), draft.choose(3, 6, 13), free=(0, 2, 3))
+    draft.arrays[0][0] = 255 * draft.rng.integers(0, 2, draft.arrays[0].shape[2:])
+    whole = draft.rng.integers(-128, 128, (outputs, inputs, 3, 3), np.int8)
+    whole[0], whole[1, ::2] = draft.choose(-128, 127), 0
+    one, zero = np.float32(1), draft.parameters((inputs, 1, 1))[1]
+    x, weight = ops.dequantize(x, one, zero), ops.dequantize(whole, one, np.int8(0))
+    padding = draft.choose(((1, 1), (1, 1)), ((0, 0), (0, 0)), ((2, 0), (0, 1)))
+    attrs = {"stride": (1, 1), "dilation": (1, 1), "padding": padding}
+    with mock.patch.object(winograd, "winograd", wraps=winograd.winograd) as kernel:
+        draft.check(
+            target, ops.conv(x, weight, np.zeros(outputs, np.float32), **attrs), tolerance=0
+        )
+    assert kernel.called == bool(target.word_dot)
 
 
 def test_a_wide_dilation_is_padded_once(draft, target):

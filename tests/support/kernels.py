@@ -25,7 +25,8 @@ def _stand_ins():
     for name, base in (("avx512vnni", "avx512"), ("avxvnni", "avx2")):
         if name not in runs and base in runs:
             needs = targets.TARGETS[base].needs
-            yield replace(targets.TARGETS[name], dot=targets.portable_dot, needs=needs)
+            dots = {"dot": targets.portable_dot, "word_dot": targets.portable_word_dot}
+            yield replace(targets.TARGETS[name], needs=needs, **dots)
 
 
 TARGETS = {target.name: target for target in [*targets.supported(), *_stand_ins()]}

@@ -1,0 +1,195 @@
+"""3x3 convolution with a quarter of the multiplications: Winograd's F(4x4, 3x3), in integers.
+
+A patch of 6x6 inputs becomes 36 values of 16 bits, each of which meets its own matrix of weights,
+and the 36 sums become 4x4 results. The transforms are scaled to whole numbers, so the results come
+out 576 times too large, modulo 2**32. The 9 in that has an inverse and the 64 is a shift, which
+makes the sums exactly those of the plain convolution while they stay below 2**25.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT32, Array
+from graphq.ir.size import ceil_div, smaller
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import Target
+from graphq.lowering.jit.values import INT16, Index, Value, literal, minimum
+from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
+from graphq.lowering.kernels.packing import first_sums
+from graphq.lowering.kernels.padding import zero_pixel
+from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.tasks import Grid
+from graphq.lowering.kernels.tile import Prefetch, Sums, sweep, tile_height
+from graphq.lowering.plan.filters import Filter
+from graphq.lowering.plan.groups import Group
+
+_IN, _OUT = 6, 4
+_POINTS = _IN * _IN
+_WEIGHT_TRANSFORM = np.array(
+    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]], FLOAT
+)
+_INVERSE_OF_9 = pow(9, -1, 2**32)
+_SCRATCH_BYTES = 560 << 10
+"""What a task's patches and sums may take of the second-level cache."""
+
+
+def _data_transform(d: Sequence[Value]) -> list[Value]:
+    a, b = d[4] - (d[2] << 2), d[3] - (d[1] << 2)
+    c, e = d[4] - d[2], d[3] - d[1]
+    first, last = ((d[0] - d[2]) << 2) + c, d[5] - d[3] - (e << 2)
+    return [first, a + b, a - b, c + (e + e), c - (e + e), last]
+
+
+def _sum_transform(m: Sequence[Value]) -> list[Value]:
+    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [m[0] + a + c, b + (d + d), a + (c << 2), b + ((d + d + m[5]) << 2)]
+
+
+def suits(filter: Filter, target: Target) -> bool:
+    """Whether it is exact for this layer, and should be faster.
+
+    The weights grow eightfold, so it pays only while they are few. Without a dot instruction the
+    plain way is slower, and that holds for longer.
+    """
+    plain = (filter.window, filter.stride, filter.dilation, filter.groups)
+    if not filter.int8 or not target.word_dot or plain != ((3, 3), (1, 1), (1, 1), 1):
+        return False
+    outputs, inputs = filter.weight.shape[:2]
+    fewest, most = (48, 128 * 128) if target.has_dot_instruction else (16, 256 * 256)
+    if inputs < fewest or outputs <= target.lanes or inputs * outputs > most:
+        return False
+    return bool(np.abs(filter.weight.astype(INT32)).sum((1, 2, 3)).max() * 255 < 2**25)
+
+
+def _packed(filter: Filter, width: int) -> Array:
+    """[panel][point][pair of inputs][output], in words of two weights."""
+    outputs, inputs = filter.weight.shape[:2]
+    weight = np.pad(filter.weight, ((0, -outputs % width), (0, inputs % 2), (0, 0), (0, 0)))
+    points = np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM) @ weight.reshape(-1, 9).T
+    words = points.astype(INT16).view(INT32).reshape(_POINTS, -1, width, weight.shape[1] // 2)
+    return words.transpose(1, 0, 3, 2)
+
+
+def winograd(k: Kernel, group: Group) -> None:
+    filter, width = group.attrs["filter"], 2 * k.target.lanes
+    outputs, inputs = filter.weight.shape[:2]
+    weights, height = _packed(filter, width), tile_height(k.target, 2, int8=True)
+    counts = (group.shape[0], *(ceil_div(size, _OUT) for size in group.shape[2:]))
+    patches = Frame(k, counts, None, range(3))
+    pitch = inputs + -inputs % width
+    # One cache line more keeps the patches of a tile from falling into the same cache sets.
+    data_size, sums_size = _POINTS * pitch + 32, _POINTS * width + 16
+    most_steps = max(_SCRATCH_BYTES // (2 * data_size + 4 * sums_size) // height, 2)
+    cost, bias = _POINTS * inputs + 600, weights.nbytes // 4 - patches.rows * data_size * 2
+    task = k.task(Grid(1, patches.rows, cost, len(weights), height, most_steps, bias, rounds=1))
+    most = smaller(patches.rows, most_steps * height)
+    work = _Work(
+        Frame.along(k, group.shape, 1),
+        group,
+        patches,
+        pitch,
+        (k.scratch(INT16, most * data_size), data_size),
+        (k.scratch(INT32, most * sums_size), sums_size),
+    )
+    first, count = task.rows[0], task.rows[1] - task.rows[0]
+    with k.loop(0, count) as patch:
+        work.transform_data(first, patch)
+    packed = k.constant(weights)
+    starts = k.constant(np.pad(first_sums(filter, 0), (0, width)) * INT32.type(576))
+    with k.loop(*task.columns) as panel:
+        work.multiply(packed + panel * weights[0].size, weights.shape[2], count, height)
+        for span in k.block_spans(panel, outputs, width):
+            with k.loop(0, count) as patch:
+                work.transform_sums(first, patch, span, starts + span.start)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """``data`` and ``sums`` are scratch, with the size of one patch's 36 points in each."""
+
+    frame: Frame
+    group: Group
+    patches: Frame
+    pitch: int
+    data: tuple[Pointer, int]
+    sums: tuple[Pointer, int]
+
+    def transform_data(self, first: Value, patch: Index) -> None:
+        k, x, filter = self.frame.k, self.group.operand_view(0), self.group.attrs["filter"]
+        batch, *corner = self.patches.coordinates(first + patch).values()
+        top, left = (
+            k.index(at * _OUT - k.size(before))
+            for at, (before, _) in zip(corner, filter.padding, strict=True)
+        )
+        lanes, pitch, zeros = 2 * k.target.lanes, self.pitch, zero_pixel(k, filter)
+        image = k.pointer(x.buffer) + k.size(x.offset) + batch * k.size(x.strides[0])
+        points = self.data[0] + patch * self.data[1]
+        with k.loop(0, _IN) as i:
+            line, beyond = image + (top + i) * k.size(x.strides[2]), top + i
+            pixels = [
+                (line + (left + j) * k.size(x.strides[3])).unless(
+                    is_outside(beyond, k.size(x.shape[2]))
+                    | is_outside(left + j, k.size(x.shape[3])),
+                    zeros,
+                )
+                for j in range(_IN)
+            ]
+            with k.loop(0, pitch, lanes) as at:
+                values = [(pixel + at).load(lanes).cast(INT16) for pixel in pixels]
+                for j, value in enumerate(_data_transform(values)):
+                    (points + (i * _IN * pitch + at) + j * pitch).store(value)
+        with k.loop(0, _IN * pitch, lanes) as at:
+            column = [points + at + i * _IN * pitch for i in range(_IN)]
+            values = _data_transform([place.load(lanes) for place in column])
+            for place, value in zip(column, values, strict=True):
+                place.store(value)
+
+    def multiply(self, panel: Pointer, steps: int, count: Value, height: int) -> None:
+        k, lanes = self.frame.k, self.frame.k.target.lanes
+        width = 2 * lanes
+        ahead = Prefetch(k, panel + 2 * steps * width, width, count // height)
+        with k.loop(0, _POINTS) as point:
+            weights = panel + point * steps * width
+            ahead.restart(point * steps * width)
+
+            def tile(rows: Sequence[Index]) -> Sums:
+                data = self.data[0] + point * self.pitch
+                starts = [(data + row * self.data[1]).view(INT32) for row in rows]
+                sums = Sums(k, len(rows), [literal(k, 0, INT32, lanes)] * 2, k.target.word_dot)
+                with k.loop(0, steps) as step:
+                    line = (weights + step * width).load(width).split(lanes)
+                    sums.add_all([start + step for start in starts], line)
+                    ahead.step()
+                return sums
+
+            def keep(row: Index, sums: Value) -> None:
+                (self.sums[0] + point * width + row * self.sums[1]).store(sums)
+
+            sweep(k, (0, count), height, tile, keep, unrolled=True)
+
+    def transform_sums(self, first: Value, patch: Index, span: Span, start: Pointer) -> None:
+        k, shape = self.frame.k, self.group.shape
+        width, lanes = 2 * k.target.lanes, max(span.lanes, k.target.lanes)
+        points = self.sums[0] + patch * self.sums[1]
+        # Every result takes point (1, 1) exactly once, so the sums' start goes in there.
+        (points + (_IN + 1) * width).store(
+            (points + (_IN + 1) * width).load(lanes) + start.load(lanes)
+        )
+        with k.loop(0, _IN * width, width) as at:
+            column = [points + at + i * _IN * width for i in range(_IN)]
+            values = _sum_transform([place.load(lanes) for place in column])
+            for place, value in zip(column, values, strict=False):
+                place.store(value)
+        batch, top, left = map(k.index, self.patches.coordinates(first + patch).values())
+        top, left, height, across = top * _OUT, left * _OUT, k.size(shape[2]), k.size(shape[3])
+        with k.loop(0, minimum(height - top, _OUT)) as i:
+            line = [(points + i * _IN * width + j * width).load(lanes) for j in range(_IN)]
+            row = (batch * height + top + i) * across + left
+            for j, value in enumerate(_sum_transform(line)):
+                with k.when(left + j < across):
+                    exact = (value * _INVERSE_OF_9) >> 6
+                    finish(self.frame, self.group, row + j, span, exact.cast(FLOAT))
