@@ -1,8 +1,13 @@
 """Helpers for tests that build, save and run Paddle models."""
 
+import contextlib
+
 import numpy as np
 import paddle
 from paddle import inference, nn
+from paddle.base.proto.framework_pb2 import ProgramDesc
+
+import graphq
 
 
 class Net(nn.Layer):
@@ -64,9 +69,17 @@ def predictor(path, int8=False):
     if int8:
         config.enable_onednn()
         config.enable_onednn_int8()
+        config.enable_save_optim_model(True)
     else:
         config.disable_onednn()
     return inference.create_predictor(config)
+
+
+def int8_ops(path):
+    """The ops that the last int8 predictor for ``path`` runs on int8 kernels."""
+    (optimized,) = path.parent.glob("_optimized.pdmodel")
+    ops = ProgramDesc.FromString(optimized.read_bytes()).blocks[0].ops
+    return [op.type for op in ops if any(attr.s == "int8" for attr in op.attrs)]
 
 
 def predict(runner, *arrays):
@@ -74,3 +87,30 @@ def predict(runner, *arrays):
         runner.get_input_handle(name).copy_from_cpu(array)
     runner.run()
     return [runner.get_output_handle(name).copy_to_cpu() for name in runner.get_output_names()]
+
+
+def small_cnn():
+    return settle(
+        nn.Sequential(
+            *(nn.Conv2D(3, 16, 3, padding=1), nn.BatchNorm2D(16), nn.ReLU()),
+            *(nn.Conv2D(16, 16, 3, stride=2, groups=16), nn.BatchNorm2D(16), nn.ReLU()),
+            nn.Conv2D(16, 8, 1),
+        )
+    )
+
+
+def saved(model, prefix, shape, legacy=False):
+    """The program file that Paddle itself writes for ``model``."""
+    spec = [paddle.static.InputSpec(shape, "float32", "image")]
+    with paddle.pir_utils.OldIrGuard() if legacy else contextlib.nullcontext():
+        with paddle.base.dygraph.guard():
+            paddle.jit.save(model, str(prefix), spec)
+    return prefix.with_suffix(".pdmodel" if legacy else ".json")
+
+
+def op_names(graph):
+    return [node.op.name for node in graph.nodes if node.inputs]
+
+
+def precisions(quantized):
+    return {layer.name: layer.precision for layer in graphq.report(quantized).layers}

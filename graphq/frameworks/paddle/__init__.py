@@ -11,10 +11,12 @@ from graphq.errors import GraphqError
 from graphq.frameworks import Traced
 from graphq.frameworks.paddle.converters import SPELLINGS
 from graphq.frameworks.paddle.export import export_program
+from graphq.frameworks.paddle.fusion import fuse_layers
 from graphq.frameworks.paddle.host import load_host
 from graphq.frameworks.paddle.layers import trace_layer
 from graphq.frameworks.paddle.programs import trace_program
 from graphq.frameworks.paddle.saved import read_live, read_saved, source_files
+from graphq.frameworks.paddle.sublayers import parts
 
 
 def trace(model: Any, example_inputs: Any) -> Traced:

@@ -75,15 +75,17 @@ class Call:
     def apply(self, layer: Any, tensors: list[Any]) -> Any:
         return layer(*filled(self.args, tensors), **filled(dict(self.kwargs), tensors))
 
-    def without_labels(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments in a batch, which may hold more than the model takes."""
-        wanted = self.arguments
+    def arrays(self, batch: Any) -> list[Array]:
+        """The graph's inputs in a batch, which may hold labels too."""
+        wanted, signature = self.arguments, self.signature(None)
         if isinstance(batch, tuple | list) and batch and _holds(batch[0], wanted):
             batch = batch[0]
         if isinstance(batch, Mapping):
-            return (), {name: value for name, value in batch.items() if name in wanted}
-        given = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        return given[: len(wanted)], {}
+            given = signature.flatten((), {k: v for k, v in batch.items() if k in wanted})
+        else:
+            values = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+            given = signature.flatten((), dict(zip(wanted, values, strict=False)))
+        return [as_array(tensor) for tensor in given]
 
 
 def _holds(first: Any, wanted: Mapping[str, Any]) -> bool:

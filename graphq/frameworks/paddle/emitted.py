@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +24,22 @@ _LEARNED = (
     ops.group_norm,
     ops.prelu,
 )
+
+
+class _Forward:
+    """A method with the user's parameter names, which ``paddle.jit.save`` needs to see."""
+
+    def __get__(self, layer: GraphLayer | None, owner: type | None = None) -> Any:
+        @paddle.jit.not_to_static
+        def forward(self: GraphLayer, *args: Any, **kwargs: Any) -> Any:
+            return _run(self, args, kwargs)
+
+        if layer is None:
+            return forward
+        names = dict.fromkeys(["self", *filter(str.isidentifier, layer._signature.arguments)])
+        parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
+        forward.__signature__ = inspect.Signature(parameters)
+        return types.MethodType(forward, layer)
 
 
 class GraphLayer(StandIn):
@@ -62,11 +80,9 @@ class GraphLayer(StandIn):
             )
         )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, args, kwargs)
+    forward = _Forward()
 
 
-@paddle.jit.not_to_static
 def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = layer._interface.inputs(args, kwargs)
     inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]

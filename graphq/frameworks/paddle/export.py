@@ -13,6 +13,7 @@ import paddle
 
 from graphq.errors import GraphqError
 from graphq.frameworks.paddle import pir
+from graphq.frameworks.paddle.centring import centred, has_int8_kernel, is_per_tensor
 from graphq.frameworks.paddle.converters.views import is_quantized_weight, permuted
 from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor
 from graphq.frameworks.paddle.interpreter import Interpreter
@@ -36,6 +37,7 @@ def export_program(
     """What to write for ``path``, a .json or a .pdmodel: the parameters, then the program."""
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
+    graph = centred(graph) if legacy else graph
     program = paddle.pir.Program()
     with pir.building(program):
         inputs = [pir.data(node.attrs["name"], node.type) for node in graph.inputs]
@@ -86,10 +88,6 @@ def _with_number(node: Node, op: Any) -> tuple[Node, float] | None:
         if (number := _number(other)) is not None and x.shape == node.shape:
             return x, number
     return None
-
-
-def _is_per_tensor(node: Node) -> bool:
-    return all(x.is_const and x.value.size == 1 for x in node.inputs[1:])
 
 
 class _Builder(Interpreter):
@@ -166,8 +164,8 @@ class _Builder(Interpreter):
         if bias.is_const:
             b = self.parameter(bias.value, node.layer, "b") if bias.value.any() else None
         if not transposed:
-            return FUNCTIONS[node.op.name](self.operand(x), w, b, **self._attrs(node))
-        y = paddle.matmul(self.operand(x), w)
+            return FUNCTIONS[node.op.name](self.operand(node), w, b, **self._attrs(node))
+        y = paddle.matmul(self.operand(node), w)
         return y if b is None else y + b
 
     def _batch_norm(self, node: Node) -> Tensor:
@@ -178,9 +176,9 @@ class _Builder(Interpreter):
             self._done[x], *tensors, True, 0.9, 0.0, "NCHW", True, False
         )[0]
 
-    def operand(self, x: Node) -> Tensor:
+    def operand(self, node: Node) -> Tensor:
         """The data that a weight op reads."""
-        return self._done[x]
+        return self._done[node.inputs[0]]
 
     def weight(self, weight: Node, user: Node) -> Tensor:
         if weight.is_const:
@@ -194,7 +192,7 @@ class _Builder(Interpreter):
     def activation(self, node: Node) -> Tensor | None:
         """``dequantize(quantize(x))``, or None to have the two written apart."""
         quantized = node.inputs[0]
-        if not (_is_per_tensor(node) and _is_per_tensor(quantized)):
+        if not is_per_tensor(node):
             return None
         x, step, zero = quantized.inputs
         limits, middle = np.iinfo(zero.dtype), zero.value.item()
@@ -205,30 +203,28 @@ class _Builder(Interpreter):
 
 
 class _LegacyBuilder(_Builder):
-    """With the quantize and dequantize ops from which the predictor makes int8 kernels.
-
-    Paddle has no zero points, so a range becomes the symmetric one that holds it.
-    """
+    """With symmetric quantize and dequantize ops that the predictor turns into int8 kernels."""
 
     def _linear_op(self, op: Any, x: Tensor, largest: Array, axis: int, layer: str = "") -> Tensor:
         scale = self.parameter(largest.astype(FLOAT).reshape(-1), layer or "scale")
         zero = self.parameter(np.zeros(largest.size, FLOAT), layer or "zero_point", "b")
         return op(x, scale, zero, scale, scale, axis, 8, -128, _TOP, 0, True, False)[0]
 
-    def operand(self, x: Node) -> Tensor:
+    def operand(self, node: Node) -> Tensor:
         """The predictor wants a pair of its own in front of each op."""
-        if x.op is not ops.dequantize or x.inputs[0].op is not ops.quantize:
+        x = node.inputs[0]
+        if not (is_per_tensor(x) and has_int8_kernel(node)):
             return self._done[x]
         _, step, zero = x.inputs
         limits, middle = np.iinfo(zero.dtype), zero.value.item()
-        largest = step.value * max(middle - limits.min - (middle == 128), limits.max - middle)
+        largest = step.value * max(middle - limits.min - 1, limits.max - middle)
         levels = self._linear_op(paddle._C_ops.quantize_linear, self._done[x], largest, -1)
         return self._linear_op(paddle._C_ops.dequantize_linear, levels, largest, -1)
 
     def activation(self, node: Node) -> Tensor:
         """Other readers get the float tensor."""
         quantized = node.inputs[0]
-        if not (_is_per_tensor(node) and _is_per_tensor(quantized)):
+        if not is_per_tensor(node):
             layers = [user.layer for user in self.graph.users(node) if user.layer]
             raise GraphqError(
                 f"{f'Layer {layers[0]!r}' if layers else 'The model'} has activation scales per "
@@ -246,11 +242,8 @@ class _LegacyBuilder(_Builder):
         axis = 0 if user.op is ops.conv else 1
         along = [levels.shape[axis] if i == axis else 1 for i in range(levels.ndim)]
         fits = all(n in (1, m) for n, m in zip(step.shape, along, strict=False))
-        if zero.any() or levels.dtype != INT8 or not fits or user.rank not in _FUSED_RANKS[user.op]:
+        if zero.any() or levels.dtype != INT8 or not fits or not has_int8_kernel(user):
             return super().weight(weight, user)
         stored = paddle.cast(self.parameter(levels, user.layer), "float32")
         largest = np.broadcast_to(step, along) * _TOP
         return self._linear_op(paddle._C_ops.dequantize_linear, stored, largest, axis, user.layer)
-
-
-_FUSED_RANKS = {ops.conv: (4,), ops.conv_transpose: (4,), ops.linear: range(2, 7)}

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import paddle
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Engine, Untraceable
 from graphq.frameworks.paddle import pir
-from graphq.frameworks.paddle.calls import Call, example_call, slotted
+from graphq.frameworks.paddle.calls import Call, example_call
+from graphq.frameworks.paddle.eager import agree, run
 from graphq.frameworks.paddle.emitted import GraphLayer
-from graphq.frameworks.paddle.recording import borrowed, record
+from graphq.frameworks.paddle.marks import Marks, marks_of, quantized_outputs
+from graphq.frameworks.paddle.recording import record
 from graphq.frameworks.paddle.shapes import Types, example_sizes, settled, symbolic_types
 from graphq.frameworks.paddle.wrapped import Interface, QuantizedLayer
-from graphq.frameworks.plain import as_array
 from graphq.frameworks.signature import slots
 from graphq.ir import Array, Graph, Node, TensorType, reference
 from graphq.ir.binding import bind_inputs
 
 _CHECKED_ROWS = 2
-_TOLERANCE = 1e-2  # of the output's norm: this looks for a wrong graph, not for rounding
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,11 @@ class TracedLayer:
     graph: Graph
     interface: Interface
     layers: Mapping[str, type] = field(default_factory=dict)
+    marks: Marks = field(default_factory=dict)
+    quantized_outputs: Collection[str] = ()
 
     def arrays(self, batch: Any) -> list[Array]:
-        given = self.interface.signature.flatten(*self.interface.call.without_labels(batch))
-        return [as_array(tensor) for tensor in given]
+        return self.interface.call.arrays(batch)
 
     def wrap(self, engine: Engine) -> QuantizedLayer:
         return QuantizedLayer(engine, self.interface)
@@ -59,23 +59,21 @@ def trace_layer(model: Any, example_inputs: Any) -> TracedLayer:
     return trace_call(model, *example_call(model, example_inputs))
 
 
-def trace_call(model: Any, call: Call, arrays: list[Array]) -> TracedLayer:
-    layers = {path: type(layer) for path, layer in model.named_sublayers(include_self=True)}
+def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> TracedLayer:
     failure, found = Exception(), []
     for types in _candidates(call.names, arrays):
         if any(_free(types.values()) <= _free(x.type for x in t.graph.inputs) for t in found):
             continue
         try:
-            found.append(_attempt(model, call, arrays, types))
+            found.append(_attempt(model, path, call, arrays, types))
         except Untraceable:
-            _run(model, call, arrays)
+            run(model, call, arrays)
             raise
         except Exception as error:  # the user's code may raise anything at a symbolic size
             failure = error
     if found:
-        best = max(found, key=lambda traced: _free(node.type for node in traced.graph.inputs))
-        return replace(best, layers=layers)
-    _run(model, call, arrays)
+        return max(found, key=lambda traced: _free(node.type for node in traced.graph.inputs))
+    run(model, call, arrays)
     raise Untraceable(
         f"Paddle cannot turn {type(model).__name__} into one graph: {pir.summary(failure)}."
     ) from failure
@@ -103,23 +101,25 @@ def _candidates(names: list[str], arrays: list[Array]) -> Iterator[Types]:
         yield symbolic_types(dict(zip(names, declared, strict=True)))
 
 
-def _attempt(model: Any, call: Call, arrays: list[Array], types: Types) -> TracedLayer:
-    results = []
+def _attempt(model: Any, path: str, call: Call, arrays: list[Array], types: Types) -> TracedLayer:
+    recordings = []
 
     def build(inputs: list[Node]) -> Graph:
-        graph, result = record(model, call, inputs, example_sizes(inputs, arrays))
-        results.append(result)
-        return graph
+        recordings.append(record(model, path, call, inputs, example_sizes(inputs, arrays)))
+        return recordings[-1].graph
 
-    graph = settled(types, build)
+    graph, last = settled(types, build), recordings[-1]
     if not graph.outputs:
         raise Untraceable(f"{type(model).__name__} returns no tensor.")
     bind_inputs(graph, arrays)
     _check(model, call, graph, _first_rows(graph, arrays))
-    names = tuple(path or "output" for _, path in sorted(slots(results[-1])))
-    names = tuple(f"output_{name}" if name[0].isdigit() else name for name in names)
-    interface = Interface(call, results[-1], _plain_attributes(model))
-    return TracedLayer(replace(graph, output_names=names), interface)
+    keys = [key or "output" for _, key in sorted(slots(last.result))]
+    names = tuple(f"output_{key}" if key[0].isdigit() else key for key in keys)
+    layers = dict(model.named_sublayers(path, include_self=True, remove_duplicate=False))
+    graph, outputs = quantized_outputs(replace(graph, output_names=names), layers, last.stubbed)
+    interface = Interface(call, last.result, _plain_attributes(model))
+    classes = {name: type(layer) for name, layer in layers.items()}
+    return TracedLayer(graph, interface, classes, marks_of(layers), outputs)
 
 
 def _first_rows(graph: Graph, arrays: list[Array]) -> list[Array]:
@@ -132,41 +132,14 @@ def _first_rows(graph: Graph, arrays: list[Array]) -> list[Array]:
     return cut if sole and not guarded else arrays
 
 
-def _run(model: Any, call: Call, arrays: list[Array]) -> list[Array]:
-    try:
-        with borrowed(model), pir.eager():
-            _, outputs = slotted(call.apply(model, [paddle.to_tensor(x) for x in arrays]))
-            return [np.asarray(output) for output in outputs]
-    except Exception as error:
-        raise GraphqError(
-            f"{type(model).__name__} itself fails on the example: {pir.summary(error)}. Give an "
-            "example that it runs on."
-        ) from error
-
-
 def _check(model: Any, call: Call, graph: Graph, arrays: list[Array]) -> None:
     """Static mode differs from dynamic mode in ways that Paddle does not report."""
-    expected = _run(model, call, arrays)
-    if _agree(reference.run(graph, arrays), expected):
+    expected = run(model, call, arrays)
+    if agree(reference.run(graph, arrays), expected):
         return
-    is_random = not _agree(_run(model, call, arrays), expected)
+    is_random = not agree(run(model, call, arrays), expected)
     if not is_random:
         raise GraphqError("in static mode it gives another result than in dynamic mode")
-
-
-def _agree(found: list[Array], expected: list[Array]) -> bool:
-    if [x.shape for x in found] != [x.shape for x in expected]:
-        return False
-    for a, b in zip(found, expected, strict=True):
-        if b.dtype.kind != "f":
-            close = np.count_nonzero(a != b) <= _TOLERANCE * b.size  # a tie may fall either way
-        else:
-            finite = np.isfinite(b)
-            a, b = a[finite].astype(np.float64), b[finite].astype(np.float64)
-            close = np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) + 1e-6
-        if not close:
-            return False
-    return True
 
 
 def _plain_attributes(model: Any) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
     def build(inputs: list[Node]) -> Graph:
         reader = Reader(inputs, source.parameters, example_sizes(inputs, arrays))
         for op in program_ops:
-            reader.read(op, _layer_of(op))
+            reader.read(op, layer_of(op))
         results = tuple(reader.node(value) for _, value in outputs)
         return Graph(tuple(inputs), results, output_names=tuple(name for name, _ in outputs))
 
@@ -85,7 +85,7 @@ def _unused(program_ops: list[Any]) -> Iterator[Any]:
             yield from op.results() if several else op.results()[:1]
 
 
-def _layer_of(op: Any) -> str:
+def layer_of(op: Any) -> str:
     """A program keeps no layers, but ``conv2d_3.w_0`` tells of one called ``conv2d_3``."""
     values = op.operands_source()[1:] if op.name().startswith("pd_op.") else []
     for value in filter(pir.is_given, values):

@@ -6,11 +6,11 @@ Here the user's code gets the size as a tensor, and whatever it decides from one
 
 from __future__ import annotations
 
-import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +18,7 @@ from unittest.mock import patch
 import numpy as np
 import paddle
 from paddle.base.dygraph.base import to_static_mode_guard
-from paddle.jit.dy2static.program_translator import ProgramTranslator
+from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.pir import Value
 from paddle.utils import inplace_utils
 
@@ -27,6 +27,9 @@ from graphq.frameworks import Untraceable
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.calls import Call, slotted
 from graphq.frameworks.paddle.converters.sizes import symbolic
+from graphq.frameworks.paddle.eager import borrowed
+from graphq.frameworks.paddle.marks import STUBS, static_forward
+from graphq.frameworks.paddle.programs import layer_of
 from graphq.frameworks.paddle.reader import Reader
 from graphq.ir import Array, Dim, Graph, Guard, Node, TensorType, ancestors, ops
 from graphq.ir.reference import values_of
@@ -41,39 +44,34 @@ _WHY = (
 )
 
 
-@contextmanager
-def borrowed(model: Any) -> Iterator[None]:
-    """``model`` in eval mode. Whatever is set on its layers meanwhile is undone afterwards."""
-    saved = [(vars(layer), dict(vars(layer))) for layer in model.sublayers(include_self=True)]
-    try:
-        for state, before in saved:
-            containers = {k: v for k, v in before.items() if isinstance(v, dict | list | set)}
-            state.update({key: copy.copy(value) for key, value in containers.items()})
-            state["training"] = False
-        with patch.object(ProgramTranslator(), "enable_to_static", False):
-            yield
-    finally:
-        for state, before in saved:
-            state.clear()
-            state.update(before)
+@dataclass(frozen=True)
+class Recording:
+    """``result`` has a slot for each output, and ``stubbed`` the stub that a node passed."""
+
+    graph: Graph
+    result: Any
+    stubbed: Mapping[Node, str]
 
 
-def record(model: Any, call: Call, inputs: list[Node], known: dict[str, int]) -> tuple[Graph, Any]:
-    """The graph of ``model`` on ``inputs``, and its result with a slot for each output."""
+def record(
+    model: Any, path: str, call: Call, inputs: list[Node], known: dict[str, int]
+) -> Recording:
+    """``model``, which its parent knows as ``path``, on ``inputs``."""
     recorder = _Recorder(inputs, known)
     with borrowed(model), pir.building(recorder.program), recorder.listening():
         values = [pir.data(node.attrs["name"], node.type) for node in inputs]
-        for path, layer in model.named_sublayers(include_self=True):
-            recorder.enter(path, layer)
+        for name, layer in model.named_sublayers(path, include_self=True):
+            recorder.enter(name, layer)
         result, leaves = slotted(call.apply(model, values))
         outputs = [recorder.as_value(leaf) for leaf in leaves]
         for index, value in enumerate(outputs):
             paddle._C_ops.fetch(value, f"output_{index}", index)
     reader = Reader(inputs, recorder.parameters, known)
     for op, layer in recorder.ops():
-        reader.read(op, layer)
-    nodes = tuple(map(reader.node, outputs))
-    return Graph(tuple(inputs), nodes, tuple(dict.fromkeys(recorder.guards))), result
+        reader.read(op, layer or layer_of(op))
+    guards = tuple(dict.fromkeys(recorder.guards))
+    graph = Graph(tuple(inputs), tuple(map(reader.node, outputs)), guards)
+    return Recording(graph, result, {reader.node(x): name for x, name in recorder.stubs})
 
 
 class _Recorder:
@@ -82,6 +80,7 @@ class _Recorder:
         self.block = self.program.global_block()
         self.parameters: dict[str, Array] = {}
         self.guards: list[Guard] = []
+        self.stubs: list[tuple[Any, str]] = []
         self._reader = Reader(inputs, self.parameters, known, growing=True)
         self._read = 0
         self._reading = False
@@ -97,20 +96,28 @@ class _Recorder:
 
     def enter(self, path: str, layer: Any) -> None:
         """Give ``layer`` static parameters, and its ops its name."""
+        if isinstance(layer, PirTranslatedLayer):  # its program asks for them by name
+            self.parameters.update({x.name: x.numpy() for x in layer.state_dict().values()})
         for tensors in (layer._parameters, layer._buffers):
             tensors.update({name: self.as_value(tensor) for name, tensor in tensors.items()})
-        forward = layer.forward
 
-        def named(*args: Any, **kwargs: Any) -> Any:
+        def named(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             self._path.append(path)
             self._starts[self.block.num_ops()] = path
             try:
-                return forward(*args, **kwargs)
+                result = function(*args, **kwargs)
+                if isinstance(layer, STUBS):
+                    self.stubs.append((result, path))
+                return result
             finally:
                 self._path.pop()
                 self._starts[self.block.num_ops()] = self._path[-1]
 
-        vars(layer)["forward"] = named
+        # The second runs the hooks around the first, which may also be called directly.
+        vars(layer).update(
+            forward=partial(named, static_forward(layer)),
+            _dygraph_call_func=partial(named, layer._dygraph_call_func),
+        )
 
     def as_value(self, tensor: Any) -> Any:
         if not isinstance(tensor, paddle.Tensor) or not tensor._is_initialized():

@@ -1,4 +1,4 @@
-"""Each op: traced at one size, it is right at another, and so is all that is made from the graph."""
+"""Each op: traced at one size, it is right at another, also when emitted and exported."""
 
 import paddle
 import pytest

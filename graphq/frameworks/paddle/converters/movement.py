@@ -12,6 +12,7 @@ from graphq.frameworks.paddle.converters.views import (
     channels_are_last,
     channels_first,
     permuted,
+    unshaped,
     view,
 )
 from graphq.ir import Dim, Node, Shape, ops
@@ -199,7 +200,7 @@ def _gather_nd(x: Node, index: Node) -> Node:
 
 def _padded(x: Node, padding: Sequence[tuple[Dim, Dim]], mode: str, value: float) -> Node:
     """Paddle pads in five dimensions whatever the data has, so the added ones come off first."""
-    inner = x.inputs[0] if x.op is ops.reshape and not x.guards else x
+    inner = unshaped(x)
     shape = [a + size + b for size, (a, b) in zip(x.shape, padding, strict=True)]
     for axes in itertools.combinations(range(x.rank), inner.rank):
         kept = tuple(x.shape[axis] for axis in axes) == inner.shape

@@ -12,6 +12,7 @@ from graphq.frameworks.paddle.converters.views import (
     channels_first,
     is_quantized_weight,
     permuted,
+    unshaped,
     view,
 )
 from graphq.ir import FLOAT, Dim, Node, const, ops
@@ -117,8 +118,7 @@ def _batch_norm(
     shift = (array(bias) if bias else 0) - array(mean) * scale
 
     def normalise(data: Node) -> Node:
-        same_channels = data.op is ops.reshape and data.inputs[0].shape[:2] == data.shape[:2]
-        source = data.inputs[0] if same_channels and not data.guards else data
+        source = unshaped(data) if unshaped(data).shape[:2] == data.shape[:2] else data
         return view(ops.batch_norm(source, const(scale), const(shift)), data.shape)
 
     return channels_first(x, data_format, normalise)

@@ -23,9 +23,13 @@ def view(x: Node, shape: Sequence[Dim]) -> Node:
         return const(x.value.reshape(result.attrs["shape"]), x.dtype)
     if is_quantized_weight(x) and _without_ones(x.shape) == _without_ones(result.shape):
         return x.with_inputs(*(view(part, _refitted(part, x, result)) for part in x.inputs))
-    return (
-        ops.reshaped(x.inputs[0], result.shape) if x.op is ops.reshape and not x.guards else result
-    )
+    return ops.reshaped(unshaped(x), result.shape)
+
+
+def unshaped(x: Node) -> Node:
+    """What ``x`` is a reshape of, unless that reshape holds only at some sizes."""
+    always = x.op is ops.reshape and all(guard.relation != "==" for guard in x.guards)
+    return x.inputs[0] if always else x
 
 
 def permuted(x: Node, axes: Sequence[int]) -> Node:

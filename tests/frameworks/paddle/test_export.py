@@ -1,0 +1,106 @@
+"""Programs that stock Paddle runs."""
+
+import os
+
+import numpy as np
+import pytest
+from paddle import nn
+from paddle.nn import functional as F
+
+import graphq
+from tests.support.paddle_models import (
+    Net,
+    answers,
+    assert_same,
+    int8_ops,
+    precisions,
+    predict,
+    predictor,
+    randn,
+    saved,
+    settle,
+    small_cnn,
+    sqnr,
+)
+
+X = randn(2, 3, 12, 12)
+FORMATS = pytest.mark.parametrize("name", ["out.json", "out.pdmodel"])
+
+
+def size(path):
+    return path.stat().st_size + path.with_suffix(".pdiparams").stat().st_size
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    model = nn.Sequential(
+        *(nn.Conv2D(3, 96, 3), nn.BatchNorm2D(96), nn.ReLU(), nn.Conv2D(96, 96, 3), nn.Hardswish()),
+        *(nn.Conv2D(96, 96, 3, groups=96), nn.Conv2DTranspose(96, 8, 2, 2), nn.Linear(12, 5)),
+    )
+    return saved(settle(model), tmp_path_factory.mktemp("source") / "m", [None, 3, None, 12])
+
+
+@pytest.fixture(scope="module")
+def portable(source):
+    return graphq.quantize(source, X, qconfig=graphq.QConfig.portable())
+
+
+@FORMATS
+def test_a_fused_program_keeps_its_names_and_answers(source, tmp_path, name):
+    graphq.export(graphq.fuse(source, X), tmp_path / name)
+    before, after, other = predictor(source), predictor(tmp_path / name), randn(3, 3, 9, 12)
+
+    assert after.get_input_names() == before.get_input_names() == ["image"]
+    assert after.get_output_names() == before.get_output_names()
+    assert_same(predict(after, other), predict(before, other))
+
+
+@FORMATS
+def test_int8_is_a_quarter_of_the_size_and_comes_back_as_int8(source, portable, tmp_path, name):
+    graphq.export(portable, tmp_path / name)
+
+    assert size(source) / size(tmp_path / name) > 3.2
+    assert sqnr(predict(predictor(tmp_path / name), X)[0], portable(X)) > 28
+
+
+def test_the_legacy_export_reaches_paddles_int8_convolutions(portable, tmp_path):
+    graphq.export(portable, path := tmp_path / "out.pdmodel")
+    runner = predictor(path, int8=True)
+    kernels = int8_ops(path)
+
+    assert kernels.count("fused_conv2d") == 3
+    assert sqnr(predict(runner, X)[0], portable(X)) > 20
+    assert set(precisions(graphq.quantize(path, X)).values()) == {"int8"}
+
+
+def test_finer_scales_point_to_the_portable_ones(source, tmp_path):
+    with pytest.raises(graphq.GraphqError, match=r"QConfig\.portable"):
+        graphq.export(graphq.quantize(source, X), tmp_path / "out.pdmodel")
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_source_is_replaced_only_when_asked(tmp_path):
+    path = saved(small_cnn(), tmp_path / "m", [None, 3, 12, 12])
+    before, fused = path.with_suffix(".pdiparams").read_bytes(), graphq.fuse(path, X)
+
+    for target in (path, path.with_suffix(".pdmodel")):
+        with pytest.raises(graphq.GraphqError, match="overwrite=True"):
+            graphq.export(fused, target)
+    with pytest.raises(graphq.GraphqError, match="would replace the parameters"):
+        graphq.export(graphq.fuse(small_cnn(), X), path.with_suffix(".pdmodel"))
+    assert path.with_suffix(".pdiparams").read_bytes() == before
+
+    graphq.export(fused, path, overwrite=True)
+    assert path.with_suffix(".pdiparams").read_bytes() != before
+    assert_same(predict(predictor(path), X), answers(small_cnn(), X))
+
+
+@FORMATS
+def test_an_exported_branch_on_a_size_fails_on_the_other_side(tmp_path, name):
+    model = Net(lambda m, x: m.conv(F.relu(x) if x.shape[2] % 2 else x), conv=nn.Conv2D(3, 4, 1))
+    graphq.export(graphq.fuse(model, X), tmp_path / name)
+    runner, even = predictor(tmp_path / name), randn(1, 3, 4, 5)
+
+    assert_same(predict(runner, even), answers(model, even))
+    with pytest.raises(ValueError, match="shape"):
+        predict(runner, np.ones((1, 3, 5, 5), np.float32))
