@@ -6,6 +6,7 @@ form, so ``==`` means "provably equal for every input". Symbols are never negati
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
@@ -51,18 +52,10 @@ class Size:
         return isinstance(other, Size) and self.text == other.text
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
-            return NotImplemented
-        return _polynomial([*self.terms.items(), *_terms(other).items()])
+        return _sum(self, other) if isinstance(other, int | Size) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
-            return NotImplemented
-        return _polynomial(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
+        return _product(self, other) if isinstance(other, int | Size) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -209,6 +202,21 @@ def _terms(size: Dim) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Size) else {(): size}
 
 
+# A model works out the same few sizes at layer after layer.
+@functools.lru_cache(4096)
+def _sum(a: Size, b: Dim) -> Dim:
+    return _polynomial([*a.terms.items(), *_terms(b).items()])
+
+
+@functools.lru_cache(4096)
+def _product(a: Size, b: Dim) -> Dim:
+    return _polynomial(
+        (tuple(sorted(left + right)), x * y)
+        for left, x in a.terms.items()
+        for right, y in _terms(b).items()
+    )
+
+
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for atoms, factor in terms:
@@ -233,6 +241,7 @@ def _evaluate_atom(atom: Atom, known: dict[str, int]) -> int:
     return known[atom.text]
 
 
+@functools.lru_cache(4096)
 def _floordiv(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Size):
         quotient = _exact_quotient(a, b)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,7 +15,7 @@ class Code:
         self._body: list[str] = []
         self._lines = self._body
         self._at_entry: dict[str, str] = {}
-        self._written = ChainMap({}, self._at_entry)
+        self._written: dict[str, str] = {}
         self._numbers = itertools.count()
 
     def name(self, prefix: str) -> str:
@@ -27,24 +26,27 @@ class Code:
 
     def result(self, instruction: str, pure: bool = True) -> str:
         """The name of what ``instruction`` gives."""
-        if pure and instruction in self._written:
-            return self._written[instruction]
-        name = self._written[instruction] = self.name("%v")
-        self.do(f"{name} = {instruction}")
+        if pure and (name := self._written.get(instruction) or self._at_entry.get(instruction)):
+            return name
+        name = self.name("%v")
+        if pure:
+            self._written[instruction] = name
+        self._lines.append(f"{name} = {instruction}")
         return name
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """A stretch that may not run, so nothing after it reuses its results."""
-        self._written = self._written.new_child()
+        outer = len(self._written)
         yield
-        self._written = self._written.parents
+        while len(self._written) > outer:
+            self._written.popitem()
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
         """Write at the start of the function. Nothing written here may branch."""
         outer = self._lines, self._written
-        self._lines, self._written = self._entry, ChainMap(self._at_entry)
+        self._lines, self._written = self._entry, self._at_entry
         yield
         self._lines, self._written = outer
 

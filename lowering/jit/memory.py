@@ -31,7 +31,7 @@ class Pointer:
 
     @property
     def _stored(self) -> DType:
-        return UINT8 if self.dtype == BOOL else self.dtype
+        return UINT8 if self.dtype.kind == "b" else self.dtype
 
     def __str__(self) -> str:
         return f"ptr {self.name}"
@@ -39,7 +39,8 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        return replace(self, name=self._offset(literal(self.code, 0).like(offset)))
+        name = self._offset(offset if isinstance(offset, Value) else literal(self.code, offset))
+        return Pointer(self.code, self.dtype, name, self.frozen)
 
     def __getitem__(self, offset: Index) -> Value:
         return (self + offset).load()
@@ -48,7 +49,7 @@ class Pointer:
         (self + offset).store(literal(self.code, 0, self.dtype).like(value))
 
     def view(self, dtype: DType) -> Pointer:
-        return replace(self, dtype=dtype)
+        return Pointer(self.code, dtype, self.name, self.frozen)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return replace(self, name=self.code.result(f"select {condition}, {other}, {self}"))
@@ -101,7 +102,8 @@ class Pointer:
 
     def _read(self, instruction: str, lanes: int) -> Value:
         name = self.code.result(instruction, pure=self.frozen)
-        return Value(self.code, self._stored, lanes, name).cast(self.dtype)
+        value = Value(self.code, self._stored, lanes, name)
+        return value.cast(BOOL) if self.dtype.kind == "b" else value
 
 
 def at_address(address: Value, dtype: DType = INT64, frozen: bool = False) -> Pointer:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +38,11 @@ def _number_text(number: float, dtype: DType) -> str:
     return str(int(number))
 
 
+@functools.lru_cache(1024)
+def _order_text(lanes: tuple[int, ...]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
 def literal(code: Code, number: float, dtype: DType = INT64, lanes: int = 1) -> Value:
     text = _number_text(number, dtype)
     return Value(code, dtype, lanes, text if lanes == 1 else f"splat ({type_text(dtype)} {text})")
@@ -50,16 +54,12 @@ def iota(code: Code, lanes: int, dtype: DType = INT32) -> Value:
     return Value(code, dtype, lanes, f"<{items}>" if lanes > 1 else "0")
 
 
-@dataclass(frozen=True, eq=False)
 class Value:
-    code: Code
-    dtype: DType
-    lanes: int
-    name: str
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
 
-    @property
-    def type(self) -> str:
-        return type_text(self.dtype, self.lanes)
+    def __init__(self, code: Code, dtype: DType, lanes: int, name: str) -> None:
+        self.code, self.dtype, self.lanes, self.name = code, dtype, lanes, name
+        self.type = type_text(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -69,7 +69,7 @@ class Value:
 
     def new(self, instruction: str, dtype: DType | None = None, lanes: int = 0) -> Value:
         name = self.code.result(instruction)
-        return Value(self.code, dtype or self.dtype, lanes or self.lanes, name)
+        return Value(self.code, self.dtype if dtype is None else dtype, lanes or self.lanes, name)
 
     def like(self, number: Number) -> Value:
         if isinstance(number, Value):
@@ -87,14 +87,13 @@ class Value:
 
     def pick(self, lanes: Iterable[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by ``other``, or else by zeros."""
-        picked = list(lanes)
-        if other is None and picked == list(range(self.lanes)):
+        picked = tuple(lanes)
+        if other is None and picked == tuple(range(self.lanes)):
             return self
         if len(picked) == 1:
             return self.new(f"extractelement {self}, i32 {picked[0]}", lanes=1)
-        order = f"<{len(picked)} x i32> <{', '.join(f'i32 {lane}' for lane in picked)}>"
         second = self.like(0) if other is None else other
-        return self.new(f"shufflevector {self}, {second}, {order}", lanes=len(picked))
+        return self.new(f"shufflevector {self}, {second}, {_order_text(picked)}", lanes=len(picked))
 
     def resized(self, lanes: int, fill: float = 0) -> Value:
         """The first lanes, or all of them and then ``fill``."""
@@ -223,8 +222,10 @@ def aligned(*operands: Number) -> list[Value]:
     return [widest.like(x).stretched(widest.lanes) for x in operands]
 
 
-def _binary(how: str, left: Number, right: Number, dtype: DType | None = None) -> Value:
-    a, b = aligned(left, right)
+def _binary(how: str, left: Value, right: Number, dtype: DType | None = None) -> Value:
+    a, b = left, left.like(right)
+    if a.lanes != b.lanes:
+        a, b = aligned(a, b)
     return a.new(f"{how} {a}, {b.name}", dtype)
 
 
