@@ -61,7 +61,10 @@ def find_hardsigmoid(x: Node) -> Node:
     return op.hardsigmoid(x)
 
 
-@rule(_product(x, 1 + op.erf(_times(x, math.sqrt(0.5))), 0.5))
+_ERF = op.erf(_times(x, math.sqrt(0.5)))
+
+
+@rule(_product(x, 1 + _ERF, 0.5) | (x * (_ERF * 0.5 + 0.5)))
 def find_gelu(x: Node) -> Node:
     """``x / 2 * (1 + erf(x / sqrt(2)))``."""
     return op.gelu(x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphq.ir import Array, Node, Size, reference
-from graphq.rewrite import RuleSet, op, require, rule
+from graphq.rewrite import RuleSet, const, op, require, rule
 
 # Folding a broadcast or a lookup makes the saved model larger; past this many values, it stays.
 _LARGEST_GROWN = 2**18
@@ -22,7 +22,10 @@ def _is_known(node: Node) -> bool:
     return all(x.is_const for x in node.inputs) and _is_fixed(tuple(node.attrs.values()))
 
 
-@rule(op.any(...).where(_is_known, "read only constants and fixed sizes").named("node"))
+_CANDIDATE = op.any(const._, ...) | op.arange(...) | op.size(...)
+
+
+@rule(_CANDIDATE.where(_is_known, "read only constants and fixed sizes").named("node"))
 def fold_constants(node: Node) -> Array:
     """An op on constants becomes a constant."""
     require(node.op.name != "host", "a host op may be random")

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from graphq.ir import Node
+from graphq.ir import Array, Node
 from graphq.patterns.views import broadcast_like
 from graphq.rewrite import Pattern, RuleSet, const, op, require, rule, value
 
@@ -14,7 +14,10 @@ x = value.x
 
 
 def _filled(number: float) -> Pattern:
-    return const._.where(lambda values: (values == number).all(), f"be all {number}")
+    def is_filled(values: Array) -> bool:
+        return values.size > 0 and values.item(0) == number and bool((values == number).all())
+
+    return const._.where(is_filled, f"be all {number}")
 
 
 def _keeps_type(node: Node) -> bool:

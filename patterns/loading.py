@@ -58,4 +58,7 @@ def _from_package(name: str) -> RuleSet:
             f"{name!r} is not a .py file, a built-in pass or the rules of an installed package. "
             + suggestion(name, [*PASSES, *offered.names])
         )
-    return RuleSet(offered[name].load())
+    try:
+        return RuleSet(offered[name].load())
+    except (ImportError, AttributeError) as error:
+        raise GraphqError(f"Cannot load the rules {name!r} ({error}); mend its package.") from error

@@ -1,4 +1,4 @@
-"""Ops that change places: transposes go down to cancel, and a one-row slice goes up."""
+"""Ops that change places: views go down to cancel, and a one-row slice goes up."""
 
 from __future__ import annotations
 
@@ -6,12 +6,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphq.ir import Node
+from graphq.ir import FLOAT, Node
 from graphq.ir.ops import reshaped, with_size
-from graphq.rewrite import RuleSet, op, require, rule, value
+from graphq.rewrite import Pattern, RuleSet, op, require, rule, value
 
 _REDUCTIONS = ("mean", "reduce_sum", "reduce_max", "reduce_min")
 _ROW_OPS = ("linear", "layer_norm", "rms_norm")
+
+
+def reader_of(operand: Pattern) -> Pattern:
+    """Any op that has ``operand`` among its first three."""
+    return (
+        op.any(operand, ...)
+        | op.any(value._, operand, ...)
+        | op.any(value._, value._, operand, ...)
+    )
 
 
 def is_movable_elementwise(node: Node) -> bool:
@@ -38,8 +47,7 @@ def _untransposed(x: Node, axes: tuple[int, ...]) -> Node:
     return op.transpose(x_in_full, axes=list(np.argsort(axes)))
 
 
-_TRANSPOSE = op.transpose(...).shared().named("transpose")
-_READER = op.any(_TRANSPOSE, ...) | op.any(value._, _TRANSPOSE, ...)
+_READER = reader_of(op.transpose(...).shared().named("transpose"))
 
 
 @rule(_READER.where(_lets_transposes_pass, "not mind the order of axes").named("node"))
@@ -58,6 +66,22 @@ def delay_transpose(node: Node, transpose: Node, users: Callable[[Node], list[No
         attrs["axes"] = sorted(axes[axis] for axis in node.attrs["axes"])
     moved = node.with_inputs(*(_untransposed(x, axes) for x in node.inputs), **attrs)
     return transpose.with_inputs(moved)
+
+
+def _reads_one_tensor(node: Node) -> bool:
+    tensors = {x for x in node.inputs if not (x.is_const and x.value.size == 1)}
+    return is_movable_elementwise(node) and len(tensors) == 1
+
+
+_VIEW = op.reshape(value.x.where(dtype=FLOAT)).named("view")
+
+
+@rule(reader_of(_VIEW).where(_reads_one_tensor, "be elementwise on one tensor").named("node"))
+def delay_reshape(x: Node, view: Node, node: Node) -> Node:
+    """An activation moves ahead of a reshape, into the kernel that computes its operand."""
+    require(view.shape == node.shape, "the op must not add axes")
+    operands = (x if operand is view else operand.value.reshape(()) for operand in node.inputs)
+    return view.with_inputs(node.with_inputs(*operands))
 
 
 def _is_one_row(piece: Node) -> bool:
@@ -93,4 +117,4 @@ def slice_early(node: Node, piece: Node) -> Node:
     return reshaped(result, piece.shape)
 
 
-RULES = RuleSet(delay_transpose, slice_early)
+RULES = RuleSet(delay_transpose, delay_reshape, slice_early)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphq.ir import Node
 from graphq.ir.ops import reshaped
-from graphq.patterns.motion import is_movable_elementwise
+from graphq.patterns.motion import is_movable_elementwise, reader_of
 from graphq.rewrite import RuleSet, op, require, rule, scalar, value
 
 x = value.x
@@ -68,11 +68,9 @@ def take_as_slice(x: Node, index: int, result: Node) -> Node:
     return reshaped(op.slice(x, axis=axis, start=index, stop=index + 1), result.shape)
 
 
-def _reads_a_broadcast(node: Node) -> bool:
-    return is_movable_elementwise(node) and any(x.op.name == "expand" for x in node.inputs)
-
-
-@rule(op.any(...).where(_reads_a_broadcast, "be elementwise and read an expand").named("node"))
+@rule(
+    reader_of(op.expand(...).shared()).where(is_movable_elementwise, "be elementwise").named("node")
+)
 def delay_broadcast(node: Node) -> Node:
     """An elementwise op works on the small operand of a broadcast, not on its copies."""
     small = node.with_inputs(*(x.inputs[0] if x.op.name == "expand" else x for x in node.inputs))

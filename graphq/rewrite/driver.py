@@ -63,8 +63,8 @@ def rewrite(
                 space.resize(sizes)
             _record_layers(attempt.match, made, dead)
             _record_lineage(attempt.match, made, dead, lineages)
-            for changed in (*made, *(new for _, new in pairs), node):
-                if changed in space:
+            for changed in (*made, node):
+                if changed in space.readers:
                     agenda.wake(changed)
             if checker:
                 checker.forget(dead)
@@ -80,13 +80,13 @@ def _admit(attempt: Attempt, space: Workspace) -> tuple[list[tuple[Node, Node]],
     layer = next((node.layer for node in (*match.outputs, *match.nodes) if node.layer), "")
     done: dict[Node, Node] = {}
     made: dict[Node, None] = {}
-    for node in ancestors(attempt.replacements, stop=space):
+    for node in ancestors(attempt.replacements, stop=space.readers):
         if node.op is ops.input_:
             raise GraphqError(f"{failure}: its replacement reads an input of another graph.")
-        before = len(space.network)
+        before = len(space.readers)
         inputs = tuple(done.get(x, x) for x in node.inputs)
         done[node] = space.add(space.share(node) if node.is_const else node, inputs, layer)
-        if len(space.network) > before:
+        if len(space.readers) > before:
             made[done[node]] = None
     news = [done.get(node, node) for node in attempt.replacements]
     pairs = [(old, new) for old, new in zip(match.outputs, news, strict=True) if old is not new]

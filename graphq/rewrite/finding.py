@@ -57,7 +57,7 @@ def find(rules: Rules | Pattern, graph: Graph) -> Matches:
 def every_attempt(rule: Rule, space: Workspace) -> Iterator[Attempt]:
     """The best attempt at each set of outputs, on the nodes of the caller's own graph."""
     found: dict[frozenset[Node], Attempt] = {}
-    for node in space.network:
+    for node in space.readers:
         for attempt in attempts(rule, rule.variants, node, space):
             key = frozenset(attempt.match.outputs)
             if key not in found or (found[key].refusal and not attempt.refusal):

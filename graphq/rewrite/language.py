@@ -69,6 +69,18 @@ class OpWord:
             ) from None
 
 
+@dataclass(frozen=True)
+class UserOp(OpWord):
+    """An op that ``elementwise`` made of ``expression``."""
+
+    expression: Callable[..., Any]
+
+    def spelled_out(self, *operands: PatternLike, **attrs: Any) -> Pattern:
+        """The pattern for the ops that it is written in."""
+        pattern: Pattern = self.expression(*operands, **attrs)
+        return pattern
+
+
 class _Ops:
     """``op.conv``, ``op.relu`` and every other op."""
 
@@ -132,7 +144,7 @@ def host_attrs(result: Node) -> dict[str, Any]:
     return dict(result.inputs[0].attrs["call"].attrs)
 
 
-def elementwise(expression: Callable[..., Node]) -> OpWord:
+def elementwise(expression: Callable[..., Node]) -> UserOp:
     """Define an op from one expression in elementwise ops.
 
     Positional parameters are its operands, which broadcast; keyword-only ones are its attributes.
@@ -159,7 +171,7 @@ def elementwise(expression: Callable[..., Node]) -> OpWord:
     if all(p.default is not p.empty for p in parameters if p.kind is p.KEYWORD_ONLY):
         hole = ops.input_(name="x", type=TensorType(FLOAT, (2,)))
         defined(*(hole for p in parameters if p.kind is not p.KEYWORD_ONLY))
-    return OpWord(defined)
+    return UserOp(defined, expression)
 
 
 def _expansion(

@@ -97,16 +97,19 @@ class _Trial:
     def faulted(self, node: Node, reason: str) -> _Trial:
         return replace(self, faults=(*self.faults, (node, reason)))
 
+    def scored(self, points: float) -> _Trial:
+        return replace(self, score=self.score + points)
+
 
 def _misses(variant: Variant, anchor: Node, space: Workspace) -> Iterator[Miss]:
-    trial = _laid(variant.anchor, anchor, _Trial(), "")
+    trial = _laid(variant.anchor, anchor, _Trial())
     for part in variant.parts[1:]:
         nodes = [trial.placed[part.link]] if part.link in trial.placed else []
         for _ in range(part.distance):
             nodes = [user for node in nodes for user in space.users(node)]
         taken = [trial.placed.get(step) for step in variant.outputs]
         root = part.steps[0]
-        trials = [_laid(root, x, trial, "") for x in nodes if x not in taken and root.has_op(x)]
+        trials = [_laid(root, x, trial) for x in nodes if x not in taken and root.has_op(x)]
         lacking = trial.faulted(anchor, f"no further {root.op} shares a value with this one")
         trial = max(trials, key=lambda trial: trial.score, default=lacking)
     if trial.faults and trial.fitting:
@@ -121,48 +124,44 @@ def _worth(step: Step) -> float:
     return (2 if step.op else 0.25) + 0.25 * len(step.conditions) + 0.25 * max(step.uses - 1, 0)
 
 
-def _laid(step: Step, node: Node, trial: _Trial, role: str) -> _Trial:
-    """The best way to go on with ``step`` on ``node``. ``role`` says whose operand it is."""
+def _laid(step: Step, node: Node, trial: _Trial, reader: Node | None = None) -> _Trial:
+    """The best way to go on with ``step`` on ``node``, an operand of ``reader``."""
     if step in trial.placed:
-        return _repeated(step, node, trial)
+        return _repeated(step, node, trial, reader or node)
     trial = replace(trial, placed={**trial.placed, step: node})
+    role = f" going into the {_name(reader)}" if reader else ""
+    site = node if reader is None or (step.op and node.inputs) else reader
     if step.op and not step.has_op(node):
+        faulted = trial.faulted(site, f"the pattern wants {_wanted(step)}{role}, not {_seen(node)}")
         # The first wrong op is looked past, as all below it may fit.
-        is_first = not trial.faults
-        trial = trial.faulted(
-            node, f"the pattern wants {_wanted(step)}{role}, but found {_seen(node)}"
-        )
-        return _with_operands(step, node, trial) if is_first else trial
+        return faulted if trial.faults else _with_operands(step, node, faulted)
     if not step.orders(node):
         counts = f"{len(node.inputs)} operand(s), but the pattern gives it {len(step.operands)}"
-        trial = trial.faulted(node, f"the {_name(node)} has {counts}")
-    trial = replace(trial, score=trial.score + (2 if step.op else 0.25))
+        trial = trial.faulted(site, f"the {_name(node)} has {counts}")
+    trial = trial.scored(2 if step.op else 0.25)
     if step.op:
         trial = replace(trial, fitting=(*trial.fitting, node))
-    return _with_operands(step, node, _with_conditions(step, node, trial, role))
+    for condition in step.conditions:
+        if not condition.holds(node):
+            subject = _subject(step) + ("" if step.op else role)
+            found = condition.found(node) or f"it is {_seen(node)}"
+            trial = trial.faulted(site, f"{subject} must {condition.wanted}, but {found}")
+            break
+        trial = trial.scored(0.25)
+    return _with_operands(step, node, trial)
 
 
-def _repeated(step: Step, node: Node, trial: _Trial) -> _Trial:
+def _repeated(step: Step, node: Node, trial: _Trial, site: Node) -> _Trial:
     first = trial.placed[step]
     comparable = step.has_op(node) and step.has_op(first)
     if node is first or (comparable and step.identity(node) == step.identity(first)):
-        return replace(trial, score=trial.score + 0.25)
+        return trial.scored(0.25)
+    other = "a different one" if _seen(node) == _seen(first) else _seen(node)
     return trial.faulted(
-        node,
+        site,
         f"{_subject(step)} is used more than once, so it must be one value, but it is "
-        f"{_seen(first)} in one place and {'another, ' * (_seen(node) == _seen(first))}"
-        f"{_seen(node)}{',' * (_seen(node) == _seen(first))} in the next",
+        f"{_seen(first)} in one place and {other} in the next",
     )
-
-
-def _with_conditions(step: Step, node: Node, trial: _Trial, role: str) -> _Trial:
-    for condition in step.conditions:
-        if not condition.holds(node):
-            found = condition.found(node) or f"it is {_seen(node)}"
-            subject = _subject(step) + (role if step.op is None else "")
-            return trial.faulted(node, f"{subject} must {condition.wanted}, but {found}")
-        trial = replace(trial, score=trial.score + 0.25)
-    return trial
 
 
 def _with_operands(step: Step, node: Node, trial: _Trial) -> _Trial:
@@ -170,7 +169,7 @@ def _with_operands(step: Step, node: Node, trial: _Trial) -> _Trial:
     for operands in step.orders(node):
         attempt = trial
         for child, operand in zip(step.operands, operands, strict=True):
-            attempt = _laid(child, operand, attempt, f" going into the {_name(node)}")
+            attempt = _laid(child, operand, attempt, node)
         trials.append(attempt)
     return max(trials, key=lambda trial: (trial.score, -len(trial.faults)), default=trial)
 

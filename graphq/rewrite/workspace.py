@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-import networkx as nx
 import numpy as np
 
 from graphq.ir import BOOL, Dim, Graph, Guard, Node, Op, TensorType, ops
@@ -19,20 +18,23 @@ from graphq.rewrite.sizes import resized, resized_fields
 
 _RETURN = Op("return", lambda needs, *outputs: TensorType(BOOL, ()))
 _LARGEST_COMPARED_CONSTANT = 64
+_MOST_MATCHED_READERS = 16
 
 
 class Workspace:
     """``changed`` is told of each node that is new, has new operands, or has lost a user.
 
-    ``originals`` leads back to the caller's nodes, and ``fixers`` to where each symbol is fixed.
+    ``readers`` has every live node. ``originals`` leads back to the caller's nodes,
+    and ``fixers`` to where each symbol is fixed.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.source = graph
         self.changed: Callable[[Node], None] = lambda node: None
-        self.network: nx.DiGraph[Node] = nx.DiGraph()
+        self.readers: dict[Node, dict[Node, None]] = {}
         self.originals: dict[Node, Node] = {}
         self._known: dict[Hashable, Node] = {}
+        self._keys: dict[Node, Hashable] = {}
         self._matrices: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
         self._lost_guards: dict[Guard, str] = {}
         copies: dict[Node, Node] = {}
@@ -40,28 +42,25 @@ class Workspace:
             copies[node] = self.add(node, tuple(copies[operand] for operand in node.inputs))
             self.originals.setdefault(copies[node], node)
         self.fixers: dict[str, Node] = {}
-        for node in self.network:
+        for node in self.readers:
             if node.op is ops.input_ or node.op is ops.item:
                 for name in filter(None, map(symbol_name, node.shape)):
                     self.fixers.setdefault(name, node)
         self._return = _RETURN(*(copies[node] for node in graph.outputs))
         self._link(self._return)
 
-    def __contains__(self, node: object) -> bool:
-        return node in self.network
-
     def users(self, node: Node) -> list[Node]:
         """The nodes that read ``node``. An output of the graph is read by a ``return`` node."""
-        return list(self.network.successors(node))
+        return list(self.readers[node])
 
     def add(self, node: Node, inputs: tuple[Node, ...], layer: str = "") -> Node:
         """The node here that computes ``node`` from ``inputs``, made if there is none."""
         if node.op.name in ("const", "input"):
-            self.network.add_node(node)
+            self.readers.setdefault(node, {})
             return node
         layer = node.layer or layer
         copy = Node(node.op, inputs, node.attrs, node.type, node.guards, layer, node.fused)
-        twin = self._known.setdefault(_key(copy), copy)
+        twin = self._twin(copy)
         if twin is copy:
             self._link(copy)
         elif copy.guards != twin.guards:
@@ -92,10 +91,9 @@ class Workspace:
             for user in self.users(old):
                 self._forget(user)
                 edit(user, inputs=tuple(new if x is old else x for x in user.inputs))
-                self.network.remove_edge(old, user)
-                self.network.add_edge(new, user)
+                self.readers[new][user] = self.readers[old].pop(user)
                 if user not in moved:
-                    todo.append((user, self._known.setdefault(_key(user), user)))
+                    todo.append((user, self._twin(user)))
                     self.changed(user)
         return self.sweep(moved)
 
@@ -104,25 +102,29 @@ class Workspace:
         dead, todo = [], list(nodes)
         while todo:
             node = todo.pop()
-            if node not in self.network or node.op.name == "input":
+            if node not in self.readers or node.op.name == "input":
                 continue
-            if self.network.succ[node]:
-                self.changed(node)
+            if self.readers[node]:
+                # With more readers than a pattern has ops, it is as shared as it was.
+                if len(self.readers[node]) <= _MOST_MATCHED_READERS:
+                    self.changed(node)
                 continue
             self._forget(node)
             self._keep_guards(node)
-            self.network.remove_node(node)
+            del self.readers[node]
+            for operand in node.inputs:
+                self.readers[operand].pop(node, None)
             dead.append(node)
             todo += node.inputs
         return dead
 
     def resize(self, sizes: Mapping[str, Dim]) -> None:
         """Put ``sizes`` for symbols that a host op, now gone, used to fix at run time."""
-        for node in self.network:
+        for node in self.readers:
             if node.op.name not in ("const", "input"):
                 self._forget(node)
                 edit(node, **resized_fields(node, sizes))
-                self._known.setdefault(_key(node), node)
+                self._twin(node)
         self._lost_guards = {resized(g, sizes): where for g, where in self._lost_guards.items()}
 
     def finished(self) -> Graph:
@@ -132,7 +134,7 @@ class Workspace:
         conditions = set(map(str, held))
         waiting = {
             str(guard): replace(guard, why=f"The input's size does not suit {where}. {guard.why}")
-            for guard, where in self._lost_guards.items()
+            for guard, where in reversed(self._lost_guards.items())
             if str(guard) not in conditions
         }
         known: set[str] = set()
@@ -149,17 +151,26 @@ class Workspace:
         return replace(graph, guards=graph.guards + early)
 
     def _link(self, node: Node) -> None:
-        self.network.add_node(node)
+        self.readers[node] = {}
         for operand in node.inputs:
-            self.network.add_edge(operand, node)
+            self.readers[operand][node] = None
+
+    def _twin(self, node: Node) -> Node:
+        """The first node here that gives the same value, which may be ``node`` itself."""
+        key = _key(node)
+        twin = self._known.setdefault(key, node)
+        if twin is node:
+            self._keys[node] = key
+        return twin
 
     def _forget(self, node: Node) -> None:
-        if not node.is_const and self._known.get(key := _key(node)) is node:
-            del self._known[key]
+        if node in self._keys:
+            del self._known[self._keys.pop(node)]
 
     def _keep_guards(self, node: Node) -> None:
         for guard in node.guards:
-            self._lost_guards.setdefault(guard, place(node))
+            if node.layer or guard not in self._lost_guards:
+                self._lost_guards[guard] = place(node)
 
 
 def edit(node: Node, **fields: object) -> None:
@@ -177,7 +188,7 @@ def _key(node: Node) -> Hashable:
     if node.op is ops.host or node.op is _RETURN:  # a host op may be random
         return node
     operands = tuple(
-        (x.type, x.value.tobytes())
+        (x.value.dtype, x.value.shape, x.value.tobytes())
         if x.is_const and x.value.size <= _LARGEST_COMPARED_CONSTANT
         else x
         for x in node.inputs
