@@ -1,7 +1,7 @@
 """Where a model's time goes: each kernel, with its share of this CPU's int8 peak.
 
-    python benchmarks/kernels.py resnet50                   # a torchvision model, seeded weights
-    python benchmarks/kernels.py model.graphq --inputs x.npz
+    python benchmarks/by_kernel.py resnet50                   # a torchvision model, seeded weights
+    python benchmarks/by_kernel.py model.graphq --inputs x.npz
 
 The peak is measured here, on one core, as a loop of the target's dot product alone. A kernel that
 needs fewer multiplications than its layer's nominal count can pass 100%.
