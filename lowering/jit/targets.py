@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 from llvmlite import binding as llvm
 
 from graphq.errors import GraphqError
@@ -167,7 +168,11 @@ TARGETS = {
 
 @functools.cache
 def host_features() -> dict[str, bool]:
-    return dict(llvm.get_host_cpu_features())
+    if is_x86():
+        return dict(llvm.get_host_cpu_features())
+    # LLVM does not report Arm's dot product instructions, and NumPy does.
+    simd = np.show_config("dicts")["SIMD Extensions"]
+    return {"dotprod": "ASIMDDP" in [*simd.get("baseline", ()), *simd.get("found", ())]}
 
 
 def is_x86() -> bool:
