@@ -275,3 +275,13 @@ def joined(parts: Sequence[Value]) -> Value:
         pairs = zip(level[::2], [*level[1::2], level[0].like(0)], strict=False)
         level = [a.pick(range(2 * a.lanes), b) for a, b in pairs]
     return level[0].resized(total)
+
+
+def transposed(square: Sequence[Value]) -> list[Value]:
+    """Riffling the top half with the bottom half, once for each bit of the size, transposes."""
+    size, half = len(square), len(square) // 2
+    riffles = [[at + i + side for i in range(half) for side in (0, size)] for at in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(square[:half], square[half:], strict=True)
+        square = [a.pick(riffle, b) for a, b in pairs for riffle in riffles]
+    return list(square)

@@ -10,9 +10,10 @@ from graphq.lowering.kernels.attention import attention
 from graphq.lowering.kernels.conv import convolution
 from graphq.lowering.kernels.depthwise import depthwise
 from graphq.lowering.kernels.kernel import Kernel
+from graphq.lowering.kernels.maps import elementwise
 from graphq.lowering.kernels.matmul import matmul
 from graphq.lowering.kernels.pool import pool
-from graphq.lowering.kernels.rows import elementwise, scan
+from graphq.lowering.kernels.rows import reducing, scan
 from graphq.lowering.plan.groups import Group
 
 _GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
@@ -29,7 +30,9 @@ _GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
 
 def generated(group: Group, target: Target) -> Kernel:
     k = Kernel(target)
-    if group.kind == "conv" and winograd.suits(group.attrs["filter"], target):
+    if group.kind == "map" and group.axis is not None:
+        reducing(k, group)
+    elif group.kind == "conv" and winograd.suits(group.attrs["filter"], target):
         winograd.winograd(k, group)
     else:
         _GENERATORS[group.kind](k, group)

@@ -16,7 +16,17 @@ from graphq.ir import FLOAT, INT32, Dim
 from graphq.ir.size import ceil_div
 from graphq.lowering.jit.math import exp
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.values import Index, Value, iota, literal, maximum, minimum, where
+from graphq.lowering.jit.values import (
+    Index,
+    Value,
+    fma,
+    iota,
+    literal,
+    maximum,
+    minimum,
+    transposed,
+    where,
+)
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.matmul import matrix, multiply
 from graphq.lowering.kernels.points import Frame, finish
@@ -27,6 +37,8 @@ from graphq.lowering.plan.views import View
 
 _HIDDEN = 1e8
 """A key whose mask is this far below the highest gets a weight of exactly zero."""
+_KEYS_AT_ONCE = 96
+_Range = tuple[Value, Value]
 
 
 def attention(k: Kernel, group: Group) -> None:
@@ -37,49 +49,65 @@ def attention(k: Kernel, group: Group) -> None:
     batches = Frame(k, group.shape, None, range(len(batch_shape))).rows
     cost = ceil_div(keys * (views[0].shape[-1] + features + 20), lanes)
     task = k.task(Grid(batches, queries, cost, step=width, most_steps=1))
+    assert isinstance(features, int)
+    pitch = features + -features % lanes
     head = _Head(
-        Frame.along(k, group.shape, len(group.shape) - 1),
+        k,
         group,
-        [view.broadcast((1, 1, *view.shape)[-max(2, len(view.shape)) :]) for view in views],
+        views,
         [matrix(k, view, tuple(batch_shape), task.batch) for view in views],
-        task.batch * k.size(queries),
         k.scratch(FLOAT, (views[0].shape[-1] + lanes) * width),
-        k.scratch(FLOAT, (keys + lanes) * width),
+        k.scratch(FLOAT, (_KEYS_AT_ONCE + lanes) * width),
         k.scratch(FLOAT, width),
+        (k.scratch(FLOAT, width * pitch), pitch),
     )
     first, stop = task.rows
-    seen = head.keys_seen(stop)
+    seen, totals = head.keys_seen(stop), k.scratch(FLOAT, width)
+    with k.loop(0, width * pitch, lanes) as at:
+        (head.blends[0] + at).store(literal(k, 0, FLOAT, lanes))
     with k.when(stop - first > width // 2):
-        head.write(first, stop, seen, width)
+        totals.store(head.attend(first, (first, stop), seen, width))
     with k.when(stop - first <= width // 2), k.loop(first, stop, lanes) as start:
-        head.write(k.index(start), minimum(stop, start + lanes), seen, lanes)
+        some = k.index(start), minimum(stop, start + lanes)
+        (totals + (start - first)).store(head.attend(first, some, seen, lanes))
+
+    frame = Frame.along(k, group.shape, len(group.shape) - 1)
+    with k.loop(0, stop - first) as line:
+        inverse = literal(k, 1, FLOAT) / maximum(totals[line], 1)
+        for span in k.spans(0, features):
+            blend = (head.blends[0] + line * pitch + span.start).load(span.lanes)
+            finish(frame, group, task.batch * k.size(queries) + first + line, span, blend * inverse)
 
 
 @dataclass(frozen=True)
 class _Head:
-    """``views`` and ``starts`` are those of the queries, keys, values and mask."""
+    """``views`` and ``starts`` are those of the queries, keys, values and mask.
 
-    frame: Frame
+    The rest is scratch. ``blends`` holds each query's weighted values so far, with their pitch.
+    When later keys raise a query's highest score, what it has so far shrinks by its ``decay``.
+    """
+
+    k: Kernel
     group: Group
     views: Sequence[View]
     starts: Sequence[Pointer]
-    first_row: Value
     queries: Pointer
     scores: Pointer
-    inverses: Pointer
+    decay: Pointer
+    blends: tuple[Pointer, int]
 
     @property
-    def _mask_strides(self) -> tuple[Dim, ...]:
-        """Along the queries and the keys; nothing if there is no mask."""
-        return self.views[3].strides[-2:] if len(self.views) > 3 else ()
+    def _mask_pitch(self) -> Dim | None:
+        """From one query's mask to the next, if there is a mask."""
+        return (0, *self.views[3].strides)[-2] if len(self.views) > 3 else None
 
     def keys_seen(self, stop: Value) -> Value:
         """How many keys matter to the queries before ``stop``. Padding at the end does not."""
-        k = self.frame.k
+        k = self.k
         keys = k.index(k.size(self.views[1].shape[-2]))
         if self.group.attrs["causal"]:
             return minimum(keys, stop)
-        if self._mask_strides != (0, 1):
+        if self._mask_pitch != 0:
             return keys
         highest, seen = k.variable(literal(k, -math.inf, FLOAT)), k.variable(0)
         with k.loop(0, keys) as key:
@@ -88,66 +116,68 @@ class _Head:
             seen.set(where(mask - highest.get() < -_HIDDEN, seen.get(), k.index(key + 1)))
         return seen.get()
 
-    def write(self, first: Value, stop: Value, keys: Value, width: int) -> None:
-        k, (q, *_) = self.frame.k, self.views
-        rows = self.starts[0], q.strides[-2], first, stop
-        _transpose(k, rows, k.size(q.shape[-1]), self.queries, width, self.group.attrs["scale"])
-        highest = self._score(first, stop, keys, width)
-        total = k.variable(highest.like(0))
-        with k.loop(0, keys) as key:
-            weights = exp((self.scores + key * width).load(width) - highest)
-            (self.scores + key * width).store(weights)
-            total.set(total.get() + weights)
-        self.inverses.store(highest.like(1) / maximum(total.get(), 1))
-        features = self.group.shape[-1]
-        assert isinstance(features, int)
-        for span in k.spans(0, features, widest_panel(k.target) * k.target.lanes):
-            self._blend(first, stop, keys, width, span)
+    def attend(self, origin: Value, queries: _Range, keys: Value, width: int) -> Value:
+        """Fills the blends of ``queries``, counted from ``origin``; gives their total weights."""
+        k, q, scale = self.k, self.views[0], self.group.attrs["scale"]
+        rows = self.starts[0], q.strides[-2], *queries
+        _transpose(k, rows, k.size(q.shape[-1]), self.queries, width, scale)
+        highest = k.variable(literal(k, float(np.finfo(FLOAT).min), FLOAT, width))
+        total = k.variable(literal(k, 0, FLOAT, width))
+        with k.loop(0, keys, _KEYS_AT_ONCE) as key:
+            some = k.index(key), minimum(keys, key + _KEYS_AT_ONCE)
+            top = self._score(queries, some, highest.get())
+            self.decay.store(decay := exp(highest.get() - top))
+            highest.set(top)
+            total.set(total.get() * decay)
+            with k.loop(0, some[1] - key) as line:
+                weights = exp((self.scores + line * width).load(width) - top)
+                (self.scores + line * width).store(weights)
+                total.set(total.get() + weights)
+            features = k.size(self.group.shape[-1])
+            for span in k.spans(0, features, widest_panel(k.target) * k.target.lanes):
+                self._blend(queries[0] - origin, queries[1] - queries[0], some, width, span)
+        return total.get()
 
-    def _score(self, first: Value, stop: Value, keys: Value, width: int) -> Value:
-        """Fills the scores, and gives each query's highest."""
-        k, (q, key_view, *_), strides = self.frame.k, self.views, self._mask_strides
-        by_query = bool(strides) and strides[0] != 0
-        if by_query and strides[1] != 0:
-            _transpose(k, (self.starts[3], strides[0], first, stop), keys, self.scores, width)
-        elif by_query:
-            _transpose(k, (self.starts[3], strides[0], first, stop), 1, self.scores, width)
-            with k.loop(1, keys) as key:
-                (self.scores + key * width).store(self.scores.load(width))
-        self.inverses.store(literal(k, float(np.finfo(FLOAT).min), FLOAT, width))
+    def _score(self, queries: _Range, keys: _Range, highest: Value) -> Value:
+        """Fills the scores, and gives each query's highest so far."""
+        k, width, pitch = self.k, highest.lanes, self._mask_pitch
+        key_pitch, depth = k.size(self.views[1].strides[-2]), k.size(self.views[0].shape[-1])
+        if pitch:
+            rows = self.starts[3] + keys[0], pitch, *queries
+            _transpose(k, rows, keys[1] - keys[0], self.scores, width)
+        top = k.scratch(FLOAT, width)
+        top.store(highest)
 
         def tile(lines: Sequence[Index]) -> Sums:
-            starts = [self.starts[1] + line * k.size(key_view.strides[-2]) for line in lines]
-            return multiply(k, starts, 1, self.queries, width, k.size(q.shape[-1]), Span(0, width))
+            starts = [self.starts[1] + line * key_pitch for line in lines]
+            return multiply(k, starts, 1, self.queries, width, depth, Span(0, width))
 
         def keep(key: Index, scores: Value) -> None:
-            place = self.scores + key * width
-            if strides:
-                scores += (
-                    place.load(width) if by_query else self.starts[3][key * k.size(strides[1])]
-                )
+            place = self.scores + (key - keys[0]) * width
+            if pitch is not None:
+                scores += place.load(width) if pitch else self.starts[3][key]
             if self.group.attrs["causal"]:
-                unseen = iota(k, width) < (key - first).cast(INT32)
+                unseen = iota(k, width) < (key - queries[0]).cast(INT32)
                 scores = where(unseen, -math.inf, scores)
             place.store(scores)
-            self.inverses.store(maximum(self.inverses.load(width), scores))
+            top.store(maximum(top.load(width), scores))
 
-        sweep(k, (0, keys), tile_height(k.target, width // k.target.lanes), tile, keep)
-        return self.inverses.load(width)
+        sweep(k, keys, tile_height(k.target, width // k.target.lanes), tile, keep)
+        return top.load(width)
 
-    def _blend(self, first: Value, stop: Value, keys: Value, width: int, span: Span) -> None:
-        k, pitch = self.frame.k, self.views[2].strides[-2]
+    def _blend(self, first: Value, count: Value, keys: _Range, width: int, span: Span) -> None:
+        k, pitch = self.k, self.views[2].strides[-2]
+        values = self.starts[2] + keys[0] * k.size(pitch)
 
         def tile(lines: Sequence[Index]) -> Sums:
             starts = [self.scores + line for line in lines]
-            return multiply(k, starts, width, self.starts[2], pitch, keys, span)
+            return multiply(k, starts, width, values, pitch, keys[1] - keys[0], span)
 
         def keep(line: Index, sums: Value) -> None:
-            row = self.first_row + first + line
-            finish(self.frame, self.group, row, span, sums * self.inverses[line])
+            place = self.blends[0] + (first + line) * self.blends[1] + span.start
+            place.store(fma(place.load(sums.lanes), self.decay[line], sums))
 
-        height = tile_height(k.target, -(-span.lanes // k.target.lanes))
-        sweep(k, (0, stop - first), height, tile, keep)
+        sweep(k, (0, count), tile_height(k.target, -(-span.lanes // k.target.lanes)), tile, keep)
 
 
 def _transpose(
@@ -167,16 +197,6 @@ def _transpose(
                 (start + line + span.start).load(span.lanes, span.count).resized(lanes)
                 for line in lines
             ]
-            for i, vector in enumerate(_transposed(square)):
+            for i, vector in enumerate(transposed(square)):
                 place = target + (span.start + i) * width + column
                 place.store(vector if scale == 1 else vector * scale)
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Riffling the top half with the bottom half, once for each bit of the size, transposes."""
-    size, half = len(square), len(square) // 2
-    riffles = [[at + i + side for i in range(half) for side in (0, size)] for at in (0, half)]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(square[:half], square[half:], strict=True)
-        square = [a.pick(riffle, b) for a, b in pairs for riffle in riffles]
-    return square

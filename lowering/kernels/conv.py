@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,38 +27,29 @@ _L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
 """What a task's data may take of each cache."""
 _SMALL_WEIGHTS = 64 << 10
 """Weights up to this size are not worth prefetching, and cheap to read again for each task."""
+_MOST_EXCESS = 0.25
 _LONGEST_UNROLLED, _LARGEST_UNROLLED_EPILOGUE = 72, 14
 
 
 def convolution(k: Kernel, group: Group) -> None:
     x, filter = group.operand_view(0), with_wide_groups(group.attrs["filter"], k.target.lanes)
     frame = Frame.along(k, group.shape, filter.axis)
-    window = _window_of_taps(x, filter)
-    weights = packed(filter, int(np.prod(window)), k.target)
-    if (
-        filter.is_padded
-        and weights.excess
-        and 4 * weights.excess.weights.size > weights.weights.size
-    ):
-        # With this much excess, 16-bit products are quicker; the copy that pads also widens.
+    copies = filter.is_padded
+    window = _window_of_taps(x, filter, copies)
+    weights = packed(filter, math.prod(window), k.target)
+    if math.prod(filter.window) > 1 and weights.excess_share > _MOST_EXCESS:
+        # 16-bit products are then quicker, and the copy that pads can widen the data as well.
         filter = replace(filter, weight=filter.weight.astype(INT16), zero=filter.zero.astype(INT16))
-        weights = packed(filter, weights.taps, k.target)
-    grid = _grid(k, frame, filter, weights)
+        copies, window = True, _window_of_taps(x, filter, True)
+        weights = packed(filter, math.prod(window), k.target)
+    grid = _grid(k, frame, filter, weights, copies)
     task = k.task(grid)
-    if filter.is_padded:
+    if copies:
         source = padding.padded(frame, x, filter, task, grid.most_steps)
     else:
         source = padding.in_place(frame, x, filter, task)
-    taps: list[Dim] = [
-        sum(
-            (
-                at * gap * stride
-                for at, gap, stride in zip(tap, filter.dilation, source.strides, strict=False)
-            ),
-            0,
-        )
-        for tap in np.ndindex(*window)
-    ]
+    steps = [gap * stride for gap, stride in zip(filter.dilation, source.strides, strict=True)]
+    taps: list[Dim] = [sum(map(operator.mul, tap, steps)) for tap in np.ndindex(*window)]
     panels = -(-weights.padded // weights.panel)
     memory = _Memory.of(k, weights, taps)
     with k.loop(*task.columns) as column:
@@ -65,15 +58,15 @@ def convolution(k: Kernel, group: Group) -> None:
             _Panel(frame, group, filter, weights, memory, source, number, span).write()
 
 
-def _window_of_taps(x: View, filter: Filter) -> tuple[int, ...]:
+def _window_of_taps(x: View, filter: Filter, copies: bool) -> tuple[int, ...]:
     """The window, without its last axis if neighbours along it follow on in memory."""
     if not filter.window or filter.groups > 1 or filter.dilation[-1] > 1:
         return filter.window
-    follows = filter.is_padded or x.strides[-1] == len(filter.zero)
+    follows = copies or x.strides[-1] == len(filter.zero)
     return filter.window[:-1] if follows else filter.window
 
 
-def _grid(k: Kernel, frame: Frame, filter: Filter, weights: Packed) -> Grid:
+def _grid(k: Kernel, frame: Frame, filter: Filter, weights: Packed, copies: bool) -> Grid:
     vectors = weights.panel // k.target.lanes
     height = tile_height(k.target, vectors, filter.int8)
     columns = filter.groups * -(-weights.padded // weights.panel)
@@ -83,12 +76,12 @@ def _grid(k: Kernel, frame: Frame, filter: Filter, weights: Packed) -> Grid:
     bias = weights.weights.nbytes - frame.rows * row_bytes
     reread = weights.weights.nbytes > _SMALL_WEIGHTS or columns == 1
     most_rows = max((_L2_BYTES if reread else _L1_BYTES) // row_bytes, 8 * height)
-    if not filter.is_padded:
+    if not copies:
         if reread:
             most_rows = min(most_rows, max(_L2_BYTES // (4 * len(filter.weight)), 48 * height))
         return Grid(1, frame.rows, cost, columns, height, most_rows // height, bias)
     lines, in_line = frame.shape[2], product(frame.shape[3:])
-    most_rows = max(_L2_BYTES // 4 // row_bytes // int(np.prod(filter.stride)), 36 * height)
+    most_rows = max(_L2_BYTES // 4 // row_bytes // math.prod(filter.stride), 36 * height)
     most_lines = larger(most_rows // in_line, 1)
     return Grid(frame.shape[0], lines, cost * in_line, columns, 1, smaller(most_lines, lines), bias)
 

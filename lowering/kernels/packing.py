@@ -47,6 +47,10 @@ class Packed:
     steps: int
     excess: Excess | None
 
+    @property
+    def excess_share(self) -> float:
+        return self.excess.weights.size / self.weights.size if self.excess else 0
+
 
 def first_sums(filter: Filter, data_offset: int) -> Array:
     """What takes the zero point off the data, for each output."""

@@ -27,7 +27,7 @@ from graphq.lowering.jit.values import (
 from graphq.lowering.kernels.kernel import Fault, Kernel, Span, is_outside
 from graphq.lowering.plan.expressions import Expr
 from graphq.lowering.plan.groups import Group
-from graphq.lowering.plan.views import Buffer, View, dense
+from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
 
 _LITERALS = (0, 1, -1, 0.5, 0.25, 2, 3, 6, np.inf, -np.inf)
 """Other constants are read from memory, so that layers of one shape share their code."""
@@ -130,11 +130,11 @@ class Frame:
         return self.k.pointer(view.buffer) + self.k.size(view.offset) + self.offset(view, row)
 
     def constant_view(self, expr: Expr, array: Array) -> View:
-        """``array`` in memory, laid out like the frame."""
+        """``array`` in memory, contiguous along the vectors."""
         if expr not in self._constants:
             rank = len(self.shape)
             array = array.reshape((1,) * (rank - array.ndim) + array.shape)
-            order = (*self.row_axes, *(a for a in range(rank) if a not in self.row_axes))
+            order = innermost_last(rank, self.axis) if self.axis is not None else tuple(range(rank))
             packed = np.ascontiguousarray(array.transpose(order))
             self._constants[expr] = dense(
                 Buffer(array.dtype, array.size, packed), array.shape, order

@@ -83,9 +83,10 @@ def sweep(
     finish: Callable[[Index, Value], None],
     unrolled: bool = False,
 ) -> None:
-    """``finish(row, sums)`` for each row, tile by tile. The last row may be finished twice.
+    """``finish(row, sums)`` for each row, tile by tile.
 
-    Unless ``unrolled``, sums pass through scratch, so that the code of ``finish`` is written once.
+    Sums pass through scratch, so that the code of ``finish`` is written once. If ``unrolled`` they
+    stay in registers, and the last row may be finished more than once.
     """
     start, stop = rows[0], k.index(rows[1])
     rest = (stop - start) % height

@@ -53,6 +53,11 @@ class _Simplifier:
     def in_kernel_ops(self, node: Node) -> Node:
         if node.op in WEIGHT_OPS:
             return lowered_product(node, self._fixed)
+        if node.op is ops.attention and len(node.inputs) > 3:
+            *given, mask = node.inputs
+            if mask.shape[-1:] in ((), (1,)):
+                keys = given[1].shape[-2]
+                return node.with_inputs(*given, ops.expand(mask, shape=(*mask.shape[:-1], keys)))
         if node.op is ops.argmax:
             return _argmax(node.inputs[0], node.attrs["axis"])
         return node

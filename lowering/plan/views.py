@@ -150,6 +150,10 @@ class View:
     def varies(self, axis: int) -> bool:
         return any(view.strides[axis] != 0 for view in self.with_indices())
 
+    def is_scattered_along(self, axis: int) -> bool:
+        """Whether a vector along ``axis`` has to be gathered."""
+        return self.strides[axis] not in (0, 1) or any(x.index.varies(axis) for x in self.lookups)
+
     def is_contiguous_along(self, axis: int) -> bool:
         return not self.lookups and (self.shape[axis] == 1 or self.strides[axis] == 1)
 

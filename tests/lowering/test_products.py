@@ -159,9 +159,9 @@ def test_matmul(draft, target, free):
     draft.check(target, ops.relu(ops.matmul(ops.transpose(a, axes=(0, 1, 3, 2)), b)))
 
 
-@pytest.mark.parametrize("mask", ["none", "causal", "keys", "pairs"])
+@pytest.mark.parametrize("mask", ["none", "causal", "keys", "pairs", "queries"])
 def test_attention(draft, target, mask):
-    queries, keys = draft.choose(1, 5, 20, 70, 100), draft.choose(1, 6, 33, 71)
+    queries, keys = draft.choose(1, 5, 20, 70, 100), draft.choose(1, 6, 33, 97, 200)
     features, out = draft.choose(1, 15, 32, 64), draft.choose(1, 15, 64, 80)
 
     def heads(length, size):
@@ -172,5 +172,7 @@ def test_attention(draft, target, mask):
         values = draft.normal(2, 1, queries if mask == "pairs" else 1, keys)
         values[0, ..., keys // 2 :] = draft.choose(-np.inf, np.finfo(np.float32).min)
         given.append(draft.given(values, free=(0, 2, 3) if mask == "pairs" else (0, 3)))
+    if mask == "queries":
+        given.append(draft.floats(queries, 1, free=(0,)))
     y = ops.attention(*given, scale=0.3, causal=mask == "causal")
     draft.check(target, ops.transpose(y, axes=(0, 2, 1, 3)))

@@ -141,3 +141,13 @@ def test_quantize_saturates_infinity_and_refuses_nan(draft, target):
     assert run_guarded(graph, draft.arrays, target)[0].tolist() == [255, 0, 255, 0, 0, 2] * 11
     with pytest.raises(GraphqError, match="NaN"):
         run_guarded(graph, [np.array([1, np.nan], FLOAT)], target)
+
+
+@pytest.mark.parametrize("result", ["floats", "bytes", "flags"])
+def test_a_change_of_layout(draft, target, result):
+    shape = (2, draft.choose(*WIDTHS[3:]), 3, draft.choose(*WIDTHS[3:]))
+    x = draft.floats(*shape, free=draft.choose((), (0, 1, 2, 3))) * 2
+    y = {"floats": x, "bytes": ops.quantize(x, *draft.parameters()), "flags": ops.less(x, 0)}[
+        result
+    ]
+    draft.check(target, ops.transpose(y, axes=(0, 2, 3, 1)))
