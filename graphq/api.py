@@ -8,12 +8,11 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from graphq import frameworks, pipeline
+from graphq import frameworks, pipeline, qat
 from graphq.errors import GraphqError
 from graphq.ir import Graph
-from graphq.patterns import RuleSource, chosen
+from graphq.patterns import RuleSource
 from graphq.quant.selection import Key, QConfigs
-from graphq.rewrite import rewrite
 
 
 def quantize(
@@ -36,10 +35,13 @@ def quantize(
     that much of float's stay in float.
     """
     _check_limit(evaluate, max_drop)
+    qat.refuse_trained(model)
     batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
     preparation, observe = pipeline.prepared(model, example_inputs, qconfig, skip, rules)
     if calibration is None:
         observe(example_inputs)
+        for piece in preparation.pieces.values():
+            piece.calibrator.bare = True
     else:
         pipeline.calibrate(observe, batches)
     if not preparation.examples:
@@ -59,10 +61,37 @@ def prepare(
     rules: RuleSource = (),
 ) -> Any:
     """A float model that records ranges whenever it is called, to be given to ``convert``."""
+    qat.refuse_trained(model)
     preparation, _ = pipeline.prepared(model, example_inputs, qconfig, skip, rules)
     prepared = preparation.observing()
     vars(prepared)["_preparation"] = preparation
     return prepared
+
+
+def prepare_qat(
+    model: Any,
+    example_inputs: Any,
+    *,
+    qconfig: QConfigs = None,
+    skip: Collection[Key] = (),
+    rules: RuleSource = (),
+    learn_scales: bool = False,
+) -> Any:
+    """A copy of ``model`` that trains with fake quantization, to be given to ``convert``.
+
+    With ``learn_scales``, each scale has a factor among the parameters, which the optimizer learns.
+    """
+    return qat.prepared(model, example_inputs, qconfig, skip, rules, learn_scales)
+
+
+def freeze(model: Any, *, ranges: bool = True, batch_norm: bool = True) -> None:
+    """Fix the activation ranges and batch-norm statistics of ``prepare_qat``'s result.
+
+    Whichever is given as False follows the data again.
+    """
+    if (training := qat.training_of(model)) is None:
+        raise GraphqError(f"freeze takes the result of prepare_qat, not a {type(model).__name__}.")
+    training.simulation.freeze(ranges, batch_norm)
 
 
 def convert(
@@ -73,6 +102,13 @@ def convert(
 ) -> Any:
     """The int8 model for what ``prepared`` has seen, and the ``others`` that shared the work."""
     _check_limit(evaluate, max_drop)
+    if training := qat.training_of(prepared):
+        if others or evaluate:
+            raise GraphqError(
+                "The result of prepare_qat is converted alone and as it was trained; to keep layers "
+                "in float, give prepare_qat skip=."
+            )
+        return qat.converted(training)
     preparation, *rest = map(_preparation, (prepared, *others))
     if rest:
         preparation = pipeline.merged(preparation, rest)
@@ -96,19 +132,19 @@ def fuse(
     With ``layers``, such as ``[["conv1", "bn1"]]``, only those groups are fused, and the result is
     of the model's own class: a copy, unless ``inplace``.
     """
+    qat.refuse_trained(model)
     if layers is not None:
         if rules:
             raise GraphqError("fuse takes layers= or rules=, not both; call it twice.")
         return frameworks.framework_of(model).fuse_layers(model, example_inputs, layers, inplace)
     if inplace:
         raise GraphqError("inplace=True needs layers=; without them, fuse builds a new model.")
-    rule_set = chosen(rules)
-    traced = frameworks.trace(model, example_inputs)
-    return traced.emit(rewrite(traced.graph, rule_set, inputs=traced.arrays(example_inputs)).graph)
+    return pipeline.fused(model, example_inputs, rules)
 
 
 def trace(model: Any, example_inputs: Any) -> Graph:
     """The model's graph, before any rewrite. Print it to read it."""
+    qat.refuse_trained(model)
     return frameworks.trace(model, example_inputs).graph
 
 

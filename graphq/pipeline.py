@@ -12,16 +12,16 @@ from graphq import frameworks
 from graphq.errors import GraphqError
 from graphq.formats import Engine
 from graphq.frameworks import Traced
-from graphq.ir import Graph, Node, ops
+from graphq.ir import Array, Graph, Node, ops
 from graphq.patterns import RuleSource, chosen
 from graphq.quant.calibration import Calibrator
 from graphq.quant.conversion import Conversion
-from graphq.quant.notes import Notes
+from graphq.quant.notes import LayerNote, Notes
 from graphq.quant.placement import is_imported
 from graphq.quant.selection import Key, Layers, Marks, QConfigs, choose
 from graphq.quant.tuning import fewest_in_float, harms
 from graphq.report import outline
-from graphq.rewrite import rewrite
+from graphq.rewrite import Rewritten, rewrite
 
 _log = logging.getLogger("graphq")
 
@@ -75,12 +75,7 @@ def prepared(
     def piece(traced: Traced) -> Piece:
         result = rewrite(traced.graph, rule_set, inputs=arrays, group=lambda n: layers[n.layer])
         outputs = frozenset(getattr(traced, "quantized_outputs", ()))
-        notes = Notes(
-            rules=dict(result.counts),
-            shapes=tuple(array.shape for array in arrays or ()),
-            messages=(parts.reason,) if parts else (),
-            before=outline(traced.graph),
-        )
+        notes = replace(_notes(traced, result, arrays), messages=(parts.reason,) if parts else ())
         return Piece(Calibrator(result.graph, layers, outputs), traced.wrap, notes)
 
     preparation = Preparation({path: piece(traced) for path, traced in traces.items()}, parts)
@@ -90,10 +85,29 @@ def prepared(
     return preparation, lambda batch: parts.run(observing, batch)
 
 
+def fused(model: Any, example: Any, rules: RuleSource) -> Any:
+    """The model after the float rewrites."""
+    rule_set = chosen(rules)
+    traced = frameworks.trace(model, example)
+    arrays = None if example is None else traced.arrays(example)
+    result = rewrite(traced.graph, rule_set, inputs=arrays)
+    emitted = traced.emit(result.graph)
+    vars(emitted)["_notes"] = _notes(traced, result, arrays)
+    return emitted
+
+
+def _notes(traced: Traced, result: Rewritten, arrays: Sequence[Array] | None) -> Notes:
+    shapes = tuple(array.shape for array in arrays or ())
+    return Notes(rules=dict(result.counts), shapes=shapes, before=outline(traced.graph))
+
+
 def _marks(owner: Any, traces: Iterable[Traced], qconfig: QConfigs) -> Marks:
     """A model that comes with scales was trained with its other layers in float."""
-    layers = (n for traced in traces for n in traced.graph.nodes if n.op in ops.WEIGHT_OPS)
-    trained = any(is_imported(n.inputs[0]) and is_imported(n.inputs[1]) for n in layers)
+    nodes = [node for traced in traces for node in traced.graph.nodes]
+    weights = any(node.op in ops.WEIGHT_OPS and is_imported(node.inputs[1]) for node in nodes)
+    trained = weights and any(
+        node.op is ops.quantize and not node.inputs[0].is_const for node in nodes
+    )
     return {"": None} if trained and qconfig is None else getattr(owner, "marks", {})
 
 
@@ -133,11 +147,23 @@ def converted(
     for piece, conversion in zip(pieces, conversions, strict=True):
         graph, found = conversion.finished(in_float)
         messages = (*piece.notes.messages, *found.messages, *tuned)
-        notes = replace(piece.notes, layers=found.layers, sqnr_db=found.sqnr_db, messages=messages)
+        layers = _with_merged(found.layers, conversion.placement.choices, piece.notes.before)
+        notes = replace(piece.notes, layers=layers, sqnr_db=found.sqnr_db, messages=messages)
         engines.append((Engine(graph, notes), messages))
     for message in dict.fromkeys(message for _, messages in engines for message in messages):
         _log.log(logging.INFO if message in tuned else logging.WARNING, "graphq: %s", message)
     return preparation.model(engine for engine, _ in engines)
+
+
+def _with_merged(
+    notes: Sequence[LayerNote], nodes: Iterable[Node], before: Graph | None
+) -> tuple[LayerNote, ...]:
+    products = (*ops.WEIGHT_OPS, ops.matmul)
+    weighted = {node.layer for node in (before.nodes if before else ()) if node.op in products}
+    return tuple(
+        replace(note, merged=tuple(n for n in node.fused if n in weighted and n != node.layer))
+        for note, node in zip(notes, nodes, strict=True)
+    )
 
 
 def _tuned(

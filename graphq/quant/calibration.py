@@ -17,12 +17,13 @@ from graphq.ir.binding import bind_inputs
 from graphq.ir.size import evaluate
 from graphq.lowering import Program
 from graphq.quant.batches import is_separable, pieces
-from graphq.quant.placement import Placement, Site, place
+from graphq.quant.placement import Placement, Site, place, with_imports_in_place
 from graphq.quant.selection import Choice
 from graphq.quant.statistics import Statistics, as_rows
 
 _VALUES_AT_ONCE = 2**22
 _KEPT_BATCHES = 8
+_FEW_EXAMPLES = 8
 
 
 def site_rows(site: Site, values: Array) -> Array:
@@ -36,8 +37,9 @@ class Calibrator:
     """
 
     def __init__(self, graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] = ()):
-        self.graph, self.layers, self.outputs = graph, layers, outputs
+        self.graph, self.layers, self.outputs = with_imports_in_place(graph), layers, outputs
         self.examples = 0
+        self.bare = False
         self.kept: list[list[Array]] = []
         self.statistics = [
             Statistics(_channels(site), site.config.activation_observer)
@@ -52,6 +54,11 @@ class Calibrator:
         return place(self.graph, self.layers, self.outputs)
 
     @property
+    def thin(self) -> bool:
+        """Whether the data is little, or only the example (``bare``), which may be made up."""
+        return self.bare or self.examples < _FEW_EXAMPLES
+
+    @property
     def portable(self) -> list[Node]:
         """The convolutions whose results other runtimes will want the ``extremes`` of."""
         return [
@@ -63,7 +70,7 @@ class Calibrator:
     @cached_property
     def _program(self) -> Program:
         watched = [*(site.tensor for site in self.placement.sites), *self.portable]
-        return Program(self.graph.with_outputs([*self.graph.outputs, *watched]))
+        return Program(self.graph.with_outputs([*self.graph.outputs, *watched]), any_layout=True)
 
     @cached_property
     def _separable(self) -> bool:
@@ -126,15 +133,15 @@ class Calibrator:
                     f"The input of layer {site.layers[0].layer!r} holds {_fault(values)} in the "
                     "float model; remove or repair this batch, or check the model's weights."
                 )
+        examples = len(arrays[0]) if arrays and arrays[0].ndim else 1
         for site, statistics, values in watched:
-            statistics.observe(site_rows(site, values))
+            statistics.observe(site_rows(site, values), examples)
         convs = (as_rows(values, 1) for values in results[count + len(watched) :])
         self._stretch([np.stack([y.min(0, initial=0), y.max(0, initial=0)]) for y in convs])
-        examples = len(arrays[0]) if arrays and arrays[0].ndim else 1
         self.examples += examples
         if examples and len(self.kept) < _KEPT_BATCHES:
             self.kept.append([array.copy() for array in arrays])
-        return results[:count]
+        return [np.require(result, requirements="C") for result in results[:count]]
 
 
 def _channels(site: Site) -> int:

@@ -16,7 +16,7 @@ from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_embed
 from graphq.quant.measurement import distribution, layer_errors
 from graphq.quant.notes import LayerNote, Notes
 from graphq.quant.placement import Placement, is_imported
-from graphq.quant.scales import FEW_EXAMPLES, choose_scheme
+from graphq.quant.scales import choose_scheme
 from graphq.quant.schemes import Scheme, Static
 from graphq.quant.statistics import Statistics
 
@@ -44,7 +44,7 @@ class Conversion:
         for site, seen in zip(calibrator.placement.sites, calibrator.statistics, strict=True):
             if seen.masked or not seen.count:
                 continue
-            scheme = choose_scheme(site, seen, calibrator.examples)
+            scheme = choose_scheme(site, seen, calibrator.thin)
             for layer in site.layers:
                 layers[layer] = int8_layer(layer, site.config, scheme, seen)
                 schemes[site.tensor, layer], self._seen[layer] = scheme, seen
@@ -106,7 +106,7 @@ class Conversion:
     def _messages(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples
         static = any(isinstance(self.parts.scheme(site), Static) for site in placement.sites)
-        if not static or examples >= FEW_EXAMPLES:
+        if not static or not self.calibrator.thin:
             return ()
         return (
             f"Ranges were estimated from {examples} example{'s' * (examples > 1)}; for better "

@@ -35,7 +35,7 @@ def equalized(calibrator: Calibrator) -> Calibrator:
         assert site.axis is not None
         if (makers := _makers(site.tensor, site.axis, graph, watched)) is None:
             continue
-        factors = equalizing_factors(site, seen, calibrator.examples)
+        factors = equalizing_factors(site, seen, calibrator.thin)
         statistics[position] = seen.scaled(factors)
         for node, edit in [*makers.items(), *((layer, _divide_inputs) for layer in site.layers)]:
             edits.setdefault(node, []).append((edit, factors))

@@ -24,6 +24,7 @@ class LayerNote:
     The two ratios are of the op's output against float, in dB: with only this op in int8, and with
     everything before it too. ``clipped`` is the share of its input's values outside their range.
     ``output_range`` holds each output channel's least and greatest value, for a portable conv.
+    ``merged`` names the other layers whose weights this op holds, such as a key and a value.
     """
 
     name: str
@@ -34,6 +35,7 @@ class LayerNote:
     clipped: float | None = None
     histogram: Histogram | None = None
     output_range: Array | None = field(default=None, compare=False)
+    merged: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

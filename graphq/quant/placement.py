@@ -17,7 +17,8 @@ _DEEPEST_SYMMETRIC_SUM = 2**31 // (255 * 127)
 _SMALLEST_TABLE = 16
 
 _CONVS = (ops.conv, ops.conv_transpose)
-_MOVES = (ops.max_pool, ops.concat, ops.reshape, ops.transpose, ops.slice_, ops.pad)
+_EXACT_MOVES = (ops.max_pool, ops.reshape, ops.transpose, ops.slice_)
+_MOVES = (*_EXACT_MOVES, ops.concat, ops.pad)
 _POOLS = (ops.avg_pool, ops.adaptive_avg_pool, ops.adaptive_max_pool, ops.mean, ops.resize)
 
 
@@ -81,8 +82,10 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
             for user in users
             if user not in choices and isinstance(layers[user.layer], QConfig)
         )
-        marked = tensor.layer in outputs and (
-            tensor in graph.outputs or any(user.layer != tensor.layer for user in users)
+        marked = any(
+            tensor in graph.outputs or any(user.layer != name for user in users)
+            for name in (tensor.layer, *tensor.fused)
+            if name in outputs
         )
         if not marked:
             others = tuple(user for user in others if _is_map_op(user) and tensor in between)
@@ -102,6 +105,26 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
 def is_imported(tensor: Node) -> bool:
     """Whether ``tensor`` came with its own scales."""
     return tensor.op is ops.dequantize
+
+
+def with_imports_in_place(graph: Graph) -> Graph:
+    """``graph`` with each imported scale repeated after the ops that only move its values.
+
+    That changes no value, and gives the weight op behind them a quantized operand.
+    """
+
+    def repeat(_: Node, node: Node) -> Node:
+        if node.op not in ops.WEIGHT_OPS:
+            return node
+        x = source = node.inputs[0]
+        while source.op in _EXACT_MOVES:
+            source = source.inputs[0]
+        if source is x or not is_imported(source) or any(p.rank for p in source.inputs[1:]):
+            return node
+        x = ops.dequantize(ops.quantize(x, *source.inputs[1:]), *source.inputs[1:])
+        return node.with_inputs(x, *node.inputs[1:])
+
+    return graph.rebuild(repeat)
 
 
 def channel_axis(layer: Node) -> int:

@@ -1,147 +1,135 @@
-"""Choosing each tensor's scales, by the noise that they would leave in its readers' results."""
+"""Choosing each tensor's scales."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Node, ops
-from graphq.quant.config import QConfig
+from graphq.ir import FLOAT, Array, ops
+from graphq.quant.noise import Noise
 from graphq.quant.observers import checked_range
 from graphq.quant.placement import Site, is_imported
 from graphq.quant.schemes import PerRow, Scheme, Static
 from graphq.quant.statistics import Statistics
-from graphq.quant.weights import grouped
 
-FEW_EXAMPLES = 8
-_OUTPUTS_SAMPLED = 128
-_PRIOR_ROWS = 16
+_OWN = (0.25, 0.5, 0.75, 0.9, 1)  # how far a channel's range is its own, and not the widest one
+_ROOM = (1, 1.2, 1.5, 2)
+_THIN_OWN, _THIN_ROOM = 0.5, 2
+_NARROWEST = 1 / 256
+_FEWEST_STEPS = 2
+_MOVED = (0.35, 0.5, 0.65, 0.8)  # how much of the channels' unevenness moves into the weights
 _GOOD_ENOUGH = 10 ** (-38 / 10)
+_FEW_ROWS = 1024
 _NORMS = (ops.layer_norm, ops.rms_norm)
 
-
-@dataclass(frozen=True)
-class _Reader:
-    """Of a weight op, by (group, output, input): its largest weight, and its sum of squares."""
-
-    largest: Array
-    power: Array
-    taps: int
-    axes: tuple[int, ...]
-
-    @classmethod
-    def of(cls, layer: Node, config: QConfig) -> _Reader:
-        weight = grouped(layer)
-        weight = weight[:, :: max(1, weight.shape[1] // _OUTPUTS_SAMPLED)]
-        axes = (2,) if config.weight_granularity == "channel" else (0, 1, 2)
-        power = np.einsum("goit,goit->gi", weight, weight, dtype=np.float64).ravel()
-        return cls(abs(weight).max(3), power, weight.shape[3], axes)
-
-    def weight_noise(self, step: Array, variance: Array) -> float:
-        """What rounding adds once ``step`` is folded into the weights."""
-        groups, outputs, _ = self.largest.shape
-        step = np.broadcast_to(step / step.max(), variance.shape).reshape(groups, 1, -1)
-        scale = (self.largest * step).max(self.axes, keepdims=True).astype(np.float64) / 127
-        inputs = (variance.reshape(step.shape) / step**2).sum(2, keepdims=True)
-        return (
-            float(np.broadcast_to(scale**2 * inputs, (groups, outputs, 1)).sum()) * self.taps / 12
-        )
+_Shaping = Callable[[Array, Array, float], tuple[Array, Array]]
 
 
-class _Judge:
-    """Estimates a scheme's noise as a share of the signal, summed over the site's readers."""
-
-    def __init__(self, site: Site, statistics: Statistics) -> None:
-        self.sample = statistics.sample
-        self.readers = [_Reader.of(layer, site.config) for layer in site.layers]
-        self.direct = bool(site.others or site.returned)
-        # A channel that was quiet in a few rows may not be so in the next.
-        trust = statistics.count / (statistics.count + _PRIOR_ROWS)
-        typical = float(np.mean(statistics.variance + (1 - trust) * statistics.mean**2)) or 1.0
-        self.variance = trust * statistics.variance + max(1 - trust, 1e-3) * typical
-        self.centre = (trust * statistics.mean).astype(FLOAT)
-        gains = [reader.power for reader in self.readers] + [
-            np.ones_like(self.variance)
-        ] * self.direct
-        self.signals = [float(gain @ self.variance) or 1.0 for gain in gains]
-        gain = sum(gain / signal for gain, signal in zip(gains, self.signals, strict=True))
-        self.gain: Array = np.asarray(gain + 1e-3 * (np.mean(gain) or 1.0))
-
-    def __call__(self, scheme: Scheme) -> float:
-        error = (scheme.rounded(self.sample) - self.sample).var(0, dtype=np.float64)
-        return float(self.gain @ error) + sum(
-            reader.weight_noise(scheme.step, self.variance) / signal
-            for reader, signal in zip(self.readers, self.signals, strict=False)
-        )
-
-
-def choose_scheme(site: Site, statistics: Statistics, examples: int) -> Scheme:
-    """The best scheme that the site's settings allow, after ``examples`` calibration examples."""
-    config = site.config
-    wanted = config.activation_granularity
-    low, high = _ranges(statistics, examples)
+def choose_scheme(site: Site, statistics: Statistics, thin: bool) -> Scheme:
+    """The best scheme that the site's settings allow. ``thin`` data is trusted less."""
+    wanted = site.config.activation_granularity
+    noise = Noise(site, statistics)
     # Channel scales are folded into the weights, which imported weights do not allow.
     fixed = any(is_imported(layer.inputs[1]) for layer in site.layers)
     if wanted == "tensor" or site.axis is None or fixed:
-        return Static.spanning(low.min(), high.max(), config.activation_symmetric)
-    judge = _Judge(site, statistics)
-    by_row = wanted != "channel" and not judge.direct
-    by_row &= all(layer.op is ops.linear for layer in site.layers)
-    if wanted == "auto":  # whoever picks an observer wants the ranges that it gives
-        by_row &= statistics.observer is None
-    if by_row and (wanted == "row" or examples < FEW_EXAMPLES or site.tensor.op in _NORMS):
-        return min(_row_schemes(judge), key=judge)
-    static = min(_channel_schemes(low, high, config.activation_symmetric), key=judge)
-    if by_row and (noise := judge(static)) > _GOOD_ENOUGH:
-        row = min(_row_schemes(judge), key=judge)
-        return row if judge(row) < noise / 1.5 else static
-    return static
+        return _static(site, statistics, noise, thin, _whole, (0,))[1]
+    by_row = bool(site.layers) and all(layer.op is ops.linear for layer in site.layers)
+    by_row &= not (site.others or site.returned)
+    # Whoever picks an observer wants the ranges that it gives.
+    by_row &= wanted == "row" or (wanted == "auto" and statistics.observer is None)
+    # After a norm, a row's scale comes for free. Elsewhere it costs a pass over the tensor.
+    free = site.tensor.op in _NORMS
+    if by_row and (wanted == "row" or thin or free or statistics.count < _FEW_ROWS):
+        return _per_row(noise)
+    cost, static = _static(site, statistics, noise, thin, _blended, _OWN)
+    if by_row and cost > _GOOD_ENOUGH and noise.of_rows(row := _per_row(noise)) < cost / 1.5:
+        return row
+    return static if statistics.observer is not None else _aligned(static, statistics.modes)
 
 
-def equalizing_factors(site: Site, statistics: Statistics, examples: int) -> Array:
+def equalizing_factors(site: Site, statistics: Statistics, thin: bool) -> Array:
     """What to multiply each channel by, so that one scale suits them all."""
-    low, high = _ranges(statistics, examples)
-    share = np.maximum(low / (low.min() or -1), high / (high.max() or 1)).clip(1 / 64, 1)
-
-    def scheme(own: float) -> Static:
-        symmetric = site.config.activation_symmetric
-        whole = Static.spanning(low.min(), high.max(), symmetric)
-        return Static((whole.step * share**own).astype(FLOAT), whole.zero)
-
-    step = min(map(scheme, (0, 0.25, 0.5, 0.75)), key=_Judge(site, statistics)).step
+    noise = Noise(site, statistics)
+    step = _static(site, statistics, noise, thin, _proportional, (0, *_OWN))[1].step
     return np.asarray(step.max() / step)
 
 
-def _ranges(statistics: Statistics, examples: int) -> tuple[Array, Array]:
-    """Each channel's range, with room for what calibration has not seen."""
+def _static(
+    site: Site,
+    statistics: Statistics,
+    noise: Noise,
+    thin: bool,
+    shaping: _Shaping,
+    owns: Sequence[float],
+) -> tuple[float, Static]:
+    """The fixed scales of least noise, and that noise.
+
+    How much unseen data will be clipped is judged by holding out each channel's most extreme
+    example: ranges made without it, in the same way, are charged for what they cut off it.
+    """
+    low, high = _seen_ranges(statistics)
+    held_out = statistics.runners_up
+    rooms: Sequence[float] = _ROOM
+    if statistics.observer is not None:
+        rooms = (1,)
+    elif thin:
+        owns, rooms = (min(max(owns), _THIN_OWN),), (_THIN_ROOM,)
+
+    def candidate(own: float, room: float) -> tuple[float, Static]:
+        limits = shaping(low * room, high * room, own)
+        scheme = Static.spanning(*limits, site.config.activation_symmetric)
+        clipping = noise.of_clipping(*shaping(held_out[0] * room, held_out[1] * room, own))
+        return noise.of_static(scheme) + clipping, scheme
+
+    candidates = itertools.starmap(candidate, itertools.product(owns, rooms))
+    return min(candidates, key=lambda pair: pair[0])
+
+
+def _seen_ranges(statistics: Statistics) -> tuple[Array, Array]:
     low, high = statistics.low.astype(np.float64), statistics.high.astype(np.float64)
-    if not (low.any() or high.any()):
-        return low, high + 1  # nothing ever fired, so there is nothing to go by
     if statistics.observer is not None:
         least, most = checked_range(statistics.observer)
         low = np.where(low == low.min(), least, np.maximum(low, least))
-        return low, np.where(high == high.max(), most, np.minimum(high, most))
-    room = 1 + 1 / math.sqrt(examples) if examples < FEW_EXAMPLES else 1
-    return low * room, high * room
+        high = np.where(high == high.max(), most, np.minimum(high, most))
+    # A channel that never fired may yet: it gets a typical range, or failing that [0, 1].
+    if (dead := low == high).all():
+        return low, high + 1
+    return np.where(dead, np.median(low[~dead]), low), np.where(dead, np.median(high[~dead]), high)
 
 
-def _channel_schemes(low: Array, high: Array, symmetric: bool) -> Iterator[Static]:
-    """From each channel's own range to ranges that are nearly the widest one's."""
+def _whole(low: Array, high: Array, own: float) -> tuple[Array, Array]:
+    return low.min(), high.max()
 
-    def blend(reach: Array, own: float) -> Array:
+
+def _blended(low: Array, high: Array, own: float) -> tuple[Array, Array]:
+    def blend(reach: Array) -> Array:
         widest = reach.max()
-        return np.asarray(np.maximum(reach, widest / 64) ** own * widest ** (1 - own))
+        return np.asarray(np.maximum(reach, widest * _NARROWEST) ** own * widest ** (1 - own))
 
-    for own in (0.25, 0.5, 0.75):
-        yield Static.spanning(-blend(-low, own), blend(high, own), symmetric)
+    return -blend(-low), blend(high)
 
 
-def _row_schemes(judge: _Judge) -> Iterator[PerRow]:
-    """From leaving the unevenness of the channels in the rows to moving it into the weights."""
-    spread, weight = np.sqrt(judge.variance), np.sqrt(judge.gain)
-    for moved in (0.35, 0.5, 0.65, 0.8):
-        step = spread**moved / weight ** (1 - moved)
-        yield PerRow((step / step.max()).astype(FLOAT), judge.centre)
+def _proportional(low: Array, high: Array, own: float) -> tuple[Array, Array]:
+    """Ranges that are multiples of one another, and so share a zero point."""
+    share = np.maximum(low / (low.min() or -1), high / (high.max() or 1)).clip(_NARROWEST, 1) ** own
+    return low.min() * share, high.max() * share
+
+
+def _aligned(scheme: Static, modes: Array) -> Static:
+    """``scheme`` with slightly wider steps, that hit each channel's most common value exactly.
+
+    Padding and plain backgrounds give one value over a whole region. Its rounding error would be
+    the same all over, and add up in the next layers where other errors cancel.
+    """
+    steps = np.floor(abs(modes) / scheme.step + 1e-3)
+    wider = abs(modes) / np.maximum(steps, 1)
+    return Static(np.where(steps >= _FEWEST_STEPS, wider, scheme.step).astype(FLOAT), scheme.zero)
+
+
+def _per_row(noise: Noise) -> PerRow:
+    spread, weight = np.sqrt(noise.variance), np.sqrt(noise.gain)
+    steps = (spread**moved / weight ** (1 - moved) for moved in _MOVED)
+    schemes = (PerRow((step / step.max()).astype(FLOAT), noise.centre) for step in steps)
+    return min(schemes, key=noise.of_rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 
 import numpy as np
 
@@ -26,19 +27,23 @@ class Statistics:
         self.observer = None if observer == "auto" else fresh(observer)
         self.count = 0
         self.finite = True
-        self.low, self.high = np.zeros((2, channels), FLOAT)
+        self._peaks = np.zeros((2, 2, channels), FLOAT)  # below and above zero; second and first
         self.sample = np.empty((0, channels), FLOAT)
         self._sums = np.zeros((3, channels))  # of values, squares, and products of neighbours
         self._keys = np.empty(0)
         self._random = np.random.default_rng(0)
 
-    def observe(self, rows: Array) -> None:
-        low, high = rows.min(0, initial=0), rows.max(0, initial=0)
-        if not np.isfinite([low, high]).all():
+    def observe(self, rows: Array, examples: int = 1) -> None:
+        """``rows`` come from so many ``examples``, one after another."""
+        if not rows.size:
+            return
+        each = rows.reshape(math.gcd(examples, len(rows)), -1, rows.shape[1])
+        peaks = np.stack([-each.min(1), each.max(1)])
+        if not np.isfinite(peaks).all():
             self.finite = False
             return
         self.count += len(rows)
-        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self._keep_peaks(peaks)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.einsum("rc,rc->c", rows, rows)
             self._sums += (
@@ -47,13 +52,13 @@ class Statistics:
                 np.einsum("rc,rc->c", rows[1:], rows[:-1]),
             )
         self._keep(self._random.random(len(rows)), rows)
-        if self.observer is not None and len(rows):
+        if self.observer is not None:
             self.observer.observe(rows)
 
     def merge(self, other: Statistics) -> None:
         self.count += other.count
         self.finite &= other.finite
-        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self._keep_peaks(other._peaks)
         self._sums += other._sums
         self._keep(other._keys, other.sample)
         if self.observer is not None and other.observer is not None:
@@ -62,10 +67,12 @@ class Statistics:
     def scaled(self, factors: Array) -> Statistics:
         """The statistics of the tensor with each channel multiplied by a positive factor."""
         result = copy.copy(self)
-        result.low, result.high = self.low * factors, self.high * factors
-        result.sample = self.sample * factors
+        result._peaks, result.sample = self._peaks * factors, self.sample * factors
         result._sums = self._sums * factors ** np.array([[1], [2], [2]])
         return result
+
+    def _keep_peaks(self, peaks: Array) -> None:
+        self._peaks = np.sort(np.concatenate([self._peaks, peaks], 1), 1)[:, -2:].copy()
 
     def _keep(self, keys: Array, rows: Array) -> None:
         """The rows with the smallest random keys are a uniform sample, however they arrive."""
@@ -86,12 +93,39 @@ class Statistics:
         return np.pad(self.sample, ((0, size - len(self.sample)), (0, 0)))
 
     @property
+    def low(self) -> Array:
+        """Each channel's least value, or zero if that is less."""
+        return np.asarray(-self._peaks[0, 1])
+
+    @property
+    def high(self) -> Array:
+        return np.asarray(self._peaks[1, 1])
+
+    @property
+    def runners_up(self) -> tuple[Array, Array]:
+        """``low`` and ``high`` without the example that set each."""
+        return -self._peaks[0, 0].astype(np.float64), self._peaks[1, 0].astype(np.float64)
+
+    @property
     def mean(self) -> Array:
         return np.asarray(self._sums[0] / self.count)
 
     @property
     def variance(self) -> Array:
         return np.asarray(np.maximum(self._sums[1] / self.count - self.mean**2, 0))
+
+    @property
+    def modes(self) -> Array:
+        """Each channel's most common value, or zero where none stands out."""
+        ordered = np.sort(self.sample.T)
+        reach = max(ordered.shape[1] // 64, 4)
+        if ordered.shape[1] <= reach:
+            return np.zeros(len(ordered), FLOAT)
+        rows = np.arange(ordered.shape[1])
+        starts = np.where(np.diff(ordered, prepend=np.nan) != 0, rows, 0)
+        runs = (rows - np.maximum.accumulate(starts, 1)) * (ordered != 0)
+        commonest = np.take_along_axis(ordered, runs.argmax(1, keepdims=True), 1)[:, 0]
+        return np.where(runs.max(1) >= reach, commonest, 0)
 
     @property
     def correlation(self) -> float:

@@ -1,0 +1,91 @@
+"""Estimating the noise that a way of quantizing a tensor leaves in its readers' results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import FLOAT, Array, Node
+from graphq.quant.config import QConfig
+from graphq.quant.placement import Site
+from graphq.quant.schemes import PerRow, Static
+from graphq.quant.statistics import Statistics
+from graphq.quant.weights import grouped
+
+_OUTPUTS_SAMPLED = 64
+_ROWS_SAMPLED = 256
+_PRIOR_ROWS = 16
+
+# Rounding errors cancel one another further on. Clipped values come in clumps, and do not.
+_CLIPPING_WEIGHT = 16
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Of a weight op: the largest weight by (group, output, input), and each input's power."""
+
+    largest: Array
+    power: Array
+    taps: int
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, layer: Node, config: QConfig) -> _Reader:
+        weight = grouped(layer)
+        weight = weight[:, :: max(1, weight.shape[1] // _OUTPUTS_SAMPLED)]
+        axes = (2,) if config.weight_granularity == "channel" else (0, 1, 2)
+        power = np.einsum("goit,goit->gi", weight, weight, dtype=np.float64).ravel()
+        return cls(abs(weight).max(3), power, weight.shape[3], axes)
+
+    def weight_noise(self, step: Array, variance: Array) -> float:
+        """What rounding adds once ``step`` is folded into the weights."""
+        groups, outputs, _ = self.largest.shape
+        step = np.broadcast_to(step / step.max(), variance.shape).reshape(groups, 1, -1)
+        scale = (self.largest * step).max(self.axes, keepdims=True).astype(np.float64) / 127
+        inputs = (variance.reshape(step.shape) / step**2).sum(2, keepdims=True)
+        total = np.broadcast_to(scale**2 * inputs, (groups, outputs, 1)).sum()
+        return float(total) * self.taps / 12
+
+
+class Noise:
+    """Each figure is a share of the signal's power, summed over the site's readers.
+
+    ``gain`` is what an error of one in each channel adds to it.
+    """
+
+    def __init__(self, site: Site, statistics: Statistics) -> None:
+        self._statistics = statistics
+        self._readers = [_Reader.of(layer, site.config) for layer in site.layers]
+        # A channel that was quiet in a few rows may not be so in the next.
+        trust = statistics.count / (statistics.count + _PRIOR_ROWS)
+        typical = float(np.mean(statistics.variance + (1 - trust) * statistics.mean**2)) or 1.0
+        self.variance = trust * statistics.variance + max(1 - trust, 1e-3) * typical
+        self.centre = (trust * statistics.mean).astype(FLOAT)
+        gains = [reader.power for reader in self._readers]
+        if site.others or site.returned:
+            gains.append(np.ones_like(self.variance))
+        self._signals = [float(gain @ self.variance) or 1.0 for gain in gains]
+        gain = sum(gain / signal for gain, signal in zip(gains, self._signals, strict=True))
+        self.gain: Array = np.asarray(gain + 1e-3 * (np.mean(gain) or 1.0))
+        self._active = np.maximum((statistics.sample != 0).mean(0), 0.01)  # zero is exact
+
+    def of_weights(self, step: Array) -> float:
+        pairs = zip(self._readers, self._signals, strict=False)
+        return sum(reader.weight_noise(step, self.variance) / signal for reader, signal in pairs)
+
+    def of_static(self, scheme: Static) -> float:
+        rounding = self.gain @ (self._active * scheme.step.astype(np.float64) ** 2) / 12
+        return float(rounding) + self.of_weights(scheme.step)
+
+    def of_rows(self, scheme: PerRow) -> float:
+        rows = self._statistics.sample[:_ROWS_SAMPLED]
+        scales = abs((rows - scheme.centre) / scheme.step).max(1).astype(np.float64) / 127
+        rounding = self.gain @ scheme.step**2 * np.mean(scales**2) / 12
+        return float(rounding) + self.of_weights(scheme.step)
+
+    def of_clipping(self, low: Array, high: Array) -> float:
+        """What cutting the most extreme values seen down to these limits costs."""
+        seen = self._statistics
+        excess = np.maximum(seen.high - high, 0) ** 2 + np.maximum(low - seen.low, 0) ** 2
+        return float(self.gain @ excess) * _CLIPPING_WEIGHT / seen.count
