@@ -20,7 +20,7 @@ from graphq.ir.ops.movement import with_size
 from graphq.lowering.plan.expressions import REDUCTIONS, Expr, load, parts, views_of
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.groups import Group, Member, finished
-from graphq.lowering.plan.views import Order, View, innermost_last, new_view
+from graphq.lowering.plan.views import Order, View, innermost_last, new_view, reshapable_order
 
 _LARGEST_INLINED, _LARGEST_GROUP, _MOST_LOOKUPS = 48, 160, 8
 _MOVES = ("reshape", "transpose", "expand", "slice", "take")
@@ -114,7 +114,7 @@ class _Fuser:
             chain.append(self._places[chain[-1]][0])
         top = chain.pop()
         view = self._concats.get(top) or new_view(top.dtype, top.shape, order)
-        if not view.is_contiguous_along(order[-1] if order else 0) and chain:
+        if chain and not view.is_contiguous_along(order[-1]):
             return new_view(node.dtype, node.shape, order)
         for part in reversed(chain):
             concat, start = self._places[part]
@@ -180,7 +180,12 @@ class _Fuser:
         if node.op is ops.take:
             return self._taken(node, x, node.inputs[1])
         if node.op is ops.reshape and not all(v.can_reshape(node.shape) for v in views_of([value])):
-            value = load(self.stored(value, new_view(x.dtype, x.shape)))
+            view = new_view(
+                x.dtype, x.shape, reshapable_order(_order_of(value), x.shape, node.shape)
+            )
+            # Sizes that are equal only by a guard can hide where the blocks of axes end.
+            view = view if view.can_reshape(node.shape) else new_view(x.dtype, x.shape)
+            value = load(self.stored(value, view))
         moves: dict[str, Callable[[View], View]] = {
             "reshape": lambda view: view.reshaped(node.shape),
             "transpose": lambda view: view.transposed(attrs["axes"]),

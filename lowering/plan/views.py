@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -174,6 +176,18 @@ class View:
 def typical(size: Dim) -> int:
     """A value for comparing strides, with every run-time size large."""
     return evaluate(size, dict.fromkeys(symbols(size), 1 << 16))
+
+
+def reshapable_order(order: Order, old: Shape, new: Shape) -> Order:
+    """The nearest to ``order`` in which the axes that a reshape merges lie together."""
+    edges = set(itertools.accumulate(new, operator.mul))
+    blocks: list[list[int]] = [[]]
+    for axis, so_far in enumerate(itertools.accumulate(old, operator.mul)):
+        blocks[-1].append(axis)
+        if so_far in edges:
+            blocks.append([])
+    blocks.sort(key=lambda block: max(map(order.index, block), default=0))
+    return tuple(axis for block in blocks for axis in block)
 
 
 def innermost_last(rank: int, axis: int) -> Order:

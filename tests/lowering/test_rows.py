@@ -151,3 +151,8 @@ def test_a_change_of_layout(draft, target, result):
         result
     ]
     draft.check(target, ops.transpose(y, axes=(0, 2, 3, 1)))
+
+
+def test_scalars(draft, target):
+    scalar = ops.reshape(ops.mean(draft.floats(3, 4, free=(0,)), axes=(0, 1)), shape=())
+    draft.check(target, scalar + 1, ops.less(0, scalar), draft.floats() * scalar)
