@@ -1,7 +1,7 @@
 """graphq makes trained torch and Paddle models small and fast on CPUs."""
 
 from graphq import patterns
-from graphq.api import convert, fuse, prepare, quantize, trace
+from graphq.api import convert, freeze, fuse, prepare, prepare_qat, quantize, trace
 from graphq.errors import GraphqError
 from graphq.formats import export, load, save
 from graphq.lowering import set_num_threads
@@ -15,11 +15,13 @@ __all__ = [
     "QConfig",
     "convert",
     "export",
+    "freeze",
     "fuse",
     "load",
     "observers",
     "patterns",
     "prepare",
+    "prepare_qat",
     "quantize",
     "report",
     "save",

@@ -105,8 +105,8 @@ def convert(
     if training := qat.training_of(prepared):
         if others or evaluate:
             raise GraphqError(
-                "The result of prepare_qat is converted alone and as it was trained; to keep layers "
-                "in float, give prepare_qat skip=."
+                "The result of prepare_qat is converted alone and as it was trained; to keep "
+                "layers in float, give prepare_qat skip=."
             )
         return qat.converted(training)
     preparation, *rest = map(_preparation, (prepared, *others))

@@ -110,14 +110,16 @@ def is_imported(tensor: Node) -> bool:
 def with_imports_in_place(graph: Graph) -> Graph:
     """``graph`` with each imported scale repeated after the ops that only move its values.
 
-    That changes no value, and gives the weight op behind them a quantized operand.
+    That gives the weight op behind them a quantized operand, and changes no value. Before imported
+    weights, a pool's result is rounded to its input's scale too, as the source's kernels would.
     """
 
     def repeat(_: Node, node: Node) -> Node:
         if node.op not in ops.WEIGHT_OPS:
             return node
         x = source = node.inputs[0]
-        while source.op in _EXACT_MOVES:
+        pools = _POOLS if is_imported(node.inputs[1]) else ()
+        while source.op in (*_EXACT_MOVES, ops.relu, *pools) or _pads_in_range(source):
             source = source.inputs[0]
         if source is x or not is_imported(source) or any(p.rank for p in source.inputs[1:]):
             return node
@@ -125,6 +127,10 @@ def with_imports_in_place(graph: Graph) -> Graph:
         return node.with_inputs(x, *node.inputs[1:])
 
     return graph.rebuild(repeat)
+
+
+def _pads_in_range(node: Node) -> bool:
+    return node.op is ops.pad and (node.attrs["mode"] != "constant" or not node.attrs["value"])
 
 
 def channel_axis(layer: Node) -> int:
@@ -208,7 +214,8 @@ def _stored(graph: Graph) -> set[Node]:
     """The tensors that one kernel writes for another, as the lowering will fuse them.
 
     An elementwise op joins the kernel that computes its last operand, if that is of its shape. A
-    tensor that is only moved is left to be quantized where it lands.
+    tensor that is only moved is left to be quantized where it lands, and one that is computed
+    pointwise for a single elementwise op is never written.
     """
     order = {node: position for position, node in enumerate(graph.nodes)}
     varying = _reached(graph.inputs, graph)
@@ -223,7 +230,9 @@ def _stored(graph: Graph) -> set[Node]:
 
     def is_stored(node: Node) -> bool:
         users = graph.users(node)
-        only_moved = len(users) == 1 and users[0].op in _MOVES
-        return not only_moved and any(kernel[user] is not kernel[node] for user in users)
+        pointwise = kernel[node].op.elementwise or kernel[node].op is ops.resize
+        if len(users) == 1 and (users[0].op in _MOVES or (pointwise and users[0].op.elementwise)):
+            return False
+        return any(kernel[user] is not kernel[node] for user in users)
 
     return {node for node in graph.nodes if node not in graph.outputs and is_stored(node)}

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphq.ir import Array, Graph, Node, ops
-from graphq.patterns import weights
+from graphq.patterns import constants, weights
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, place
 from graphq.quant.qat_simulation import Key, Recording, TensorName
@@ -22,6 +22,7 @@ from graphq.rewrite import RuleSet, rewrite
 
 UNSIMULATED = "training cannot put fake quantization on it"
 
+_COMPUTE_WEIGHTS = RuleSet(constants.RULES, weights.matmul_as_linear)
 # These change what a weight op reads, which training has already given a scale. The ops that they
 # would remove join the kernel before them instead.
 _MOVE_INPUTS = (
@@ -70,6 +71,7 @@ def deployed(
     if any(map(_has_one_scale, choices.values())):
         unwanted.append(weights.fold_output_scale)
     rules -= [rule for rule in unwanted if rule in rules]
+    graph = rewrite(graph, _COMPUTE_WEIGHTS).graph
     result = rewrite(graph.rebuild(tagged), rules, inputs=arrays, group=group)
     keys: dict[Node, tuple[Key, ...]] = {}
 

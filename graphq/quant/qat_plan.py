@@ -19,6 +19,7 @@ from graphq.quant.qat_backend import Backend, Layer
 from graphq.quant.qat_graph import Deployed, int8_nodes, tensor_names
 from graphq.quant.qat_quantizers import ActivationQuantizer, Granularity, State, WeightQuantizer
 from graphq.quant.qat_simulation import Key, Product, Recording, Simulation, Summary, Tap
+from graphq.quant.selection import lineage
 from graphq.quant.weights import grouped, is_depthwise
 
 _NORMS = (ops.layer_norm, ops.rms_norm)
@@ -99,7 +100,11 @@ class Planner:
         taps = {}
         for site, value in zip(sites, values, strict=True):
             wanted = Summary.of(value, -1 if site.axis is None else site.axis)
-            if found := next(((k, axis) for k, axis, seen in edges if wanted.matches(seen)), None):
+            near = {*_edges([site.tensor], "output"), *_edges(graph.users(site.tensor), "input")}
+            same = (
+                (key, axis) for key, axis, seen in edges if key in near and wanted.matches(seen)
+            )
+            if found := next(same, None):
                 taps[site] = found
                 edges = [edge for edge in edges if edge[0] != found[0]]
         return taps
@@ -154,6 +159,12 @@ class Planner:
         backend, layer = self.simulation.backend, self.simulation.layers[path]
         states = (State(backend, layer, f"qat_{role}{number or ''}") for number in count())
         return next(s for s in states if s["range"] is None and s["log_scale"] is None)
+
+
+def _edges(nodes: Sequence[Node], role: str) -> set[Key]:
+    """The inputs or outputs of all the layers that hold one of ``nodes``."""
+    names = (name for node in nodes for name in (node.layer, *node.fused))
+    return {(path, role) for name in names for path in lineage(name)}
 
 
 def is_folded(layer: Node, activation: ActivationQuantizer) -> bool:

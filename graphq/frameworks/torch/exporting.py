@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -24,12 +25,17 @@ from graphq.frameworks.signature import Slot
 from graphq.frameworks.torch.calls import PLAIN, Call, filled, mapped, split
 from graphq.frameworks.torch.eager import borrowed
 from graphq.frameworks.torch.mutation import functional
-from graphq.frameworks.torch.sizes import Inexpressible
+from graphq.frameworks.torch.qat_imports import fix_scales
+from graphq.frameworks.torch.sizes import Inexpressible, is_shortcut
+from graphq.frameworks.torch.symbolic import symbolic_sizes
 
 ROOT = "model"
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
-# This file branches on a length of 1 only to choose among equal ways to attend.
-_SHORTCUTS = str(Path("transformers", "integrations", "sdpa_attention.py"))
+# transformers' helpers that test for a size of 1 only to choose between equal ways to attend.
+_SHORTCUTS = {
+    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"),
+    ("transformers.masking_utils", "_preprocess_mask_arguments"),
+}
 _SYMBOLIC_NUMBERS = (torch.__file__, torch.fx.experimental.sym_node.__file__)
 
 
@@ -56,7 +62,7 @@ class _Flat(nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = self.call(tensors)
-        with _recording(tensors) as branches:
+        with _recording(tensors) as branches, symbolic_sizes(self.model):
             result, outputs = split(self.model(*args, **kwargs))
         self.notes(mapped(result, _checked), branches)
         return outputs
@@ -80,7 +86,8 @@ def export(
     flat = _Flat(model, call, lambda *found: notes.extend(found))
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
     # Otherwise export assumes that no size is 1, and a branch on that leaves no trace.
-    with borrowed(model), _quiet(), shape_config.patch(backed_size_oblivious=True):
+    with borrowed(model), _quiet(), _uncollected(), shape_config.patch(backed_size_oblivious=True):
+        fix_scales(model)
         inputs = [tensor.clone() for tensor in tensors]
         program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
         return Exported(functional(program, fresh=True), *notes[-2:])
@@ -99,13 +106,11 @@ def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Bas
         while frame.f_back and frame.f_code.co_filename in _SYMBOLIC_NUMBERS:
             frame = frame.f_back
         file = frame.f_code.co_filename
-        if (
-            number.pytype is bool
-            and not file.startswith(_LIBRARIES)
-            and not file.endswith(_SHORTCUTS)
-        ):
-            line = f"{Path(file).name}, line {frame.f_lineno}"
-            branches.append((formula if value else sympy.Not(formula), line))
+        if number.pytype is bool and not file.startswith(_LIBRARIES):
+            condition = formula if value else sympy.Not(formula)
+            site = frame.f_globals.get("__name__"), frame.f_code.co_name
+            if not (site in _SHORTCUTS and is_shortcut(condition)):
+                branches.append((condition, f"{Path(file).name}, line {frame.f_lineno}"))
         return value
 
     environment.evaluate_sym_node = recorded
@@ -113,6 +118,18 @@ def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Bas
         yield branches
     finally:
         del environment.evaluate_sym_node
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Export makes many small objects, and each full collection walks all of torch and sympy."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

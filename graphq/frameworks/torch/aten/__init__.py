@@ -7,6 +7,7 @@ from graphq.frameworks.torch.aten import (
     movement,
     pointwise,
     products,
+    quantization,
     reductions,
 )
 from graphq.frameworks.torch.aten.table import CONVERTERS, SPELLINGS, Unsupported, converts
