@@ -102,9 +102,9 @@ def small_cnn():
 def saved(model, prefix, shape, legacy=False):
     """The program file that Paddle itself writes for ``model``."""
     spec = [paddle.static.InputSpec(shape, "float32", "image")]
-    with paddle.pir_utils.OldIrGuard() if legacy else contextlib.nullcontext():
-        with paddle.base.dygraph.guard():
-            paddle.jit.save(model, str(prefix), spec)
+    form = paddle.pir_utils.OldIrGuard() if legacy else contextlib.nullcontext()
+    with form, paddle.base.dygraph.guard():
+        paddle.jit.save(model, str(prefix), spec)
     return prefix.with_suffix(".pdmodel" if legacy else ".json")
 
 

@@ -154,7 +154,7 @@ class _Builder(Interpreter):
         return self.parameter(node.value, users[0].layer if users else "")
 
     def _weight_op(self, node: Node) -> Tensor:
-        x, weight, bias = node.inputs
+        _, weight, bias = node.inputs
         stored = weight.is_const or is_quantized_weight(weight)
         transposed = node.op is ops.linear and stored
         w = self._done[weight]

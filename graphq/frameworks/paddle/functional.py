@@ -39,8 +39,7 @@ def _widths(padding: Pairs) -> list[int]:
 
 
 def _pad(x: Tensor, *, padding: Pairs, mode: str = "constant", value: float = 0) -> Tensor:
-    if mode == "constant" and _is_fixed(_flat(padding)) and x.dtype == paddle.float32:
-        return F.pad(x, _flat(padding), value=value)
+    """Never as Paddle's ``pad`` op, whose oneDNN kernel writes out of bounds."""
     untouched = _is_fixed(_flat(padding[:2])) and not any(_flat(padding[:2]))
     if not (untouched and 3 <= x.ndim <= 5 and x.dtype == paddle.float32):
         return NotImplemented

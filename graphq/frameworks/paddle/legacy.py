@@ -83,7 +83,6 @@ _FORMS = {
     "leaky_relu": _Form("leaky_relu", "X", {"negative_slope": "alpha"}),
     "matmul": _Form("matmul_v2", "X Y", {"transpose_x": "trans_x", "transpose_y": "trans_y"}),
     "mish": _Form("mish", "X", {"lambda": "threshold"}),
-    "pad": _Form("pad", "X pad_value="),
     "pad3d": _Form("pad3d", "X paddings=Paddings", {"pad_value": "value"}),
     "pool2d": _Form("pool2d", "X ksize="),
     "reshape": _Form("reshape2", "X shape=Shape"),

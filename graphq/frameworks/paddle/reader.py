@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from paddle.base import core
 
 from graphq.errors import GraphqError
@@ -21,6 +22,7 @@ _SOURCES = {"data": "name", "feed": "name", "parameter": "parameter_name"}
 _SINKS = {"fetch", "shadow_output", "set_parameter"}
 _PRODUCTS = ("conv", "depthwise_conv", "matmul")
 _KERNEL_DTYPES = {"float32", "int64", "int32", "int8", "uint8", "bool"}
+_RANDOM = ("rand", "uniform", "gaussian", "bernoulli", "multinomial", "poisson", "seed")
 _SMALL = 16
 
 
@@ -196,6 +198,8 @@ class Reader:
         nodes = [self.node(value) for value in operands.values()]
         typed = [(value, x.type) for value, x in zip(operands.values(), nodes, strict=True)]
         call = cut_out(pir.short_name(op), list(body.values()), typed, results)
+        if fixed := _worked_out(call, nodes):
+            return fixed
         types = [self._result_type(op, value, nodes) for value in results]
         return ops.host_results(call, nodes, types, layer)
 
@@ -211,6 +215,18 @@ _SAME_SHAPE = {
     *("digamma", "erfinv", "isfinite", "isinf", "isnan", "lgamma", "logit", "lrn", "pow", "scale"),
     *("set_value", "set_value_with_tensor", "sinh", "stanh", "tan", "thresholded_relu", "trunc"),
 }
+
+
+def _worked_out(call: ops.HostCall, operands: Sequence[Node]) -> list[Node]:
+    """The results of an op on constants, such as a reparametrised weight, unless it is random."""
+    arrays = [value for value in map(constant, operands) if value is not None]
+    if len(arrays) < len(operands):
+        return []
+    first, second = call(arrays), call(arrays)
+    is_random = any(word in call.name for word in _RANDOM)
+    if is_random or not all(map(np.array_equal, first, second)):
+        return []
+    return [const(value, value.dtype) for value in first]
 
 
 def _flat(operands: Sequence[Operand]) -> Iterator[Node]:

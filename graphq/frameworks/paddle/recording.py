@@ -6,6 +6,7 @@ Here the user's code gets the size as a tensor, and whatever it decides from one
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -146,8 +147,9 @@ class _Recorder:
         with ExitStack() as stack:
             for name, method in methods.items():
                 stack.enter_context(patch.object(Value, name, method, create=True))
-            # In static mode Paddle would run `add_` as `add`, and lose the change.
-            stack.enter_context(patch.object(inplace_utils, "in_dynamic_mode", lambda: True))
+            # In static mode Paddle looks up `add` for `add_` with eval, and loses the change.
+            stack.enter_context(patch.object(inplace_utils, "eval", _in_place, create=True))
+            stack.enter_context(patch.object(inplace_utils, "check_view_value", lambda x: False))
             for name in ("unbind", "unstack"):
                 op = partial(self._counted, getattr(paddle._C_ops, name))
                 stack.enter_context(patch.object(paddle._C_ops, name, op))
@@ -233,6 +235,16 @@ class _Recorder:
         for name in sorted(set().union(*map(symbols, sizes))):
             self._holds(symbol(name), "==", self._example(symbol(name)))
         return np.asarray(values_of([node], {}, self._reader.known)[0])
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    function = pkgutil.resolve_name(name)
+
+    def run(x: Any, *args: Any, **kwargs: Any) -> Any:
+        paddle._C_ops.assign_out_(function(x, *args, **kwargs), x)
+        return x
+
+    return run
 
 
 def _size_values(nodes: list[Node]) -> list[Dim]:

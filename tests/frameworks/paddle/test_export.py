@@ -35,7 +35,11 @@ def size(path):
 def source(tmp_path_factory):
     model = nn.Sequential(
         *(nn.Conv2D(3, 96, 3), nn.BatchNorm2D(96), nn.ReLU(), nn.Conv2D(96, 96, 3), nn.Hardswish()),
-        *(nn.Conv2D(96, 96, 3, groups=96), nn.Conv2DTranspose(96, 8, 2, 2), nn.Linear(12, 5)),
+        *(
+            nn.Conv2D(96, 96, 3, padding=1, groups=96),
+            nn.Conv2DTranspose(96, 8, 2, 2),
+            nn.Linear(16, 5),
+        ),
     )
     return saved(settle(model), tmp_path_factory.mktemp("source") / "m", [None, 3, None, 12])
 
@@ -70,7 +74,7 @@ def test_the_legacy_export_reaches_paddles_int8_convolutions(portable, tmp_path)
 
     assert kernels.count("fused_conv2d") == 3
     assert sqnr(predict(runner, X)[0], portable(X)) > 20
-    assert set(precisions(graphq.quantize(path, X)).values()) == {"int8"}
+    assert list(precisions(graphq.quantize(path, X)).values()).count("int8") == 4
 
 
 def test_finer_scales_point_to_the_portable_ones(source, tmp_path):

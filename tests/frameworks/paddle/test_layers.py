@@ -192,8 +192,8 @@ def test_a_state_dict_loads_also_inside_a_parent(quantized, tmp_path):
 
 
 def test_a_new_process_gives_the_same_bits(quantized, tmp_path):
-    (tmp_path / "m.pkl").write_bytes(pickle.dumps((quantized, X, answers(quantized, X)[0])))
-    code = "import pickle; m, x, y = pickle.load(open('m.pkl', 'rb')); assert (m(x).numpy() == y).all()"
+    (tmp_path / "m").write_bytes(pickle.dumps((quantized, X, answers(quantized, X)[0])))
+    code = "import pickle; m, x, y = pickle.load(open('m', 'rb')); assert (y == m(x).numpy()).all()"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 

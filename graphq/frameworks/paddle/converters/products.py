@@ -16,7 +16,7 @@ from graphq.frameworks.paddle.converters.views import (
     view,
 )
 from graphq.ir import FLOAT, Dim, Node, const, ops
-from graphq.ir.size import product
+from graphq.ir.size import product, symbol_name
 
 
 def _filled(count: Dim, value: float) -> Node:
@@ -27,6 +27,15 @@ def _swapped(x: Node) -> Node:
     return permuted(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
 
 
+def _with_features(x: Node, count: Dim) -> Node:
+    """After a flatten the last size is a formula, and kernels need the number that it must be."""
+    if x.shape[-1] == count or symbol_name(x.shape[-1]):
+        return x
+    if x.op.elementwise and all(other.is_const for other in x.inputs[1:]):
+        return x.with_inputs(_with_features(x.inputs[0], count), *x.inputs[1:])
+    return view(x, (*x.shape[:-1], count))
+
+
 @converts("matmul bmm mv", ops.linear, ops.matmul)
 def _matmul(x: Node, y: Node, *, transpose_x: bool = False, transpose_y: bool = False) -> Node:
     x, y = _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y
@@ -35,7 +44,7 @@ def _matmul(x: Node, y: Node, *, transpose_x: bool = False, transpose_y: bool = 
         return view(result, result.shape[:-1])
     if y.rank == 2 and (is_quantized_weight(y) or (fixed := constant(y)) is not None):
         weight = y if is_quantized_weight(y) or y.is_const else const(fixed)
-        rows = view(x, (*x.shape[:-1], y.shape[0])) if x.rank > 1 and x.op is ops.reshape else x
+        rows = _with_features(x, y.shape[0])
         return ops.linear(rows, _swapped(weight), _filled(y.shape[1], 0))
     if x.rank == 1:
         result = ops.matmul(view(x, (1, *x.shape)), y)

@@ -135,7 +135,7 @@ def _pool(
             require(window_count(n, k, step, (a, b), 1, True) == ceil_div(n + a + b - k, step) + 1)
     attrs = {"window": window, "stride": tuple(strides), "padding": padding, "ceil_mode": ceil_mode}
     if pooling_type != "avg":
-        return windowed(ops.max_pool, x, data_format, dilation=(1,) * len(shape), **attrs)
+        return windowed(ops.max_pool, x, data_format, **attrs, dilation=(1,) * len(shape))
     require(exclusive or all(before == after for before, after in padding))
     padded = any(widths != (0, 0) for widths in padding)
     return windowed(ops.avg_pool, x, data_format, count_padding=not (exclusive and padded), **attrs)
