@@ -21,7 +21,7 @@ from graphq.lowering.jit.values import INT16, Index, Value, joined, maximum, min
 from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
 from graphq.lowering.kernels.packing import first_sums
 from graphq.lowering.kernels.padding import inside_range, zero_pixel
-from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.points import Frame, finish, load_constants
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.kernels.tile import Sums
 from graphq.lowering.plan.filters import Filter
@@ -44,7 +44,7 @@ def depthwise(k: Kernel, group: Group) -> None:
     columns = strips * -(-channels // block)
     task = k.task(Grid(batch, height, cost, columns, column_bias=channels - batch * height * width))
     frame = Frame.along(k, group.shape, 1)
-    weights = k.constant(_packed(filter, depth, block))
+    weights = k.constant(_packed(filter, ring, block))
     first = np.pad(first_sums(filter, k.target.data_offset * (depth > 1)), (0, block))
     starts = k.constant(first.astype(weights.dtype))
     with k.loop(*task.columns) as column:
@@ -74,24 +74,29 @@ def _in_two_dimensions(x: View, filter: Filter) -> tuple[View, Filter]:
     )
 
 
-def _packed(filter: Filter, depth: int, block: int) -> Array:
+def _packed(filter: Filter, ring: _Ring, block: int) -> Array:
     """[block][band][window column][channel], in words."""
-    weight, (rows, columns) = filter.weight[:, 0], filter.window
-    weight = np.pad(weight, ((0, -len(weight) % block), (0, -rows % depth), (0, 0)))
-    words = weight.reshape(len(weight) // block, block, -1, depth, columns).transpose(0, 2, 4, 1, 3)
-    return np.ascontiguousarray(words).view(INT32) if depth > 1 else words.astype(FLOAT)
+    weight = np.pad(filter.weight[:, 0], ((0, -len(filter.weight) % block), (0, 0), (0, 0)))
+    banded = np.zeros((len(weight), ring.bands, ring.depth, filter.window[1]), weight.dtype)
+    for row in range(filter.window[0]):
+        band = min(row // ring.spacing, ring.bands - 1)
+        banded[:, band, row - band * ring.spacing] = weight[:, row]
+    words = banded.reshape(-1, block, *banded.shape[1:]).transpose(0, 2, 4, 1, 3)
+    return np.ascontiguousarray(words).view(INT32) if ring.depth > 1 else words.astype(FLOAT)
 
 
 @dataclass(frozen=True)
 class _Ring:
     """Line ``n`` starts ``n * unit`` rows down, and holds ``depth`` rows of the window.
 
-    A result's first line is ``advance`` after the one above's, and its ``bands`` lie ``gap`` apart.
+    A result's first line is ``advance`` after the one above's, and its ``bands`` lie ``gap`` lines
+    apart, which is ``spacing`` rows of the window. Bands overlap where that makes the ring shorter.
     """
 
     memory: Pointer
     depth: int
     bands: int
+    spacing: int
     unit: int
     advance: int
     gap: int
@@ -105,17 +110,37 @@ class _Ring:
     def of(cls, k: Kernel, filter: Filter, depth: int, lanes: int) -> _Ring:
         (down, across), (tall, wide) = filter.stride, filter.dilation
         bands = -(-filter.window[0] // depth)
-        unit = math.gcd(down, depth * tall) if bands > 1 else down
-        gap = depth * tall // unit
-        lines = 1 << ((bands - 1) * gap).bit_length()
-        tile = min(8, k.target.registers // 2 // (lanes // k.target.lanes))
+        least = -(-(filter.window[0] - depth) // (bands - 1)) if bands > 1 else depth
+        spacing = min(least + -least % down, depth)
+        unit = math.gcd(down, spacing * tall) if bands > 1 else down
+        gap = spacing * tall // unit
+        lines = (bands - 1) * gap + 1
+        vectors = lanes // k.target.lanes
+        # Weights that all fit in registers stay there. Otherwise pixels share their loading.
+        resident = vectors * (bands * filter.window[1] + 4) <= k.target.registers - 4
+        tile = (
+            4 // vectors if resident and bands == 1 else min(8, k.target.registers // 2 // vectors)
+        )
         strip = max(_RING_BYTES // (lines * lanes * 4 * across), 16) // tile * tile
         length = (strip - 1) * across + (filter.window[1] - 1) * wide + 1
         memory = k.scratch(INT32 if depth > 1 else FLOAT, lines * length * lanes)
-        return cls(memory, depth, bands, unit, down // unit, gap, lines, lanes, tile, strip, length)
+        return cls(
+            memory,
+            depth,
+            bands,
+            spacing,
+            unit,
+            down // unit,
+            gap,
+            lines,
+            lanes,
+            tile,
+            strip,
+            length,
+        )
 
     def line(self, number: Value) -> Pointer:
-        return self.memory + (number & (self.lines - 1)) * (self.length * self.lanes)
+        return self.memory + number % self.lines * (self.length * self.lanes)
 
 
 @dataclass(frozen=True)
@@ -140,9 +165,20 @@ class _Strip:
                 self._fill(k.index(line))
             filled.set(stop)
             start = (task.batch * height + row) * width + self.left
+            if ring.bands == 1 and ring.tile * ring.lanes <= k.target.block:
+                self._load_ahead(weights, first)
             with k.loop(0, self.pixels, ring.tile) as pixel:
                 sums = self._multiply(weights, first, top, pixel).rows()
                 self._finish(start + pixel, self.pixels - pixel, sums)
+
+    def _load_ahead(self, weights: Pointer, first: Pointer) -> None:
+        """The loop that follows finds these loads done."""
+        target = self.frame.k.target
+        first.load(self.span.lanes)
+        load_constants(self.frame, self.group, self.span)
+        for column in range(self.filter.window[1]):
+            for at in range(0, self.span.lanes, target.lanes):
+                (weights + (column * target.block + at)).load(target.lanes)
 
     def _fill(self, line: Value) -> None:
         k, x, filter, ring, span = self.frame.k, self.x, self.filter, self.ring, self.span

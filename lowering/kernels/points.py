@@ -25,7 +25,7 @@ from graphq.lowering.jit.values import (
     where,
 )
 from graphq.lowering.kernels.kernel import Fault, Kernel, Span, is_outside
-from graphq.lowering.plan.expressions import Expr
+from graphq.lowering.plan.expressions import Expr, parts
 from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
 
@@ -231,3 +231,10 @@ def finish(frame: Frame, group: Group, row: Index, span: Span, anchor: Value) ->
     point = Point(frame, row, span, anchor=anchor.resized(span.lanes))
     for view, expr in group.stores:
         point.store(view, point.value(expr))
+
+
+def load_constants(frame: Frame, group: Group, span: Span) -> None:
+    """Loads the epilogue's constants for a span, ahead of a loop over rows."""
+    for expr in parts(group.results):
+        if expr.array is not None:
+            Point(frame, 0, span).value(expr)
