@@ -11,7 +11,8 @@ x = value.x.where(dtype=FLOAT)
 
 
 def _times(operand: Pattern, factor: float) -> Pattern:
-    return (operand * factor) | (operand / (1 / factor))
+    """A division by a number also matches the product with its inverse."""
+    return operand / (1 / factor)
 
 
 def _product(a: Pattern, b: Pattern, factor: float) -> Pattern:

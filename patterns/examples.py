@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from graphq.ir import FLOAT, Array, Dim, Graph, Node, const, ops
 from graphq.ir.size import symbol_name
 from graphq.patterns.library import SPELLINGS
 from graphq.rewrite import Pattern, host, language, require, rewrite
-from graphq.rewrite.pattern import Condition, agrees, as_pattern, call
+from graphq.rewrite.pattern import Condition, agrees, as_pattern, call, number_of
 from graphq.rewrite.sizes import resized, resized_fields
 
 if TYPE_CHECKING:
@@ -151,16 +151,30 @@ def _like(model: Node, done: Mapping[Node, Pattern]) -> Pattern:
             "take that tensor as an input instead."
         )
     if model.op.elementwise:
-        is_power = model.op is ops.power
-        return (
-            operands[0] ** model.attrs["exponent"]
-            if is_power
-            else call(model.op.name, operands, dict(model.attrs))
-        )
+        return _arithmetic(model, operands) or call(model.op.name, operands, dict(model.attrs))
     pattern = call(model.op.name, operands)
     conditions = tuple(_same_attribute(model, key) for key in model.attrs)
     pattern = replace(pattern, conditions=conditions)
     return pattern.where(rank=model.rank) if model.attrs else pattern
+
+
+def _arithmetic(model: Node, operands: list[Pattern]) -> Pattern | None:
+    """In the operators that match either framework's form of the arithmetic, if there are two."""
+    name = model.op.name
+    if name in ("power", "neg"):
+        return operands[0] ** model.attrs["exponent"] if name == "power" else -operands[0]
+    literals = [i for i, operand in enumerate(operands) if operand.read is number_of]
+    if len(literals) != 1 or len(operands) != 2:
+        return None
+    (at,) = literals
+    number, other = model.inputs[at].value.item(), operands[1 - at]
+    spellings: dict[tuple[str, bool], Callable[[], Pattern]] = {
+        ("add", number < 0): lambda: other - -number,
+        ("sub", True): lambda: other - number if at else number - other,
+        ("mul", 0 < abs(number) <= 1): lambda: -other if number == -1 else other / (1 / number),
+        ("div", at == 1): lambda: other / number,
+    }
+    return spellings[name, True]() if (name, True) in spellings else None
 
 
 def _same_attribute(model: Node, key: str) -> Condition:

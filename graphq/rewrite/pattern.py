@@ -40,6 +40,7 @@ class Pattern:
     """A hole, an op on other patterns, or a choice among ``options``.
 
     A method wraps its pattern as a choice of one, so ``p`` and ``p.named("n")`` stay one value.
+    Arithmetic with a number also matches Paddle's form of it, which is a factor and a shift.
     """
 
     op: str | None = None
@@ -61,7 +62,7 @@ class Pattern:
     def optional(self) -> Pattern:
         """This op, or else just its first operand."""
         core = self
-        while len(core.options) == 1:
+        while core.options:
             core = core.options[0]
         if not core.operands:
             raise GraphqError(f"{self} cannot be optional: only an op with an operand can be.")
@@ -109,10 +110,11 @@ class Pattern:
         return call("add", (other, self))
 
     def __sub__(self, other: PatternLike) -> Pattern:
-        return call("sub", (self, other))
+        written = call("sub", (self, other))
+        return written if isinstance(other, Pattern) else written | (self + -other)
 
     def __rsub__(self, other: PatternLike) -> Pattern:
-        return call("sub", (other, self))
+        return call("sub", (other, self)) | (self * -1 + other)
 
     def __mul__(self, other: PatternLike) -> Pattern:
         return call("mul", (self, other))
@@ -121,7 +123,8 @@ class Pattern:
         return call("mul", (other, self))
 
     def __truediv__(self, other: PatternLike) -> Pattern:
-        return call("div", (self, other))
+        written = call("div", (self, other))
+        return written if isinstance(other, Pattern) or not other else written | self * (1 / other)
 
     def __rtruediv__(self, other: PatternLike) -> Pattern:
         return call("div", (other, self))
@@ -131,7 +134,7 @@ class Pattern:
         return power | self * self if exponent == 2 else power
 
     def __neg__(self) -> Pattern:
-        return call("neg", (self,))
+        return call("neg", (self,)) | self * -1
 
     def __repr__(self) -> str:
         if len(self.options) > 1:

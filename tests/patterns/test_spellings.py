@@ -23,6 +23,7 @@ ACTIVATIONS = [
     ("clip", lambda x: ops.minimum(ops.relu(x), 0.5)),
     ("clip", lambda x: ops.clip(ops.relu(x), high=0.5)),
     ("sigmoid", lambda x: 1 / (ops.exp(-x) + 1)),
+    ("sigmoid", lambda x: 1 / (ops.exp(x * -1) + 1)),
     ("silu", lambda x: ops.sigmoid(x) * x),
     ("silu", lambda x: x / (1 + ops.exp(-x))),
     ("hardswish", lambda x: x * relu6(x + 3) / 6),

@@ -81,6 +81,12 @@ def test_a_number_does_not_match_a_constant_that_adds_axes():
     assert not captures(x * 2, X * np.full((1, 1, 1), 2.0))
 
 
+def test_arithmetic_with_a_number_matches_as_a_factor_and_a_shift_too():
+    pairs = [(x - 1, X + -1), (x / 4, X * 0.25), (-x, X * -1), (3 - x, X * -1 + 3)]
+    assert all(captures(pattern, node) for pattern, node in pairs)
+    assert not captures(x - 1, X + 1)
+
+
 def test_a_square_is_a_power_or_a_product():
     assert [len(captures(x**2, z)) for z in (X**2, X * X, X * Y, X**3)] == [1, 1, 0, 0]
 
