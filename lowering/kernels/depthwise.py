@@ -42,7 +42,8 @@ def depthwise(k: Kernel, group: Group) -> None:
     vectors = ring.lanes // k.target.lanes
     cost = ceil_div(width * vectors * (ring.bands * filter.window[1] + 10), larger(strips, 1))
     columns = strips * -(-channels // block)
-    task = k.task(Grid(batch, height, cost, columns, column_bias=channels - batch * height * width))
+    bias, halo = channels - batch * height * width, ring.lines - 1
+    task = k.task(Grid(batch, height, cost, columns, column_bias=bias, fewest_steps=6 * halo + 1))
     frame = Frame.along(k, group.shape, 1)
     weights = k.constant(_packed(filter, ring, block))
     first = np.pad(first_sums(filter, k.target.data_offset * (depth > 1)), (0, block))

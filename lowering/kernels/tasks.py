@@ -15,7 +15,8 @@ _SHORTEST_TASK = 3000
 class Grid:
     """``batches`` of ``rows`` by ``columns``. A task is a rectangle within one batch.
 
-    Rows are cut at multiples of ``step``, and a task has at most ``most_steps`` of those.
+    Rows are cut at multiples of ``step``, and a task has at most ``most_steps`` of those; it has
+    fewer than ``fewest_steps`` only when there are no columns left to cut.
     ``cost`` is the vector instructions in one row of one column. Threads divide the columns among
     them if ``column_bias`` is positive, and otherwise the rows. Each gets up to ``rounds`` tasks:
     more even out the threads' speeds, and fewer repeat less of what a task must prepare.
@@ -29,6 +30,7 @@ class Grid:
     most_steps: Dim = 1 << 40
     column_bias: Dim = 0
     rounds: int = 4
+    fewest_steps: int = 1
 
     def cut(self, known: dict[str, int], threads: int) -> tuple[int, tuple[int, int, int]]:
         """The number of tasks; then the row blocks, the column blocks, and if columns lead."""
@@ -53,6 +55,7 @@ class Grid:
         else:
             if row_blocks > wanted:
                 row_blocks += -row_blocks % threads
-            row_blocks = min(steps, max(row_blocks, wanted))
+            thick = min(wanted, max(steps // self.fewest_steps, 2))
+            row_blocks = min(steps, max(row_blocks, thick, -(-wanted // columns)))
             column_blocks = min(columns, -(-wanted // row_blocks))
         return batches * row_blocks * column_blocks, (row_blocks, column_blocks, int(bias > 0))

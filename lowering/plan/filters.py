@@ -87,11 +87,14 @@ class _Operands:
 def lowered_product(node: Node, fixed: FixedValues) -> Node:
     """A conv, transposed conv or linear in kernel ops, where its weight is a constant."""
     x, weight, bias = node.inputs
-    if not fixed.is_constant(weight) or not isinstance(x.shape[_axis(node)], int):
+    if not fixed.is_constant(weight):
         return _as_matmul(x, weight) + bias if node.op is ops.linear else node
     operands = _int8_operands(node, fixed) or _Operands(x, _by_output(node, fixed.value(weight)))
-    channels = x.shape[_axis(node)]
-    assert isinstance(channels, int)
+    channels = operands.weight.shape[1] * node.attrs.get("groups", 1)
+    if x.shape[_axis(node)] != channels:
+        # After a flatten the count is a run-time size, which the op's guard holds to this one.
+        data = ops.slice_(operands.data, axis=_axis(node), start=0, stop=channels)
+        operands = replace(operands, data=data)
     zero, data_zero = np.zeros(channels, operands.data.dtype), operands.data_zero
     if data_zero is not None and fixed.is_constant(data_zero) and _by_channel(node, data_zero):
         zero, data_zero = zero + fixed.value(data_zero).reshape(-1), None

@@ -130,6 +130,13 @@ def test_linear(draft, target, scales):
     )
 
 
+def test_a_linear_after_a_flatten_of_run_time_sizes_runs_in_int8(draft, target):
+    image = draft.bytes(2, 6, 3, 5, free=(0, 2, 3))
+    x = ops.dequantize(ops.reshaped(image, (image.shape[0], -1)), *draft.parameters())
+    program = draft.check(target, ops.linear(x, draft.int8_weight((7, 90)), draft.normal(7)))
+    assert program.kernels[-1].name == "linear_int8"
+
+
 def test_signed_data_and_asymmetric_weights_run_in_int8(draft, target):
     data = draft.given(draft.rng.integers(-128, 128, (5, 37), np.int8))
     whole = const(draft.rng.integers(0, 256, (19, 37), np.uint8))
