@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -14,73 +16,85 @@ from graphq.frameworks.torch.eager import run
 from graphq.frameworks.torch.exporting import ROOT, Exported, export, users_line
 from graphq.frameworks.torch.programs import to_graph
 from graphq.frameworks.torch.tensors import described
-from graphq.ir import Graph
+from graphq.ir import Graph, ops
 from graphq.ir.binding import bind_inputs
 
 # Stands in for a batch of 1, which operators would take for a broadcast. Few other axes are 7 long
 # and free, so export seldom mistakes the two for one size.
 _WIDE_BATCH = 7
-_Attempt = tuple[list[torch.Tensor], list[list[int]]]
+
+_Found = tuple[Exported, Graph]
 
 
-def _attempts(tensors: list[torch.Tensor]) -> Iterator[_Attempt]:
-    """Inputs to trace with, and their free axes: from the most free to none."""
+@dataclass(frozen=True)
+class _Plan:
+    """Which inputs are widened along the ``batch`` axis, and which axes are asked to stay free."""
+
+    batch: int
+    widened: tuple[int, ...]
+    frees_ones: bool
+    axes: frozenset[int]
+
+    def inputs(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [
+            x.repeat_interleave(_WIDE_BATCH, self.batch) if i in self.widened else x
+            for i, x in enumerate(tensors)
+        ]
+
+    def free(self, x: torch.Tensor) -> list[int]:
+        sizes = [(axis, size) for axis, size in enumerate(x.shape) if axis in self.axes]
+        return [a for a, size in sizes if size > 1 or (self.frees_ones and a == self.batch)]
+
+
+def _batch_plans(tensors: Sequence[torch.Tensor]) -> list[_Plan]:
+    """The ways to free the batch and nothing else, best first."""
     first = next((tensor for tensor in tensors if tensor.ndim), tensors[0])
     # Sequence-first layers have the batch second.
     batch = int(first.ndim in (2, 3) and first.shape[0] != 1 and first.shape[1] == 1)
-    narrow = [i for i, x in enumerate(tensors) if x.ndim > batch and x.shape[batch] == 1]
-    choices = [tensors]
-    if first.ndim and first.shape[batch] == 1:
-        widened = [narrow, narrow[:1]] if len(narrow) > 1 else [narrow]
-        choices[:0] = [
-            [
-                x.repeat_interleave(_WIDE_BATCH, batch) if i in some else x
-                for i, x in enumerate(tensors)
-            ]
-            for some in widened
-        ]
-    for axes in (range(max(x.ndim for x in tensors)), [batch]):
-        for inputs in choices:
-            free = [[a for a in axes if a < x.ndim and x.shape[a] > 1] for x in inputs]
-            if any(free):
-                yield inputs, free
+    as_given = _Plan(batch, (), False, frozenset([batch]))
+    if not first.ndim or first.shape[batch] != 1:
+        return [as_given]
+    narrow = tuple(i for i, x in enumerate(tensors) if x.ndim > batch and x.shape[batch] == 1)
+    widened = [replace(as_given, widened=some) for some in dict.fromkeys([narrow, narrow[:1]])]
+    return [*widened, replace(as_given, frees_ones=True)]
 
 
-def freest_graph(
-    model: nn.Module, call: Call, tensors: list[torch.Tensor], path: str
-) -> tuple[Exported, Graph]:
-    def attempt(inputs: list[torch.Tensor], free: list[list[int]]) -> tuple[Exported, Graph]:
-        exported = export(model, call, inputs, free)
+def freest_graph(model: nn.Module, call: Call, tensors: list[torch.Tensor], path: str) -> _Found:
+    """Nearly every model takes one export. For the others, sizes are freed one step at a time."""
+
+    def traced(plan: _Plan) -> _Found:
+        inputs = plan.inputs(tensors)
+        exported = export(model, call, inputs, [plan.free(x) for x in inputs])
         graph = to_graph(exported, call.input_names, [x.shape for x in tensors], ROOT, path)
         bind_inputs(graph, described(tensors))  # a widened batch may have been frozen
-        if any(node.op.name == "host" for node in graph.nodes):
+        if any(node.op is ops.host for node in graph.nodes):
             _check_example(model, call, tensors)  # export lets some wrong dtypes through
         return exported, graph
 
-    fixed = None
-    for inputs, free in _attempts(tensors):
-        try:
-            return attempt(inputs, free)
-        except Exception:
-            fixed = fixed or _with_fixed_sizes(model, call, tensors, attempt)
-    return fixed or _with_fixed_sizes(model, call, tensors, attempt)
+    def first_of(plans: Iterable[_Plan]) -> tuple[_Plan, _Found] | None:
+        for plan in (plan for plan in plans if plan not in tried):
+            tried.add(plan)
+            with contextlib.suppress(Exception):
+                return plan, traced(plan)
+        return None
 
-
-def _with_fixed_sizes(
-    model: nn.Module,
-    call: Call,
-    tensors: list[torch.Tensor],
-    attempt: Callable[..., tuple[Exported, Graph]],
-) -> tuple[Exported, Graph]:
-    """The last resort. If it fails, so would every other attempt."""
+    tried: set[_Plan] = set()
+    plans, every = _batch_plans(tensors), frozenset(range(max(x.ndim for x in tensors)))
+    if best := first_of([replace(plans[0], axes=every)]):
+        return best[1]
+    fixed = _Plan(plans[0].batch, (), False, frozenset())
     try:
-        return attempt(tensors, [[] for _ in tensors])
+        best = fixed, traced(fixed)
     except Exception as error:
         _check_example(model, call, tensors)
         raise Untraceable(
             f"Cannot trace {type(model).__name__}{users_line(error)}: {_reason(error)}. Move that "
             "step out of forward, or write it with tensor operations such as torch.where."
         ) from error
+    plan, _ = best = first_of(plans) or best
+    others = every - {plan.batch}
+    choices = [others, *(others - {axis} for axis in sorted(others) if axis >= 2)]
+    return (first_of(replace(plan, axes=plan.axes | axes) for axes in choices) or best)[1]
 
 
 def _check_example(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> None:

@@ -16,6 +16,7 @@ from graphq.frameworks.torch.aten import CONVERTERS
 from graphq.frameworks.torch.host import host_call
 from graphq.frameworks.torch.mutation import out_of_place, table_name
 from graphq.frameworks.torch.sizes import Inexpressible, Sizes
+from graphq.frameworks.torch.symbolic import STANDS_FOR
 from graphq.frameworks.torch.tensors import to_array
 from graphq.ir import Guard, Node, Size, TensorType, ancestors, const, in_layer, ops
 
@@ -69,7 +70,7 @@ class Conversion:
         return self.constants[id(tensor)][1]
 
     def _value(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        example, target = node.meta.get("val"), node.target
+        example, target = node.meta.get("val"), STANDS_FOR.get(node.target, node.target)
         if isinstance(example, _SYMBOLIC):
             return self.sizes.scalar(example)
         if isinstance(example, int | float):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -33,8 +34,10 @@ def functional(program: ExportedProgram, fresh: bool) -> ExportedProgram:
     from which example tensors share memory, which only a ``fresh`` export records.
     """
     graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
-    writers = [node for graph in graphs for node in graph.nodes if _writes(node)]
-    if not writers or (fresh and _are_private(writers, program)):
+    writing = [graph for graph in graphs if any(map(_writes, graph.nodes))]
+    specs = program.graph_signature.input_specs
+    inputs = {spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT}
+    if all(fresh and _are_private(g, inputs if g is program.graph else ()) for g in writing):
         return program
     return program.run_decompositions({})
 
@@ -49,27 +52,28 @@ def _storages(node: fx.Node) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in dense}
 
 
-def _are_private(writers: list[fx.Node], program: ExportedProgram) -> bool:
-    """Whether no older view of what each one overwrites is read afterwards."""
-    order = {node: position for position, node in enumerate(program.graph.nodes)}
+def _are_private(graph: fx.Graph, inputs: Container[str]) -> bool:
+    """Whether no older view of what is overwritten is read afterwards, or outlives the graph.
+
+    The user's ``inputs`` do not count as outliving it: graphq leaves them as they are.
+    """
+    order = {node: position for position, node in enumerate(graph.nodes)}
     views = defaultdict(list)
     for node in order:
         for storage in _storages(node):
             views[storage].append(node)
-    specs = program.graph_signature.input_specs
-    state = {spec.arg.name for spec in specs if spec.kind != InputKind.USER_INPUT}
+
+    def is_seen(view: fx.Node, writer: fx.Node) -> bool:
+        outlives = view.op != "call_function" and view.name not in inputs
+        return outlives or any(order[reader] > order[writer] for reader in _readers(view))
 
     def is_private(writer: fx.Node) -> bool:
-        if writer not in order or out_of_place(writer.target) is None:
+        if out_of_place(writer.target) is None or not (storages := _storages(writer.args[0])):
             return False
-        shared = [view for storage in _storages(writer.args[0]) for view in views[storage]]
-        return not any(
-            view.name in state or any(order[user] > order[writer] for user in _readers(view))
-            for view in shared
-            if order[view] < order[writer]
-        )
+        older = [view for key in storages for view in views[key] if order[view] < order[writer]]
+        return not any(is_seen(view, writer) for view in older)
 
-    return all(map(is_private, writers))
+    return all(map(is_private, filter(_writes, order)))
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:

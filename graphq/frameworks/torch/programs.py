@@ -13,7 +13,7 @@ from torch.export.graph_signature import TensorArgument
 from graphq.frameworks.signature import slots
 from graphq.frameworks.torch.convert import Conversion, needed_by
 from graphq.frameworks.torch.exporting import Exported
-from graphq.frameworks.torch.sizes import Inexpressible, Sizes, expression
+from graphq.frameworks.torch.sizes import Inexpressible, Sizes, expression, is_shortcut
 from graphq.ir import Graph, Guard, Node, ops
 
 
@@ -40,7 +40,7 @@ def to_graph(
     _check_stateless(program, results)
     values = conversion.run(program.graph_module, arguments, results)
     outputs = [x if isinstance(x, Node) else conversion.node(x) for x in values]
-    guards = [*_guards(exported, given, sizes), *conversion.guards]
+    guards = [*sizes.declared, *_guards(exported, given, sizes), *conversion.guards]
     if broken := [guard for guard in guards if not sizes.holds(guard)]:
         raise Inexpressible(f"the example does not meet the condition {broken[0]}")
     distinct = {str(guard): guard for guard in reversed(guards)}
@@ -77,13 +77,13 @@ def _guards(exported: Exported, inputs: Sequence[torch.Tensor], sizes: Sizes) ->
     if not sizes.dims:
         return
     environment = inputs[0].fake_mode.shape_env
-    retrace = "quantize it again with an example of this size"
+    retrace = "give this input as the example"
     for condition, line in exported.branches or ():
-        why = f"The model branches on a size at {line}, and only one way was traced; {retrace}"
+        why = f"The model branches on a size at {line}; to take the other way, {retrace}"
         yield from sizes.guards(environment.replace(condition), why)
-    why = f"The model was traced for other input sizes; {retrace}"
+    why = f"The model was traced for other input sizes; if this one is valid, {retrace}"
     for condition in _export_guards(inputs):
-        if not _is_shortcut(condition):
+        if not is_shortcut(condition):
             yield from sizes.guards(condition, why)
     if exported.branches is None:
         for size, limits in exported.program.range_constraints.items():
@@ -102,16 +102,3 @@ def _export_guards(inputs: Sequence[torch.Tensor]) -> list[sympy.Basic]:
 
 def _symbols(tensor: torch.Tensor) -> set[sympy.Symbol]:
     return {symbol for size in tensor.shape for symbol in expression(size).free_symbols}
-
-
-def _is_shortcut(condition: sympy.Basic) -> bool:
-    """An operator's test for a special case, such as a size of 1, that its general form covers."""
-    if isinstance(condition, sympy.And):
-        return all(map(_is_shortcut, condition.args))
-    if isinstance(condition, sympy.Or):
-        return any(map(_is_shortcut, condition.args))
-    if isinstance(condition, sympy.Ne):
-        return True
-    if not condition.is_Relational or isinstance(condition, sympy.Eq):
-        return False
-    return bool(condition.lts.is_number and condition.lts + (condition.rel_op in "<>") <= 2)

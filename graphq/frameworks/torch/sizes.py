@@ -85,6 +85,7 @@ class Sizes:
     def __init__(self) -> None:
         self.dims: dict[sympy.Symbol, Dim] = {}
         self.example: dict[str, int] = {}
+        self.declared: list[Guard] = []
         self.simpler: dict[sympy.Expr, sympy.Expr] = {}
 
     def declare_inputs(self, tensors: Sequence[torch.Tensor], shapes: Sequence[Any]) -> None:
@@ -105,6 +106,11 @@ class Sizes:
                 name += str(taken + 1) if taken else ""
                 self.dims[free] = (symbol(name) - int(offset)) // int(factor)
                 self.example[name] = actual
+                if free != size:
+                    self.simpler[size] = whole = sympy.Dummy()
+                    self.dims[whole] = symbol(name)
+                    why = f"The program was exported for other input sizes: {name} is {size}"
+                    self.declared += self.guards(sympy.Eq(whole, size, evaluate=False), why)
 
     def declare_results(self, tensors: Sequence[torch.Tensor]) -> None:
         """Name the sizes that depend on values, which only a host op's results can have."""
@@ -202,6 +208,19 @@ class Sizes:
             top, bottom = (ops.size(value=size) for size in self._ratio(formula))
             return ops.cast(top, dtype=FLOAT) / ops.cast(bottom, dtype=FLOAT)
         return _ON_NODES[type(formula).__name__](*map(self._float, formula.args))
+
+
+def is_shortcut(condition: sympy.Basic) -> bool:
+    """An operator's test for a special case, such as a size of 1, that its general form covers."""
+    if isinstance(condition, sympy.And):
+        return all(map(is_shortcut, condition.args))
+    if isinstance(condition, sympy.Or):
+        return any(map(is_shortcut, condition.args))
+    if isinstance(condition, sympy.Ne):
+        return True
+    if not condition.is_Relational or isinstance(condition, sympy.Eq):
+        return False
+    return bool(condition.lts.is_number and condition.lts + (condition.rel_op in "<>") <= 2)
 
 
 def _as_limit(condition: sympy.Basic) -> sympy.Basic | None:

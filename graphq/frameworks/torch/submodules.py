@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
+from graphq.frameworks.subtrees import largest
 from graphq.frameworks.torch.calls import Call, filled, split
 from graphq.frameworks.torch.eager import (
     borrowed,
@@ -25,8 +26,6 @@ from graphq.frameworks.torch.eager import (
 from graphq.frameworks.torch.marks import Marks, marks_of
 from graphq.frameworks.torch.tracing import Traced, layer_types, trace_module
 from graphq.ir.binding import bind_inputs
-
-_NAMED_IN_REASON = 8
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class _Calls:
 
 def parts(model: nn.Module, example_inputs: Any, error: Untraceable) -> Parts:
     call, tensors = example_of(model, example_inputs)
-    calls = _Calls()
+    modules, calls = dict(model.named_modules()), _Calls()
     with borrowed(model):
         for module in model.modules():
             module.register_forward_pre_hook(calls.enter, prepend=True, with_kwargs=True)
@@ -95,39 +94,14 @@ def parts(model: nn.Module, example_inputs: Any, error: Untraceable) -> Parts:
         except Exception:
             return False
 
-    traced = dict(_largest(model, "", calls, lambda part: True, set()))
-    if traced and not can_stand_in(traced):
-        traced = dict(_largest(model, "", calls, can_stand_in, set()))
-    if not traced:
-        raise error
-    covered = {module for path in traced for module in model.get_submodule(path).modules()}
-    left = tuple(
-        path
-        for path, module in model.named_modules()
-        if module not in covered and _has_weights(module, recurse=False)
-    )
-    reason = f"{error} These submodules were quantized one by one: {_listed(list(traced))}."
-    if left:
-        reason += f" These stay in float, in torch: {_listed(left)}."
-    return Parts(
-        model, call, traced, layer_types(model), marks_of(model, call, tensors), left, reason
-    )
+    def trace(path: str) -> Traced | None:
+        module = modules[path]
+        return None if module in calls.impure else _traced(module, path, calls.arguments[module])
 
-
-def _largest(
-    parent: nn.Module, prefix: str, calls: _Calls, accepts: Any, seen: set[nn.Module]
-) -> Iterator[tuple[str, Traced]]:
-    for name, module in parent.named_children():
-        if module in seen or not _has_weights(module):
-            continue
-        seen.add(module)
-        path = prefix + name
-        traced = None if module in calls.impure else _traced(module, path, calls.arguments[module])
-        if traced and accepts({path: traced}):
-            seen.update(module.modules())
-            yield path, traced
-        else:
-            yield from _largest(module, f"{path}.", calls, accepts, seen)
+    weighted = [path for path, module in modules.items() if _has_weights(module)]
+    traced, left, reason = largest(list(modules), weighted, trace, can_stand_in, error)
+    marks = marks_of(model, call, tensors)
+    return Parts(model, call, traced, layer_types(model), marks, left, reason)
 
 
 def _traced(module: nn.Module, path: str, arguments: Sequence[Any]) -> Traced | None:
@@ -144,11 +118,5 @@ def _traced(module: nn.Module, path: str, arguments: Sequence[Any]) -> Traced | 
     return traced
 
 
-def _has_weights(module: nn.Module, recurse: bool = True) -> bool:
-    return any(parameter.ndim >= 2 for parameter in module.parameters(recurse))
-
-
-def _listed(paths: Sequence[str]) -> str:
-    more = len(paths) - _NAMED_IN_REASON
-    names = ", ".join(path or "the root" for path in paths[:_NAMED_IN_REASON])
-    return f"{names} and {more} more" if more > 0 else names
+def _has_weights(module: nn.Module) -> bool:
+    return any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))

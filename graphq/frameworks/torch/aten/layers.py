@@ -186,7 +186,8 @@ def _resized(out: TensorType, x: Node, mode: str, coordinates: str, factors: Seq
     exact = all(f % 1 == 0 for f in factors) and (
         not factors or size == tuple(n * int(f) for n, f in zip(x.shape[2:], factors, strict=True))
     )
-    if size == x.shape[2:] and exact:
+    if size == x.shape[2:]:
+        require(exact)
         return x
     given = None if exact else tuple(map(float, factors))
     return ops.resize(x, size=size, mode=mode, coordinates=coordinates, factors=given)

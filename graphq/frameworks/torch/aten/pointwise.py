@@ -68,6 +68,7 @@ def _add(a: Node, b: Node, alpha: float = 1) -> Node:
 
 
 def _and(a: Node, b: Node) -> Node:
+    require(a.dtype == BOOL)
     return b if is_all(a, True) else a if is_all(b, True) else ops.logical_and(a, b)
 
 

@@ -76,7 +76,7 @@ def is_all(x: Node, value: float) -> bool:
 
 
 def permuted(x: Node, axes: Sequence[int]) -> Node:
-    return x if list(axes) == list(range(x.rank)) else ops.transpose(x, axes=axes)
+    return x if list(axes) == list(range(x.rank)) else ops.transpose(x, axes=tuple(axes))
 
 
 def swapped(x: Node, a: int, b: int) -> Node:

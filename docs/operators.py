@@ -1,0 +1,67 @@
+"""Write operators.md from the op tables: ``python docs/operators.py``."""
+
+from pathlib import Path
+
+from graphq.frameworks import paddle
+from graphq.frameworks.torch import aten
+from graphq.ir import OPS, ops
+
+PAGE = """\
+# Operators
+
+<!-- Written by `python docs/operators.py`. Edit that file, not this one. -->
+
+Both frameworks trace to the ops below. A torch name is an ATen operator, which covers its module,
+function, method and in-place spellings. A Paddle name is an op of its static programs.
+
+Any other operator runs in its own framework as a host op, and `graphq.report(q).host_ops` names it.
+So does a listed one in a form that graphq lacks, such as a max pool whose indices are used.
+
+| Precision | Meaning |
+|---|---|
+| int8 | 8-bit inputs and weights with exact 32-bit sums, unless the layer is left in float. |
+| stored | Values are moved or selected as they are stored, in 8 bits or in float. |
+| fused | Computed in float32, or on integers, inside a neighbouring kernel if there is one. |
+| float | Computed in float32, or on integers. It may read and write 8-bit tensors. |
+
+| Op | Precision | torch | Paddle |
+|---|---|---|---|
+{rows}
+
+## Written in several ops, or in none
+
+torch: {torch}
+
+Paddle: {paddle}
+"""
+PLUMBING = ("input", "const", "host", "item")
+STORED = ("reshape", "transpose", "expand", "slice", "concat", "take", "pad", "max_pool")
+
+
+def precision(op):
+    if op in ops.WEIGHT_OPS:
+        return "int8"
+    if op.name in STORED:
+        return "stored"
+    return "fused" if op.elementwise or op is ops.batch_norm else "float"
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def page():
+    rows = [
+        f"| `{name}` | {precision(op)} | {listed(aten.SPELLINGS.get(name, ()))} | "
+        f"{listed(paddle.SPELLINGS.get(name, ()))} |"
+        for name, op in sorted(OPS.items())
+        if name not in PLUMBING
+    ]
+    others = set(paddle.converters.CONVERTERS).difference(*paddle.SPELLINGS.values())
+    return PAGE.format(
+        rows="\n".join(rows), torch=listed(aten.SPELLINGS[""]), paddle=listed(others)
+    )
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page(), "utf-8")

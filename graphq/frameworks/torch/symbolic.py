@@ -1,0 +1,101 @@
+"""Stand-ins for common calls in which export would freeze a size, or spend long."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_LIBRARY = torch.library.Library("graphq", "FRAGMENT")
+
+STANDS_FOR: dict[Any, Any] = {}
+"""The ATen operator behind each one that exists only while tracing."""
+
+
+def _recurrent_results(x: torch.Tensor, state: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    states = [state] if isinstance(state, torch.Tensor) else state
+    directions = 2 if options[-2] else 1
+    output = x.new_empty((*x.shape[:2], directions * states[0].shape[2]))
+    return output, *(each.new_empty(each.shape) for each in states)
+
+
+def _opaque(real: Any, results: Callable[..., Any]) -> Any:
+    """An operator with the schema of ``real``, of which export sees only the results' shapes."""
+    name = real.overloadpacket.__name__
+    _LIBRARY.define(name + "(" + str(real._schema).partition("(")[2])
+    torch.library.register_fake(f"graphq::{name}", results, lib=_LIBRARY)
+    opaque = getattr(torch.ops.graphq, name).default
+    STANDS_FOR[opaque] = real
+    return opaque
+
+
+def _recurrent(name: str) -> Callable[..., Any]:
+    """Export would unroll the layer over its length."""
+    opaque = _opaque(getattr(torch.ops.aten, name).input, _recurrent_results)
+    # A packed sequence comes as a matrix, and takes another overload.
+    return lambda x, *args: (opaque if x.ndim == 3 else getattr(torch, name))(x, *args)
+
+
+def _batch_norm_result(x: torch.Tensor, weight: Any, bias: Any, mean: Any, *_: Any) -> torch.Tensor:
+    torch._check(x.shape[1] == mean.shape[0])
+    return x.new_empty(x.shape)
+
+
+_BATCH_NORM = _opaque(torch.ops.aten.batch_norm.default, _batch_norm_result)
+
+
+def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **options: Any) -> torch.Tensor:
+    """Export finds this shape by running a dozen ops, a third of all its time on a ResNet."""
+    if options["training"] or mean is None:
+        return F.batch_norm(x, mean, variance, **options)
+    weight, bias, eps = options["weight"], options["bias"], options["eps"]
+    return _BATCH_NORM(x, weight, bias, mean, variance, False, 0.0, eps, False)
+
+
+def _max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> torch.Tensor:
+    return F.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.batch_norm: _batch_norm,
+    F.max_pool1d: _max_pool1d,
+    torch.max_pool1d: _max_pool1d,
+    **{getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+}
+
+
+class _Replacing(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+@contextlib.contextmanager
+def symbolic_sizes(model: nn.Module) -> Iterator[None]:
+    """Python's ``len`` must give an int, so ``x.view(len(x), -1)`` would freeze the batch.
+
+    It is shadowed, with the same answers for real tensors, in the files of the model's classes.
+    """
+    classes = {type(module) for module in model.modules()}
+    found = (getattr(inspect.unwrap(cls.forward), "__globals__", None) for cls in classes)
+    scopes = {id(scope): scope for scope in found if scope and "len" not in scope}
+    own = [s for s in scopes.values() if not str(s.get("__name__")).startswith("torch.")]
+    for scope in own:
+        scope["len"] = _length
+    try:
+        with _Replacing():
+            yield
+    finally:
+        for scope in own:
+            del scope["len"]
