@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
 from graphq.ir import Array, Dim, Graph, Guard, Node, ops, reference
 from graphq.ir.binding import bind_inputs, check_guards
 from graphq.ir.size import evaluate, product, symbols
@@ -15,7 +14,7 @@ from graphq.lowering.jit import targets
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
-from graphq.lowering.runtime.region import NativeRegion, RegionPlan
+from graphq.lowering.runtime.region import Label, NativeRegion, RegionPlan
 from graphq.lowering.runtime.threads import POOL
 
 _MOST_PLANS, _MOST_PLAN_BYTES = 128, 64 << 20
@@ -66,7 +65,8 @@ class Program:
         self._guarded = _guarded(graph)
         self._inputs: dict[Hashable, dict[str, int]] = {}
         self._plans: dict[Hashable, RegionPlan] = {}
-        self.kernels = tuple(self._describe_kernels())
+        regions = [stage.code for stage in self._stages if isinstance(stage, _Native)]
+        self.kernels = tuple(self._described(label) for code in regions for label in code.labels)
         fixed = FixedValues()
         self.host_ops = tuple(
             stage.attrs["call"].name if stage.op is ops.host else stage.op.name
@@ -86,15 +86,12 @@ class Program:
             for kernel, time in zip(self.kernels, seconds, strict=True)
         ]
 
-    def _describe_kernels(self) -> Iterator[KernelInfo]:
-        for stage in self._stages:
-            for kind, origins, int8 in stage.code.kinds if isinstance(stage, _Native) else ():
-                positions = sorted(int(origin) for origin in origins if origin)
-                nodes = [self.graph.nodes[position] for position in positions]
-                # A weight op belongs to the kernel that sums it, not to one that moves its result.
-                sums = kind in ("conv", "depthwise", "linear", "matmul")
-                own = (x for x in nodes if sums or x.op not in ops.WEIGHT_OPS)
-                yield KernelInfo(f"{kind}_{'int8' if int8 else 'float'}", tuple(own), int8)
+    def _described(self, label: Label) -> KernelInfo:
+        found = ((at, self.graph.nodes[int(at)]) for at in label.origins if at)
+        # A product belongs to the kernel that sums it, not to one that finishes or moves it.
+        own = (int(at) for at, node in found if at == label.main or _multiply_adds(node) == 0)
+        nodes = tuple(self.graph.nodes[at] for at in sorted(own))
+        return KernelInfo(f"{label.kind}_{'int8' if label.int8 else 'float'}", nodes, label.int8)
 
     def _run(
         self, arrays: Sequence[Array], seconds: list[float] | None

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-
 from graphq.ir import FLOAT, INT32, INT64, Dim
 from graphq.ir.size import larger, product, smaller
 from graphq.lowering.jit.memory import Pointer
@@ -20,7 +19,7 @@ from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.kernels.tile import Prefetch, Sums, sweep, tile_height
 from graphq.lowering.plan.filters import Filter
-from graphq.lowering.plan.groups import Group, is_cheap
+from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import View
 
 _L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
@@ -146,7 +145,7 @@ class _Panel:
             height,
             lambda tile: self._multiply(tile, ahead),
             lambda row, sums: finish(self.frame, self.group, row, outputs, sums.cast(FLOAT)),
-            unrolled=short and is_cheap(self.group, _LARGEST_UNROLLED_EPILOGUE),
+            unrolled=short and self.group.is_cheap(_LARGEST_UNROLLED_EPILOGUE),
         )
 
     def _multiply(self, rows: Sequence[Index], ahead: Prefetch | None) -> Sums:

@@ -12,7 +12,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-
 from graphq.ir import FLOAT, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, larger
 from graphq.lowering.jit.memory import Pointer
@@ -25,7 +24,7 @@ from graphq.lowering.kernels.points import Frame, finish, load_constants
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.kernels.tile import Sums
 from graphq.lowering.plan.filters import Filter
-from graphq.lowering.plan.groups import Group, is_cheap
+from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import View
 
 _RING_BYTES = 18 << 10
@@ -229,7 +228,7 @@ class _Strip:
 
     def _finish(self, row: Value, remaining: Value, sums: list[Value]) -> None:
         k, span = self.frame.k, self.span
-        if self.filter.int8 and is_cheap(self.group, _LARGEST_UNROLLED_EPILOGUE):
+        if self.filter.int8 and self.group.is_cheap(_LARGEST_UNROLLED_EPILOGUE):
             # Last first, so that a pixel past the edge is overwritten by the one on the edge.
             for i, total in reversed(list(enumerate(sums))):
                 pixel = row + minimum(remaining - 1, i) if i else row

@@ -112,7 +112,8 @@ class _Row:
 
 def scan(k: Kernel, group: Group) -> None:
     """A running sum along one axis."""
-    x, axis = group.operand_view(0), group.attrs["axis"]
+    x, axis = group.operand_view(0), group.axis
+    assert axis is not None
     frame = Frame.along(k, group.shape, axis)
     task = k.task(Grid(1, frame.rows, 8 * group.shape[axis]))
     with k.loop(*task.rows) as row:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
 from graphq.ir import FLOAT, INT32, Array
 from graphq.ir.size import ceil_div, smaller
 from graphq.lowering.jit.memory import Pointer
@@ -71,7 +70,7 @@ def _packed(filter: Filter, width: int) -> Array:
     weight = np.pad(filter.weight, ((0, -outputs % width), (0, inputs % 2), (0, 0), (0, 0)))
     points = np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM) @ weight.reshape(-1, 9).T
     words = points.astype(INT16).view(INT32).reshape(_POINTS, -1, width, weight.shape[1] // 2)
-    return words.transpose(1, 0, 3, 2)
+    return np.asarray(words.transpose(1, 0, 3, 2))
 
 
 def winograd(k: Kernel, group: Group) -> None:

@@ -1,20 +1,17 @@
-"""Weight ops as bare sums of products, followed by the elementwise ops that finish them."""
+"""The kernels' own op for a weight: bare sums of products."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-
-from graphq.ir import FLOAT, INT8, INT32, UINT8, Array, Node, Op, TensorType, const, ops
+from graphq.ir import FLOAT, Array, Node, Op, TensorType, const, ops
 from graphq.ir.node import Needs
-from graphq.ir.ops.movement import Padding, bordered, reshaped
+from graphq.ir.ops.movement import Padding, bordered
 from graphq.ir.ops.windows import Ints, window_counts
-from graphq.lowering.plan.fixed import FixedValues
 
-_EXACT_IN_FLOAT, _EXACT_IN_INT32 = 2**24, 2**31
+_EXACT_IN_FLOAT = 2**24
 _WIDEST_HALO = 16
 
 
@@ -69,139 +66,7 @@ def _sums_type(needs: Needs, x: TensorType, *, filter: Filter) -> TensorType:
 sums = Op("sums", _sums_type)
 
 
-@dataclass(frozen=True)
-class _Operands:
-    """``(data - data_zero) * data_scale`` and ``(weight - weight_zero) * weight_scale``.
-
-    The weight is (out, in / groups, *window), and its scale and zero are by output channel.
-    """
-
-    data: Node
-    weight: Array
-    data_scale: Node | None = None
-    data_zero: Node | None = None
-    weight_scale: Array | None = None
-    weight_zero: Array | None = None
-
-
-def lowered_product(node: Node, fixed: FixedValues) -> Node:
-    """A conv, transposed conv or linear in kernel ops, where its weight is a constant."""
-    x, weight, bias = node.inputs
-    if not fixed.is_constant(weight):
-        return _as_matmul(x, weight) + bias if node.op is ops.linear else node
-    operands = _int8_operands(node, fixed) or _Operands(x, _by_output(node, fixed.value(weight)))
-    channels = operands.weight.shape[1] * node.attrs.get("groups", 1)
-    if x.shape[_axis(node)] != channels:
-        # After a flatten the count is a run-time size, which the op's guard holds to this one.
-        data = ops.slice_(operands.data, axis=_axis(node), start=0, stop=channels)
-        operands = replace(operands, data=data)
-    zero, data_zero = np.zeros(channels, operands.data.dtype), operands.data_zero
-    if data_zero is not None and fixed.is_constant(data_zero) and _by_channel(node, data_zero):
-        zero, data_zero = zero + fixed.value(data_zero).reshape(-1), None
-
-    def per_output(values: Array) -> Node:
-        return const(values.astype(FLOAT).reshape(-1, *[1] * (x.rank - _axis(node) - 1)))
-
-    def total(weights: Array) -> Node:
-        result = _summed(node, operands.data, weights, zero)
-        if data_zero is None:
-            return result
-        return result - ops.cast(data_zero, dtype=FLOAT) * per_output(weights.sum(1, np.int64))
-
-    y = total(operands.weight)
-    if operands.weight_zero is not None and operands.weight_zero.any():
-        y = y - total(np.ones_like(operands.weight)) * per_output(operands.weight_zero)
-    if operands.weight_scale is not None and (scale := operands.data_scale) is not None:
-        if fixed.is_constant(scale) and _by_channel(node, scale):
-            each = fixed.value(scale).reshape(-1)
-            y = y * per_output(operands.weight_scale * np.repeat(each, _outputs(node) // len(each)))
-        else:
-            y = y * scale * per_output(operands.weight_scale)
-    return y + reshaped(bias, (-1, *[1] * (x.rank - _axis(node) - 1)))
-
-
-def _as_matmul(x: Node, weight: Node) -> Node:
-    rows = x if x.rank > 1 else reshaped(x, (1, *x.shape))
-    product = ops.matmul(rows, ops.transpose(weight, axes=(1, 0)))
-    return reshaped(product, (*x.shape[:-1], weight.shape[0]))
-
-
-def _axis(node: Node) -> int:
-    return node.rank - 1 if node.op is ops.linear else 1
-
-
-def _outputs(node: Node) -> Any:
-    return node.shape[_axis(node)]
-
-
-def _varying_axes(node: Node, parameter: Node) -> set[int]:
-    return {i for i, n in enumerate(parameter.shape, node.rank - parameter.rank) if n != 1}
-
-
-def _by_channel(node: Node, parameter: Node) -> bool:
-    return _varying_axes(node, parameter) <= {_axis(node)}
-
-
-def _by_output(node: Node, weight: Array) -> Array:
-    """The weight as (out, in / groups, *window)."""
-    if node.op is not ops.conv_transpose:
-        return weight
-    grouped = weight.reshape(node.attrs["groups"], -1, *weight.shape[1:]).swapaxes(1, 2)
-    return grouped.reshape(-1, *grouped.shape[2:])
-
-
-def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
-    """The operands as integers, if every scale can be taken out of the sums."""
-    x, weight, _ = node.inputs
-    if not (x.op is weight.op is ops.dequantize):
-        return None
-    data, scale, zero = x.inputs
-    summed = {_axis(node)} if node.op is ops.linear else set(range(1, x.rank))
-    depthwise = node.attrs.get("groups", 1) == x.shape[_axis(node)]
-    scale_by_output = depthwise and fixed.is_constant(scale) and _by_channel(node, scale)
-    zero_by_channel = fixed.is_constant(zero) and _by_channel(node, zero)
-    zero_by_row = node.op is ops.linear and not _varying_axes(node, zero) & summed
-    if _varying_axes(node, scale) & summed and not scale_by_output:
-        return None
-    if not (zero_by_channel or zero_by_row):
-        return None
-    whole, *parameters = map(fixed.value, weight.inputs)
-    by_output = [_one_for_each_output(node, values, whole) for values in parameters]
-    weight_scale, weight_zero = by_output
-    if weight_scale is None or weight_zero is None:
-        return None
-    if whole.dtype == UINT8:
-        whole, weight_zero = (whole ^ 128).view(INT8), weight_zero.astype(INT32) - 128
-    whole = _by_output(node, whole)
-    if whole[0].size * 255 * 128 >= _EXACT_IN_INT32:
-        reach = np.abs(whole.astype(np.int16)).reshape(len(whole), -1).sum(1, np.int64).max()
-        if reach * 255 >= _EXACT_IN_INT32:
-            return None
-    if data.dtype == INT8:
-        data, zero = (ops.cast(ops.cast(v, dtype=INT32) + 128, dtype=UINT8) for v in (data, zero))
-    return _Operands(data, whole, scale, zero, weight_scale, weight_zero)
-
-
-def _one_for_each_output(node: Node, values: Array, weight: Array) -> Array | None:
-    if node.op is not ops.conv_transpose:
-        padded = values.reshape((1,) * (weight.ndim - values.ndim) + values.shape)
-        if padded[0].size == 1:
-            return np.broadcast_to(padded.reshape(-1), len(weight))
-    rows = _by_output(node, np.broadcast_to(values, weight.shape)).reshape(_outputs(node), -1)
-    return rows[:, 0] if (rows == rows[:, :1]).all() else None
-
-
-def _summed(node: Node, x: Node, weight: Array, zero: Array) -> Node:
-    if node.op is ops.linear:
-        return sums(x, filter=Filter(weight, zero, x.rank - 1))
-    geometry = {key: node.attrs[key] for key in ("stride", "padding", "dilation", "groups")}
-    filter = Filter(weight, zero, 1, **geometry)
-    if node.op is ops.conv_transpose:
-        return _transposed(x, filter, node)
-    return _convolved(x, filter)
-
-
-def _convolved(x: Node, filter: Filter) -> Node:
+def convolved(x: Node, filter: Filter) -> Node:
     channels, repeats = len(filter.zero), len(filter.weight) // filter.groups
     if 1 < filter.groups == channels and repeats > 1:
         # Several filters for each channel are a depthwise one on repeated channels.
@@ -215,48 +80,3 @@ def _convolved(x: Node, filter: Filter) -> Node:
             x = bordered(x, axis, *widths, fill)
         filter = replace(filter, padding=((0, 0),) * len(filter.window))
     return sums(x, filter=filter)
-
-
-def _interleaved_type(needs: Needs, x: TensorType, **attrs: Any) -> TensorType:
-    result: TensorType = attrs["type"]
-    return result
-
-
-def _interleaved(x: Node, *, stride: Ints, groups: int, start: Ints, type: TensorType) -> Node:
-    rank, (batch, channels) = len(stride), type.shape[:2]
-    split = reshaped(x, (batch, groups, *stride, channels // groups, *x.shape[2:]))
-    pairs = (axis for i in range(rank) for axis in (rank + 3 + i, 2 + i))
-    woven = ops.transpose(split, axes=(0, *pairs, 1, rank + 2))
-    sizes = (size * step for size, step in zip(x.shape[2:], stride, strict=True))
-    x = reshaped(woven, (batch, *sizes, channels))
-    for axis, (first, size) in enumerate(zip(start, type.shape[2:], strict=True), 1):
-        if (first, size) != (0, x.shape[axis]):
-            x = ops.slice_(x, axis=axis, start=first, stop=first + size)
-    return ops.transpose(x, axes=(0, rank + 1, *range(1, rank + 1)))
-
-
-interleave = Op("interleave", _interleaved_type, expand=_interleaved)
-"""Channels of (groups, *stride, channels in a group) become neighbouring pixels."""
-
-
-def _transposed(x: Node, filter: Filter, node: Node) -> Node:
-    """A transposed convolution is a plain one for each place within the stride, interleaved."""
-    weight, rank = filter.weight, len(filter.window)
-    padding = []
-    axes = zip(filter.window, filter.stride, filter.dilation, strict=True)
-    for i, (size, stride, gap) in enumerate(axes):
-        taps = -(-((size - 1) * gap + 1) // stride)
-        moved = np.moveaxis(weight, 2 + i, 0)
-        spread = np.zeros((taps * stride, *moved.shape[1:]), weight.dtype)
-        spread[: size * gap : gap] = moved
-        by_place = spread.reshape(taps, stride, *moved.shape[1:])[::-1]
-        weight = np.moveaxis(by_place, (0, 1), (2 + i, -1))
-        extra = node.attrs["output_padding"][i] + (size - 1) * gap + 1 - taps * stride
-        padding.append((taps - 1, taps - 1 + max(0, -(-extra // stride))))
-    grouped = weight.reshape(filter.groups, -1, *weight.shape[1:])
-    places_first = np.moveaxis(grouped, range(-rank, 0), range(1, rank + 1))
-    weight = places_first.reshape(-1, *places_first.shape[rank + 2 :])
-    ones = (1,) * rank
-    y = _convolved(x, Filter(weight, filter.zero, 1, ones, tuple(padding), ones, filter.groups))
-    start = tuple(before for before, _ in filter.padding)
-    return interleave(y, stride=filter.stride, groups=filter.groups, start=start, type=node.type)

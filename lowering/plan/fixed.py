@@ -46,3 +46,13 @@ class FixedValues:
         """A constant's array."""
         value: Array = node.value if node.is_const else reference.values_of([node], {}, {})[0]
         return value
+
+    def of_rank(self, node: Node, rank: int) -> Array:
+        """The same, with the leading axes that broadcasting would give it."""
+        value = self.value(node)
+        return value.reshape((1,) * (rank - value.ndim) + value.shape)
+
+
+def is_by_channel(*arrays: Array) -> bool:
+    """Whether each varies along axis 1 at most."""
+    return all(array.ndim > 1 and array.size == array.shape[1] for array in arrays)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from graphq.ir import INT8, UINT8, Shape
 from graphq.ir.ops.movement import with_size
-from graphq.lowering.plan.arithmetic import shortened
-from graphq.lowering.plan.expressions import Expr, parts, rewritten, views_of
+from graphq.lowering.plan.expressions import Expr, parts, views_of
 from graphq.lowering.plan.views import View
 
 
@@ -18,7 +17,8 @@ class Group:
     """``kind`` is the main op's name, or ``"map"`` where there is none.
 
     Vectors run along ``axis``; a map that reduces nothing leaves the choice to its kernel.
-    ``origins`` are the positions, in the user's graph, of the nodes that it computes.
+    ``origins`` are the positions, in the user's graph, of the nodes that it computes, and ``main``
+    is that of the main op.
     """
 
     kind: str
@@ -26,6 +26,7 @@ class Group:
     axis: int | None = None
     operands: Sequence[Expr] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    main: str = ""
     origins: set[str] = field(default_factory=set)
     size: int = 0
     stores: list[tuple[View, Expr]] = field(default_factory=list)
@@ -57,50 +58,6 @@ class Group:
     def results(self) -> list[Expr]:
         return [expr for _, expr in self.stores]
 
-
-@dataclass(frozen=True)
-class Member:
-    """A value that a group computes. It is stored at ``view`` only if another group reads it."""
-
-    group: Group
-    expr: Expr
-    view: View
-
-
-def finished(members: Sequence[Member], outputs: Sequence[View]) -> list[Group]:
-    """The groups that ``outputs`` need, in order, each with its stores."""
-    needed = {writer for view in outputs for writer in view.writers}
-    numbers: dict[Group, list[int]] = {}
-    for number, member in enumerate(members):
-        numbers.setdefault(member.group, []).append(number)
-    for group in reversed(numbers):
-        values = _in_registers({number: members[number].expr for number in numbers[group]})
-        stored = [number for number in numbers[group] if number in needed]
-        if stored:
-            results = shortened([values[number] for number in stored])
-            views = [members[number].view for number in stored]
-            group.stores = list(zip(views, results, strict=True))
-            if group.kind == "pool":
-                group.operands = shortened(group.operands)
-            needed.update(w for view in views_of([*results, *group.operands]) for w in view.writers)
-    return [group for group in numbers if group.stores]
-
-
-def _in_registers(exprs: Mapping[int, Expr]) -> dict[int, Expr]:
-    """Each member's expression, reading the group's other members directly and the rest once."""
-    values: dict[int, Expr] = {}
-    distinct: dict[object, Expr] = {}
-
-    def shared(expr: Expr) -> Expr:
-        if expr.view and expr.view.whole and expr.view.writers[0] in values:
-            return values[expr.view.writers[0]]
-        view = expr.view and replace(expr.view, whole=False)
-        return distinct.setdefault((expr.op, expr.args, expr.dtype, view), expr)
-
-    for number, expr in exprs.items():
-        [values[number]] = rewritten([expr], shared)
-    return values
-
-
-def is_cheap(group: Group, most: int) -> bool:
-    return sum(bool(expr.args) for expr in parts(group.results)) <= most
+    def is_cheap(self, most: int) -> bool:
+        """Whether its elementwise work is at most so many ops."""
+        return sum(bool(expr.args) for expr in parts(self.results)) <= most

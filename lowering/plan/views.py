@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-
 from graphq.ir import Array, Dim, Node, Shape
 from graphq.ir.ops.movement import with_size
 from graphq.ir.size import evaluate, product, symbols
@@ -171,6 +170,11 @@ class View:
         if not all(map(self.varies, long)):
             return tuple(axes)
         return (*(a for a in axes if a not in long), *sorted(long, key=reach, reverse=True))
+
+
+def same_points(a: Shape, b: Shape) -> bool:
+    """For shapes that broadcast together: whether neither stretches."""
+    return [size == 1 for size in a] == [size == 1 for size in b]
 
 
 def typical(size: Dim) -> int:

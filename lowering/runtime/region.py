@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
 from graphq.errors import GraphqError
 from graphq.ir import INT64, Array, Dim, Graph, reference
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
@@ -31,6 +30,16 @@ _FAULTS = {
         "the input, or check that the float model gives numbers for it."
     ),
 }
+
+
+@dataclass(frozen=True)
+class Label:
+    """What is kept of a group to describe its kernel."""
+
+    kind: str
+    int8: bool
+    main: str
+    origins: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class NativeRegion:
         groups, inputs, outputs = fused(graph, any_layout)
         kernels = [generated(group, target) for group in groups]
         self._library = Library([k.source(k.faults.get()) for k in kernels], target)
-        self.kinds = [(group.kind, group.origins, group.is_int8) for group in groups]
+        self.labels = [Label(x.kind, x.is_int8, x.main, x.origins) for x in groups]
         orders = [view.order() if any_layout else range(len(view.shape)) for view in outputs]
         self._outputs = [
             (view.transposed(order).shape, view.buffer.dtype)

@@ -1,0 +1,147 @@
+"""Weight ops as bare sums, followed by the elementwise ops that finish them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from graphq.ir import FLOAT, INT8, INT32, UINT8, Array, Node, const, ops
+from graphq.ir.ops.movement import reshaped
+from graphq.lowering.plan.filters import Filter, convolved, sums
+from graphq.lowering.plan.fixed import FixedValues
+from graphq.lowering.plan.transposed import transposed_convolution
+
+_EXACT_IN_INT32 = 2**31
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """``(data - data_zero) * data_scale`` and ``(weight - weight_zero) * weight_scale``.
+
+    The weight is (out, in / groups, *window), and its scale and zero are by output channel.
+    """
+
+    data: Node
+    weight: Array
+    data_scale: Node | None = None
+    data_zero: Node | None = None
+    weight_scale: Array | None = None
+    weight_zero: Array | None = None
+
+
+def lowered_product(node: Node, fixed: FixedValues) -> Node:
+    """A conv, transposed conv or linear in kernel ops, where its weight is a constant."""
+    x, weight, bias = node.inputs
+    if not fixed.is_constant(weight):
+        return _as_matmul(x, weight) + bias if node.op is ops.linear else node
+    operands = _int8_operands(node, fixed) or _Operands(x, _by_output(node, fixed.value(weight)))
+    channels = operands.weight.shape[1] * node.attrs.get("groups", 1)
+    if x.shape[_axis(node)] != channels:
+        # After a flatten the count is a run-time size, which the op's guard holds to this one.
+        data = ops.slice_(operands.data, axis=_axis(node), start=0, stop=channels)
+        operands = replace(operands, data=data)
+    zero, data_zero = np.zeros(channels, operands.data.dtype), operands.data_zero
+    if data_zero is not None and fixed.is_constant(data_zero) and _by_channel(node, data_zero):
+        zero, data_zero = zero + fixed.value(data_zero).reshape(-1), None
+
+    def per_output(values: Array) -> Node:
+        return const(values.astype(FLOAT).reshape(-1, *[1] * (x.rank - _axis(node) - 1)))
+
+    def total(weights: Array) -> Node:
+        result = _summed(node, operands.data, weights, zero)
+        if data_zero is None:
+            return result
+        return result - ops.cast(data_zero, dtype=FLOAT) * per_output(weights.sum(1, np.int64))
+
+    y = total(operands.weight)
+    if operands.weight_zero is not None and operands.weight_zero.any():
+        y = y - total(np.ones_like(operands.weight)) * per_output(operands.weight_zero)
+    if operands.weight_scale is not None and (scale := operands.data_scale) is not None:
+        if fixed.is_constant(scale) and _by_channel(node, scale):
+            each = fixed.value(scale).reshape(-1)
+            y = y * per_output(operands.weight_scale * np.repeat(each, _outputs(node) // len(each)))
+        else:
+            y = y * scale * per_output(operands.weight_scale)
+    return y + reshaped(bias, (-1, *[1] * (x.rank - _axis(node) - 1)))
+
+
+def _as_matmul(x: Node, weight: Node) -> Node:
+    rows = x if x.rank > 1 else reshaped(x, (1, *x.shape))
+    product = ops.matmul(rows, ops.transpose(weight, axes=(1, 0)))
+    return reshaped(product, (*x.shape[:-1], weight.shape[0]))
+
+
+def _axis(node: Node) -> int:
+    return node.rank - 1 if node.op is ops.linear else 1
+
+
+def _outputs(node: Node) -> Any:
+    return node.shape[_axis(node)]
+
+
+def _varying_axes(node: Node, parameter: Node) -> set[int]:
+    return {i for i, n in enumerate(parameter.shape, node.rank - parameter.rank) if n != 1}
+
+
+def _by_channel(node: Node, parameter: Node) -> bool:
+    return _varying_axes(node, parameter) <= {_axis(node)}
+
+
+def _by_output(node: Node, weight: Array) -> Array:
+    """The weight as (out, in / groups, *window)."""
+    if node.op is not ops.conv_transpose:
+        return weight
+    grouped = weight.reshape(node.attrs["groups"], -1, *weight.shape[1:]).swapaxes(1, 2)
+    return grouped.reshape(-1, *grouped.shape[2:])
+
+
+def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
+    """The operands as integers, if every scale can be taken out of the sums."""
+    x, weight, _ = node.inputs
+    if not (x.op is weight.op is ops.dequantize):
+        return None
+    data, scale, zero = x.inputs
+    summed = {_axis(node)} if node.op is ops.linear else set(range(1, x.rank))
+    depthwise = node.attrs.get("groups", 1) == x.shape[_axis(node)]
+    scale_by_output = depthwise and fixed.is_constant(scale) and _by_channel(node, scale)
+    zero_by_channel = fixed.is_constant(zero) and _by_channel(node, zero)
+    zero_by_row = node.op is ops.linear and not _varying_axes(node, zero) & summed
+    if _varying_axes(node, scale) & summed and not scale_by_output:
+        return None
+    if not (zero_by_channel or zero_by_row):
+        return None
+    whole, *parameters = map(fixed.value, weight.inputs)
+    by_output = [_one_for_each_output(node, values, whole) for values in parameters]
+    weight_scale, weight_zero = by_output
+    if weight_scale is None or weight_zero is None:
+        return None
+    if whole.dtype == UINT8:
+        whole, weight_zero = (whole ^ 128).view(INT8), weight_zero.astype(INT32) - 128
+    whole = _by_output(node, whole)
+    if whole[0].size * 255 * 128 >= _EXACT_IN_INT32:
+        reach = np.abs(whole.astype(np.int16)).reshape(len(whole), -1).sum(1, np.int64).max()
+        if reach * 255 >= _EXACT_IN_INT32:
+            return None
+    if data.dtype == INT8:
+        data, zero = (ops.cast(ops.cast(v, dtype=INT32) + 128, dtype=UINT8) for v in (data, zero))
+    return _Operands(data, whole, scale, zero, weight_scale, weight_zero)
+
+
+def _one_for_each_output(node: Node, values: Array, weight: Array) -> Array | None:
+    if node.op is not ops.conv_transpose:
+        padded = values.reshape((1,) * (weight.ndim - values.ndim) + values.shape)
+        if padded[0].size == 1:
+            return np.broadcast_to(padded.reshape(-1), len(weight))
+    rows = _by_output(node, np.broadcast_to(values, weight.shape)).reshape(_outputs(node), -1)
+    return rows[:, 0] if (rows == rows[:, :1]).all() else None
+
+
+def _summed(node: Node, x: Node, weight: Array, zero: Array) -> Node:
+    if node.op is ops.linear:
+        return sums(x, filter=Filter(weight, zero, x.rank - 1))
+    geometry = {key: node.attrs[key] for key in ("stride", "padding", "dilation", "groups")}
+    filter = Filter(weight, zero, 1, **geometry)
+    if node.op is ops.conv_transpose:
+        return transposed_convolution(x, filter, node)
+    return convolved(x, filter)

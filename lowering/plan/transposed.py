@@ -1,0 +1,88 @@
+"""A transposed convolution as a plain one for each place within the stride, interleaved."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from graphq.ir import Array, Node, Op, TensorType, const, ops
+from graphq.ir.node import Needs
+from graphq.ir.ops.movement import reshaped
+from graphq.ir.ops.windows import Ints
+from graphq.lowering.plan.filters import Filter, convolved
+from graphq.lowering.plan.fixed import FixedValues, is_by_channel
+
+_NARROWEST_EPILOGUE = 8
+
+
+def _interleaved_type(needs: Needs, x: TensorType, **attrs: Any) -> TensorType:
+    result: TensorType = attrs["type"]
+    return result
+
+
+def _interleaved(x: Node, *, stride: Ints, groups: int, start: Ints, type: TensorType) -> Node:
+    rank, (batch, channels) = len(stride), type.shape[:2]
+    split = reshaped(x, (batch, groups, *stride, channels // groups, *x.shape[2:]))
+    pairs = (axis for i in range(rank) for axis in (rank + 3 + i, 2 + i))
+    woven = ops.transpose(split, axes=(0, *pairs, 1, rank + 2))
+    sizes = (size * step for size, step in zip(x.shape[2:], stride, strict=True))
+    x = reshaped(woven, (batch, *sizes, channels))
+    for axis, (first, size) in enumerate(zip(start, type.shape[2:], strict=True), 1):
+        if (first, size) != (0, x.shape[axis]):
+            x = ops.slice_(x, axis=axis, start=first, stop=first + size)
+    return ops.transpose(x, axes=(0, rank + 1, *range(1, rank + 1)))
+
+
+interleave = Op("interleave", _interleaved_type, expand=_interleaved)
+"""Channels of (groups, *stride, channels in a group) become neighbouring pixels."""
+
+
+def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
+    weight, rank = filter.weight, len(filter.window)
+    padding = []
+    axes = zip(filter.window, filter.stride, filter.dilation, strict=True)
+    for i, (size, stride, gap) in enumerate(axes):
+        taps = -(-((size - 1) * gap + 1) // stride)
+        moved = np.moveaxis(weight, 2 + i, 0)
+        spread = np.zeros((taps * stride, *moved.shape[1:]), weight.dtype)
+        spread[: size * gap : gap] = moved
+        by_place = spread.reshape(taps, stride, *moved.shape[1:])[::-1]
+        weight = np.moveaxis(by_place, (0, 1), (2 + i, -1))
+        extra = node.attrs["output_padding"][i] + (size - 1) * gap + 1 - taps * stride
+        padding.append((taps - 1, taps - 1 + max(0, -(-extra // stride))))
+    grouped = weight.reshape(filter.groups, -1, *weight.shape[1:])
+    places_first = np.moveaxis(grouped, range(-rank, 0), range(1, rank + 1))
+    weight = places_first.reshape(-1, *places_first.shape[rank + 2 :])
+    ones = (1,) * rank
+    y = convolved(x, Filter(weight, filter.zero, 1, ones, tuple(padding), ones, filter.groups))
+    start = tuple(before for before, _ in filter.padding)
+    return interleave(y, stride=filter.stride, groups=filter.groups, start=start, type=node.type)
+
+
+def before_interleave(node: Node, fixed: FixedValues) -> Node:
+    """An elementwise op moved ahead of the interleave that it reads, where it can be fused."""
+    data = [x for x in node.inputs if not fixed.is_constant(x)]
+    if not node.op.elementwise or node.op is ops.dequantize or not data:
+        return node
+    first = data[0]
+    if any(x.op is not interleave or _layout(x) != _layout(first) for x in data):
+        return node
+    channels, groups = first.inputs[0].shape[1], first.attrs["groups"]
+    constants = {x: fixed.of_rank(x, node.rank) for x in node.inputs if x not in data}
+    wide = isinstance(channels, int) and channels >= _NARROWEST_EPILOGUE
+    if not wide or first.shape != node.shape or not is_by_channel(*constants.values()):
+        return node
+
+    def spread(values: Array) -> Node:
+        if values.size == 1:
+            return const(values)
+        tiled = np.tile(values.reshape(groups, -1), math.prod(first.attrs["stride"]))
+        return const(tiled.reshape(-1, *values.shape[2:]))
+
+    operands = [spread(constants[x]) if x in constants else x.inputs[0] for x in node.inputs]
+    return first.with_inputs(node.with_inputs(*operands), type=node.type)
+
+
+def _layout(node: Node) -> tuple[object, ...]:
+    return node.inputs[0].shape, *(node.attrs[key] for key in ("stride", "groups", "start"))
