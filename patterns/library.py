@@ -33,12 +33,17 @@ DEFAULT = RuleSet(
     weights.BATCH_NORMS,
     weights.SCALES,
     arithmetic.RULES,
+    weights.fold_shifted_gate,
+    weights.merge_pointwise_convolutions,
     attention.RULES,
     motion.RULES,
     attention.PROJECTIONS,
     weights.order_residual_add,
 )
 """What ``fuse`` and ``quantize`` run."""
+
+FOR_PADDLE = RuleSet(weights.merge_biases)
+"""Paddle adds each bias in an op of its own. Before calibration, this would skew the ranges."""
 
 PASSES: Mapping[str, RuleSet] = MappingProxyType(
     {

@@ -22,6 +22,8 @@ _LAYER = weight_op(x).named("layer")
 _ONE, _ZERO = np.ones((), FLOAT), np.zeros((), FLOAT)
 # Past this, `x + shift / scale` would round x away.
 _LARGEST_MOVED_SHIFT = 64
+# Multiply-adds for each position that a merge may add.
+_MOST_EXTRA_WORK = 8192
 
 
 @rule(op.batch_norm(_LAYER, const.scale, const.shift))
@@ -112,6 +114,47 @@ def fold_scale_past_shift(x: Node, layer: Node, weight: Array, scale: float, shi
     """Where padding keeps a shift out of a weight op, the factor before it still moves in."""
     require(abs(shift) < abs(scale) * _LARGEST_MOVED_SHIFT, "the shift must not dwarf the factor")
     return layer.with_inputs(x + shift / scale, weight * scale, layer.inputs[2])
+
+
+@rule(op.hardsigmoid(weight_op(x).named("layer")).named("gate") + scalar.shift)
+def fold_shifted_gate(layer: Node, gate: Node, shift: float) -> Node:
+    """A shifted hardsigmoid after a weight op is a clip, with its slope in the weights."""
+    ramp = layer * gate.attrs["slope"] + (gate.attrs["offset"] + shift)
+    return op.clip(ramp, low=shift, high=shift + 1)
+
+
+def _pointwise(operand: Pattern, weight: Pattern, bias: Pattern) -> Pattern:
+    one_tap = weight.where(lambda values: set(values.shape[2:]) == {1}, "have a window of 1")
+    conv = op.conv(operand, one_tap, bias, groups=1, stride=lambda stride: set(stride) == {1})
+    return conv.where(_sees_only_input, "have no padding")
+
+
+_FIRST = _pointwise(x, const.first, const.first_bias).named("layer")
+
+
+@rule(_pointwise(_FIRST, const.second, const.second_bias))
+def merge_pointwise_convolutions(
+    x: Node, layer: Node, first: Array, first_bias: Array, second: Array, second_bias: Array
+) -> Node:
+    """Two 1x1 convolutions in a row are one, if that is little more work."""
+    apart = first.size + second.size
+    extra = len(second) * first.shape[1] - apart
+    require(extra <= min(apart, _MOST_EXTRA_WORK), "the pair must not be a low-rank factorisation")
+    matrix = second.reshape(second.shape[:2])
+    return layer.with_inputs(x, np.tensordot(matrix, first, 1), matrix @ first_bias + second_bias)
+
+
+_BIASED = op.conv(x, const._, const.first_bias.where(np.any, "not be zero")).named("first")
+
+
+@rule(_unpadded(_BIASED))
+def merge_biases(
+    x: Node, first: Node, first_bias: Array, layer: Node, weight: Array, bias: Array
+) -> Node:
+    """A convolution's bias joins that of the unpadded one that it feeds."""
+    require(layer.op is first.op, "both must be convolutions")
+    bare = first.with_inputs(x, first.inputs[1], np.zeros_like(first_bias))
+    return layer.with_inputs(bare, layer.inputs[1], bias + _response(layer, weight, first_bias))
 
 
 @rule(op.matmul(x, const.weight).named("product"))

@@ -98,7 +98,10 @@ class Op:
         try:
             result = self.infer(needs, *(node.type for node in inputs), **attrs)
         except TypeError as error:
-            raise GraphqError(f"{self.name}: wrong operands or attributes ({error}).") from error
+            raise GraphqError(
+                f"{self.name}: wrong operands or attributes ({error}); it is "
+                f"{self.name}{self.signature}."
+            ) from error
         return Node(self, inputs, MappingProxyType(attrs), result, tuple(needs.guards))
 
     @property

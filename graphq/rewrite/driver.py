@@ -107,12 +107,12 @@ def _record_layers(match: Match, made: Sequence[Node], dead: Sequence[Node]) -> 
     if not made:
         return
     heir = next((node for node in made if node.op in ops.WEIGHT_OPS), made[-1])
+    rebuilt = {(node.op, node.layer) for node in made}
     names = dict.fromkeys(heir.fused)
     for node in match.nodes:
-        if node in dead:
+        if node in dead and (node.op, node.layer) not in rebuilt:
             names.update(dict.fromkeys((node.layer, *node.fused)))
-    kept = {"", heir.layer, *(node.layer for node in made if node.op in ops.WEIGHT_OPS)}
-    edit(heir, fused=tuple(name for name in names if name not in kept))
+    edit(heir, fused=tuple(name for name in names if name not in ("", heir.layer)))
 
 
 def _record_lineage(

@@ -63,9 +63,11 @@ class OpWord:
                 keywords = [p for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
                 signature.bind(*operands, **{p.name: None for p in keywords} | attrs)
         except TypeError as error:
+            advice = "Give every operand, or end them with `...`."
+            if "keyword" in str(error):
+                advice = "Its attributes are the names after the `*`."
             raise GraphqError(
-                f"This pattern does not fit op.{name}{signature}: {error}. Give every operand, "
-                "or end them with `...`."
+                f"This pattern does not fit op.{name}{signature}: {error}. {advice}"
             ) from None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,12 @@ from graphq.rewrite.variants import Variant
 from graphq.rewrite.workspace import Workspace, place
 
 Group: TypeAlias = Callable[[Node], object]
+
+_HINTS = {
+    "read-only": " A constant cannot be changed in place; compute a new array.",
+    "'Node' object has no attribute": " Capture a weight with const.NAME; settings are in .attrs.",
+    "Node": " A rule gets graphq's nodes, not tensors; build on them with op.NAME or an Example.",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,8 +76,19 @@ def attempts(
                 except Declined as reason:
                     yield Attempt(match, refusal=str(reason))
     except Exception as error:
-        cause = error if isinstance(error, GraphqError) else f"{type(error).__name__}: {error}"
-        raise GraphqError(f"Rule {rule.name!r} failed in {place(anchor)}: {cause}") from error
+        message = f"Rule {rule.name!r} failed in {place(anchor)}: {_cause(error, rule)}"
+        raise GraphqError(message) from error
+
+
+def _cause(error: Exception, rule: Rule) -> str:
+    """What went wrong, with the line of the rule's function that met it."""
+    text = str(error)
+    if not isinstance(error, GraphqError):
+        hints = (hint for sign, hint in _HINTS.items() if sign in text)
+        text = f"{type(error).__name__}: {text}.{next(hints, '')}"
+    code = getattr(rule.function, "__code__", None)
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code]
+    return f"{text} ({code.co_filename}, line {lines[-1]})" if code and lines else text
 
 
 def _match(rule: Rule, variant: Variant, embedding: Embedding) -> Match:

@@ -133,6 +133,9 @@ class Pattern:
         power = call("power", (self,), {"exponent": exponent})
         return power | self * self if exponent == 2 else power
 
+    def __matmul__(self, other: Pattern) -> Pattern:
+        return call("matmul", (self, other))
+
     def __neg__(self) -> Pattern:
         return call("neg", (self,)) | self * -1
 

@@ -141,6 +141,8 @@ def test_arithmetic_on_positions_is_left_as_written():
 
 def test_a_residual_gate_adds_one_to_the_gate():
     y = conv(given("n", 4, "h", "w"))
+    gate = ops.hardsigmoid(conv(ops.mean(y, axes=(2, 3))) / 9, slope=0.2)
+    assert ops_after(y + y * gate) == ["conv", "mean", "conv", "clip", "mul"]
     graph = rewritten(y + y * ops.sigmoid(ops.mean(y, axes=(2, 3))))
     assert [node.shape for node in graph.nodes if node.op is ops.add] == [(N, 4, 1, 1)]
 

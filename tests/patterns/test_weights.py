@@ -5,6 +5,7 @@ import pytest
 
 from graphq.ir import const, ops, symbol
 from graphq.patterns import PASSES
+from graphq.patterns.library import FOR_PADDLE
 from tests.support.graphs import (
     batch_norm,
     conv,
@@ -96,6 +97,22 @@ def test_a_constant_that_widens_a_single_channel_stays():
 
 def test_an_infinite_shift_stays_out_of_the_bias():
     assert ops_after(linear(ROWS) + np.float32([0, -np.inf, 0, 0])) == ["linear", "add"]
+
+
+def test_pointwise_convolutions_merge_unless_they_are_a_low_rank_factorisation():
+    def pair(x, middle, outputs, **options):
+        return conv(conv(x, middle, 1, 0), outputs, 1, **{"padding": 0, **options})
+
+    assert ops_after(pair(IMAGE, 8, 3)) == ["conv"]
+    assert ops_after(pair(given(1, 32, 2, 2), 2, 32)) == ["conv", "conv"]
+    for options in ({"padding": 1}, {"stride": 2}, {"groups": 2}):
+        assert ops_after(pair(IMAGE, 8, 4, **options)) == ["conv", "conv"]
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_for_paddle_a_bias_moves_on_to_an_unpadded_convolution(padding):
+    graph = rewritten(conv(conv(IMAGE), padding=padding, groups=2), rules=FOR_PADDLE)
+    assert graph.outputs[0].inputs[0].inputs[2].value.any() == bool(padding)
 
 
 def test_a_product_with_a_constant_matrix_is_a_linear_op():
