@@ -9,7 +9,7 @@ from graphq.lowering.kernels import winograd
 from graphq.lowering.kernels.attention import attention
 from graphq.lowering.kernels.conv import convolution
 from graphq.lowering.kernels.depthwise import depthwise
-from graphq.lowering.kernels.kernel import Kernel
+from graphq.lowering.kernels.kernel import Generated, Kernel
 from graphq.lowering.kernels.maps import elementwise
 from graphq.lowering.kernels.matmul import matmul
 from graphq.lowering.kernels.pool import pool
@@ -28,7 +28,7 @@ _GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
 }
 
 
-def generated(group: Group, target: Target) -> Kernel:
+def generated(group: Group, target: Target) -> Generated:
     k = Kernel(target)
     if group.kind == "map" and group.axis is not None:
         reducing(k, group)
@@ -36,4 +36,4 @@ def generated(group: Group, target: Target) -> Kernel:
         winograd.winograd(k, group)
     else:
         _GENERATORS[group.kind](k, group)
-    return k
+    return k.finished()

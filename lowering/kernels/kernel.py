@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 
@@ -46,28 +46,42 @@ class Task:
     columns: tuple[Value, Value]
 
 
-class Kernel(Function):
-    """``kernel(arguments, call, task, scratch)``, which returns its faults.
+@dataclass(frozen=True)
+class Generated:
+    """``source`` defines ``kernel(arguments, call, task, scratch)``, which returns its faults.
 
-    The arguments are the grid's cut, and then ``self.arguments``: a word for a size, and two for
-    a buffer, which are a position in the call's table of addresses and an offset from there.
+    The arguments are the grid's cut, and then ``arguments``: a word for a size, and two for a
+    buffer, which are a position in the call's table of addresses and an offset from there.
     """
 
+    source: str
+    grid: Grid
+    arguments: Sequence[Dim | Buffer]
+    scratch_bytes: Dim
+
+
+class Kernel(Function):
     def __init__(self, target: Target) -> None:
         super().__init__(4)
         self.target = target
-        self.grid = Grid(0, 0, 0)
-        self.arguments: list[Dim | Buffer] = []
-        self.scratch_bytes: Dim = 0
+        self._grid = Grid(0, 0, 0)
+        self._arguments: list[Dim | Buffer] = []
+        self._scratch_bytes: Dim = 0
         self._words = _GRID_WORDS
         self._given: dict[Dim | Buffer, Pointer] = {}
-        self.faults = self.variable(0)
+        self._faults = self.variable(0)
+
+    def finished(self) -> Generated:
+        source, arguments = self.source(self._faults.get()), self._arguments
+        # A kernel and its values refer to each other, and must not keep packed weights alive.
+        self._arguments, self._given = [], {}
+        return Generated(source, self._grid, arguments, self._scratch_bytes)
 
     def _argument(self, argument: Dim | Buffer, reuse: bool = True) -> Pointer:
         if argument not in self._given or not reuse:
             with self.at_entry():
                 self._given[argument] = self.table(0) + self._words
-            self.arguments.append(argument)
+            self._arguments.append(argument)
             self._words += 2 if isinstance(argument, Buffer) else 1
         return self._given[argument]
 
@@ -94,8 +108,8 @@ class Kernel(Function):
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """Memory of this thread's own."""
-        start = self.size(self.scratch_bytes)
-        self.scratch_bytes += ceil_div(count * dtype.itemsize + SLACK, ALIGNMENT) * ALIGNMENT
+        start = self.size(self._scratch_bytes)
+        self._scratch_bytes += ceil_div(count * dtype.itemsize + SLACK, ALIGNMENT) * ALIGNMENT
         with self.at_entry():
             return (at_address(self.parameters[3], UINT8) + start).view(dtype)
 
@@ -112,7 +126,7 @@ class Kernel(Function):
 
     def task(self, grid: Grid) -> Task:
         """Declares the kernel's work, and gives this task's part of it."""
-        self.grid = grid
+        self._grid = grid
         number, cut = self.parameters[2], self.table(0)
         row_blocks, column_blocks, columns_lead = cut[0], cut[1], cut[2] > 0
         in_batches = row_blocks * self.size(grid.batches)
@@ -174,7 +188,7 @@ class Kernel(Function):
         return condition & lane_mask(self, span.lanes, span.count)
 
     def fault(self, fault: Fault, condition: Value) -> None:
-        self.faults.set(self.faults.get() | condition.any().cast(INT64) * int(fault))
+        self._faults.set(self._faults.get() | condition.any().cast(INT64) * int(fault))
 
 
 def is_outside(index: Value, limit: Index) -> Value:

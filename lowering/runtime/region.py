@@ -88,7 +88,7 @@ class NativeRegion:
     def __init__(self, graph: Graph, target: Target, any_layout: bool) -> None:
         groups, inputs, outputs = fused(graph, any_layout)
         kernels = [generated(group, target) for group in groups]
-        self._library = Library([k.source(k.faults.get()) for k in kernels], target)
+        self._library = Library([k.source for k in kernels], target)
         self.labels = [Label(x.kind, x.is_int8, x.main, x.origins) for x in groups]
         orders = [view.order() if any_layout else range(len(view.shape)) for view in outputs]
         self._outputs = [
