@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
 from graphq.ir import Array, Dim, Graph, Guard, Node, ops, reference
 from graphq.ir.binding import bind_inputs, check_guards
 from graphq.ir.size import evaluate, product, symbols

@@ -6,11 +6,12 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from llvmlite import binding as llvm
+
 from graphq.lowering.jit.cache import CodeCache
 from graphq.lowering.jit.function import NAME
 from graphq.lowering.jit.targets import Target, host_features
 from graphq.version import __version__
-from llvmlite import binding as llvm
 
 
 def _cpu(target: Target) -> tuple[str, str]:

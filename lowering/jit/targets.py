@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+from llvmlite import binding as llvm
+
 from graphq.errors import GraphqError
 from graphq.ir import INT8, INT32, UINT8
 from graphq.lowering.jit.values import INT16, DType, Value, call, clamp, joined, maximum, type_text
-from llvmlite import binding as llvm
 
 Dot: TypeAlias = Callable[[Value, Value, Value], Value]
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+
 from graphq.ir import BOOL, INT32, INT64
 from graphq.lowering.jit.code import Code
 

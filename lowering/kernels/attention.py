@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT32, Dim
 from graphq.ir.size import ceil_div
 from graphq.lowering.jit.math import exp

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT32, INT64, Dim
 from graphq.ir.size import larger, product, smaller
 from graphq.lowering.jit.memory import Pointer

@@ -12,6 +12,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, larger
 from graphq.lowering.jit.memory import Pointer

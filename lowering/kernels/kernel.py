@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntFlag
 
 import numpy as np
+
 from graphq.ir import INT64, UINT8, Array, Dim
 from graphq.ir.size import ceil_div
 from graphq.lowering.jit.function import Function

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT8, INT32, UINT8, Array
 from graphq.lowering.jit.targets import DOT_DEPTH, Target
 from graphq.lowering.kernels.tile import widest_panel

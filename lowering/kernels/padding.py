@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
+
 from graphq.ir import Dim, Shape
 from graphq.ir.size import product
 from graphq.lowering.jit.memory import Pointer

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT64, Array, Dim, Shape
 from graphq.ir.size import product
 from graphq.lowering.jit import math

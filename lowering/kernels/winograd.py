@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT32, Array
 from graphq.ir.size import ceil_div, smaller
 from graphq.lowering.jit.memory import Pointer

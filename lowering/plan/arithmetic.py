@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from graphq.ir import FLOAT, INT8, UINT8, Array
 from graphq.lowering.plan.expressions import Expr, parts, rewritten
-from numpy.lib.stride_tricks import as_strided
 
 _MOST_REPACKED = 1 << 20
 _INT32_LIMIT = 2.0**31

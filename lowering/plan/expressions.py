@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+
 from graphq.ir import Array
 from graphq.lowering.plan.views import View
 

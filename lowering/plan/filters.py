@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+
 from graphq.ir import FLOAT, Array, Node, Op, TensorType, const, ops
 from graphq.ir.node import Needs
 from graphq.ir.ops.movement import Padding, bordered

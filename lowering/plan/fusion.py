@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+
 from graphq.ir import Graph, Node, Shape, ops
 from graphq.ir.ops.movement import with_size
 from graphq.lowering.plan.expressions import REDUCTIONS, Expr, load, parts, views_of

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 import numpy as np
+
 from graphq.ir import Array, Node, ops
 from graphq.lowering.plan.fixed import FixedValues, is_by_channel
-from graphq.lowering.plan.transposed import before_interleave
+from graphq.lowering.plan.interleaving import before_interleave
 
 _DEEPEST_HOIST = 8
 _Parameters = tuple[Array, Array]

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
 from graphq.ir import FLOAT, INT8, INT32, UINT8, Array, Node, const, ops
 from graphq.ir.ops.movement import reshaped
-from graphq.lowering.plan.filters import Filter, convolved, sums
+from graphq.lowering.plan.filters import Filter, sums
 from graphq.lowering.plan.fixed import FixedValues
-from graphq.lowering.plan.transposed import transposed_convolution
+from graphq.lowering.plan.interleaving import convolution, transposed_convolution
 
 _EXACT_IN_INT32 = 2**31
 
@@ -144,4 +145,4 @@ def _summed(node: Node, x: Node, weight: Array, zero: Array) -> Node:
     filter = Filter(weight, zero, 1, **geometry)
     if node.op is ops.conv_transpose:
         return transposed_convolution(x, filter, node)
-    return convolved(x, filter)
+    return convolution(x, filter)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
 from graphq.ir import Array, Dim, Node, Shape
 from graphq.ir.ops.movement import with_size
 from graphq.ir.size import evaluate, product, symbols

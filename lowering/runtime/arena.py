@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
 from graphq.errors import GraphqError
 from graphq.ir import UINT8, Array
 from graphq.lowering.kernels.kernel import ALIGNMENT, SLACK

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
 from graphq.errors import GraphqError
 from graphq.ir import INT64, Array, Dim, Graph, reference
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE

@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+
 from graphq.errors import GraphqError
 from graphq.lowering.runtime.scheduler import LINE, Scheduler, scheduler
 

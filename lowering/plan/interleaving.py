@@ -1,11 +1,13 @@
-"""A transposed convolution as a plain one for each place within the stride, interleaved."""
+"""Convolutions that give several neighbouring pixels at once, as channels to be interleaved."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+
 from graphq.ir import Array, Node, Op, TensorType, const, ops
 from graphq.ir.node import Needs
 from graphq.ir.ops.movement import reshaped
@@ -13,7 +15,7 @@ from graphq.ir.ops.windows import Ints
 from graphq.lowering.plan.filters import Filter, convolved
 from graphq.lowering.plan.fixed import FixedValues, is_by_channel
 
-_NARROWEST_EPILOGUE = 8
+_FEW_OUTPUTS, _NARROWEST_EPILOGUE, _FULL_VECTOR = 4, 8, 16
 
 
 def _interleaved_type(needs: Needs, x: TensorType, **attrs: Any) -> TensorType:
@@ -39,6 +41,7 @@ interleave = Op("interleave", _interleaved_type, expand=_interleaved)
 
 
 def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
+    """A plain convolution for each place within the stride."""
     weight, rank = filter.weight, len(filter.window)
     padding = []
     axes = zip(filter.window, filter.stride, filter.dilation, strict=True)
@@ -55,9 +58,33 @@ def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
     places_first = np.moveaxis(grouped, range(-rank, 0), range(1, rank + 1))
     weight = places_first.reshape(-1, *places_first.shape[rank + 2 :])
     ones = (1,) * rank
-    y = convolved(x, Filter(weight, filter.zero, 1, ones, tuple(padding), ones, filter.groups))
+    y = convolution(x, Filter(weight, filter.zero, 1, ones, tuple(padding), ones, filter.groups))
     start = tuple(before for before, _ in filter.padding)
     return interleave(y, stride=filter.stride, groups=filter.groups, start=start, type=node.type)
+
+
+def convolution(x: Node, filter: Filter) -> Node:
+    """One with very few outputs fills its vectors with those of the next pixels along the line."""
+    plain = convolved(x, filter)
+    outputs, width, step = len(filter.weight), filter.window[-1], filter.stride[-1]
+    if outputs > _FEW_OUTPUTS or filter.groups > 1 or filter.dilation[-1] > 1 or step > width:
+        return plain
+    pixels = _FULL_VECTOR // outputs
+    reach = (pixels - 1) * step
+    unpadded = [(0, 0)] * (filter.weight.ndim - 1)
+    shifted = [
+        np.pad(filter.weight, [*unpadded, (at, reach - at)]) for at in range(0, reach + 1, step)
+    ]
+    before, after = filter.padding[-1]
+    wide = replace(
+        filter,
+        weight=np.concatenate(shifted),
+        stride=(*filter.stride[:-1], pixels * step),
+        padding=(*filter.padding[:-1], (before, after + reach)),
+    )
+    rank = len(filter.window)
+    stride, start = (*[1] * (rank - 1), pixels), (0,) * rank
+    return interleave(convolved(x, wide), stride=stride, groups=1, start=start, type=plain.type)
 
 
 def before_interleave(node: Node, fixed: FixedValues) -> Node:
