@@ -15,7 +15,8 @@ from graphq.lowering.jit import targets
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
-from graphq.lowering.runtime.region import Label, NativeRegion, RegionPlan
+from graphq.lowering.runtime.plans import RegionPlan
+from graphq.lowering.runtime.region import Label, NativeRegion
 from graphq.lowering.runtime.threads import POOL
 
 _MOST_PLANS, _MOST_PLAN_BYTES = 128, 64 << 20

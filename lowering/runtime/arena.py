@@ -11,9 +11,6 @@ from graphq.errors import GraphqError
 from graphq.ir import UINT8, Array
 from graphq.lowering.kernels.kernel import ALIGNMENT, SLACK
 
-MOST_VALUES = 2**31
-"""In one tensor. Kernels divide row numbers by a multiplication that is exact below 2**32."""
-
 
 def padded_size(size: int) -> int:
     return size + SLACK + -size % ALIGNMENT
