@@ -22,7 +22,7 @@ from graphq.lowering.jit.values import Value, minimum, where
 LINE = 16
 """64-bit words between two counters, so that cores do not fight over a pair of cache lines."""
 
-_SPINS_BETWEEN_YIELDS = 8192
+_SPINS_BETWEEN_YIELDS = 256
 _SPINS_BEFORE_SLEEP = 16384
 
 
