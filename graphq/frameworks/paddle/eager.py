@@ -57,7 +57,7 @@ def agree(found: list[Array], expected: list[Array], tolerance: float = _TOLERAN
         return False
     for a, b in zip(found, expected, strict=True):
         if b.dtype.kind != "f":
-            close = np.count_nonzero(a != b) <= tolerance * b.size  # a tie may fall either way
+            close = bool(np.sum(a != b) <= tolerance * b.size)  # a tie may fall either way
         else:
             finite = np.isfinite(b)
             a, b = a[finite].astype(np.float64), b[finite].astype(np.float64)

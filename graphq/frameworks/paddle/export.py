@@ -13,13 +13,13 @@ import paddle
 
 from graphq.errors import GraphqError
 from graphq.frameworks.paddle import pir
-from graphq.frameworks.paddle.centring import centred, has_int8_kernel, is_per_tensor
 from graphq.frameworks.paddle.converters.views import is_quantized_weight, permuted
 from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor
 from graphq.frameworks.paddle.interpreter import Interpreter
 from graphq.frameworks.paddle.legacy import to_legacy
 from graphq.frameworks.paddle.parameters import parameter_bytes
 from graphq.frameworks.paddle.saved import parameter_values
+from graphq.frameworks.paddle.zero_points import has_int8_kernel, is_per_tensor, without_zero_points
 from graphq.ir import FLOAT, INT8, Array, Graph, Node, ops
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
@@ -37,7 +37,7 @@ def export_program(
     """What to write for ``path``, a .json or a .pdmodel: the parameters, then the program."""
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
-    graph = centred(graph) if legacy else graph
+    graph = without_zero_points(graph) if legacy else graph
     program = paddle.pir.Program()
     with pir.building(program):
         inputs = [pir.data(node.attrs["name"], node.type) for node in graph.inputs]
@@ -142,7 +142,7 @@ class _Builder(Interpreter):
                 return simulated
         if shifted := _with_number(node, ops.add):
             x, factor = _with_number(shifted[0], ops.mul) or (shifted[0], 1.0)
-            return paddle.scale(self._done[x], factor, shifted[1])
+            return self.affine(self._done[x], factor, shifted[1])
         if scaled := _with_number(node, ops.mul):
             return paddle.scale(self._done[scaled[0]], scaled[1])
         return super().compute(node, operands)
@@ -162,7 +162,7 @@ class _Builder(Interpreter):
             w = self.weight(permuted(weight, (1, 0)) if transposed else weight, node)
         b = self._done[bias]
         if bias.is_const:
-            b = self.parameter(bias.value, node.layer, "b") if bias.value.any() else None
+            b = self.parameter(self.bias(node), node.layer, "b") if bias.value.any() else None
         if not transposed:
             return FUNCTIONS[node.op.name](self.operand(node), w, b, **self._attrs(node))
         y = paddle.matmul(self.operand(node), w)
@@ -175,6 +175,14 @@ class _Builder(Interpreter):
         return paddle._C_ops.batch_norm(
             self._done[x], *tensors, True, 0.9, 0.0, "NCHW", True, False
         )[0]
+
+    def bias(self, node: Node) -> Array:
+        """Stored in the shape that it is added in, which saves a reshape."""
+        shape = [-1] if node.op is ops.linear else [1, -1, *[1] * (node.rank - 2)]
+        return node.inputs[2].value.reshape(shape)
+
+    def affine(self, x: Tensor, factor: float, shift: float) -> Tensor:
+        return paddle.scale(x, factor, shift)
 
     def operand(self, node: Node) -> Tensor:
         """The data that a weight op reads."""
@@ -204,6 +212,23 @@ class _Builder(Interpreter):
 
 class _LegacyBuilder(_Builder):
     """With symmetric quantize and dequantize ops that the predictor turns into int8 kernels."""
+
+    def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
+        result = super().compute(node, operands)
+        if node.op in (ops.mean, ops.avg_pool, ops.adaptive_avg_pool):
+            self._done[node] = result = self.affine(result, 1.0, 0.0)
+        return result
+
+    def affine(self, x: Tensor, factor: float, shift: float) -> Tensor:
+        """The predictor carries a range back through a shift or an average as if neither changed
+        it, and then clips. It carries none through a subtraction."""
+        if not any(node.op is ops.quantize for node in self.graph.nodes):
+            return x if (factor, shift) == (1, 0) else super().affine(x, factor, shift)
+        scaled = x if factor == 1 else paddle.scale(x, factor)
+        return scaled - self.parameter(np.array([-shift], FLOAT), role="b")
+
+    def bias(self, node: Node) -> Array:
+        return node.inputs[2].value
 
     def _linear_op(self, op: Any, x: Tensor, largest: Array, axis: int, layer: str = "") -> Tensor:
         scale = self.parameter(largest.astype(FLOAT).reshape(-1), layer or "scale")
@@ -239,11 +264,10 @@ class _LegacyBuilder(_Builder):
         if weight.is_const:
             return super().weight(weight, user)
         levels, step, zero = (x.value for x in weight.inputs)
-        axis = 0 if user.op is ops.conv else 1
-        along = [levels.shape[axis] if i == axis else 1 for i in range(levels.ndim)]
+        along = [len(levels), *[1] * (levels.ndim - 1)]
         fits = all(n in (1, m) for n, m in zip(step.shape, along, strict=False))
         if zero.any() or levels.dtype != INT8 or not fits or not has_int8_kernel(user):
             return super().weight(weight, user)
         stored = paddle.cast(self.parameter(levels, user.layer), "float32")
         largest = np.broadcast_to(step, along) * _TOP
-        return self._linear_op(paddle._C_ops.dequantize_linear, stored, largest, axis, user.layer)
+        return self._linear_op(paddle._C_ops.dequantize_linear, stored, largest, 0, user.layer)

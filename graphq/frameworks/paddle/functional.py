@@ -73,7 +73,9 @@ def _planar(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + paddle.reshape(bias, [1, -1, *[1] * (y.ndim - 2)])
+    if bias is None:
+        return y
+    return y + (bias if bias.ndim > 1 else paddle.reshape(bias, [1, -1, *[1] * (y.ndim - 2)]))
 
 
 @_planar

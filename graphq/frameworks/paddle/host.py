@@ -21,7 +21,8 @@ from graphq.ir import Array, TensorType
 # A host op may come from a file, so it may only compute: none of these words is in its name.
 _REACHING_OUT = {
     *("save", "load", "read_file", "py_func", "pylayer", "run_program", "engine", "kernel"),
-    *("send", "recv", "listen", "pull", "push", "distributed", "comm", "nccl", "barrier", "c"),
+    *("send_v2", "recv_v2", "p_send", "p_recv", "partial_send", "partial_recv", "send_and_recv"),
+    *("listen", "pull", "push", "distributed", "comm", "nccl", "barrier", "c"),
     *("parameter", "feed"),
 }
 _DIALECTS = {"pd_op", "builtin", "cf"}

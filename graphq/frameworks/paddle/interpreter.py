@@ -64,7 +64,9 @@ class Interpreter:
         if node.op is ops.item:
             return operands[0][node.attrs["index"]]
         result = NotImplemented
-        if OPS.get(node.op.name) is node.op and node.op.name in FUNCTIONS:
+        if self.static and node.op is ops.reshape and (found := _unit_axes(node)):
+            result = found[0](operands[0], found[1])
+        elif OPS.get(node.op.name) is node.op and node.op.name in FUNCTIONS:
             try:
                 result = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
             except NotImplementedError as error:
@@ -159,6 +161,20 @@ def _product(factors: list[Any]) -> Any:
 def _outline(tensor: Tensor) -> Any:
     """An array of the tensor's shape and dtype that holds no memory."""
     return np.broadcast_to(np.zeros((), pir.numpy_dtype(tensor.dtype)), tensor.shape)
+
+
+def _unit_axes(node: Node) -> tuple[Callable[..., Tensor], list[int]] | None:
+    """A reshape that only adds or only drops axes of size 1 needs no sizes."""
+    old, new = node.inputs[0].shape, node.shape
+    longer, rest, axes = max(old, new, key=len), list(min(old, new, key=len)), []
+    for axis, size in enumerate(longer):
+        if rest and size == rest[0]:
+            del rest[0]
+        else:
+            axes.append(axis)
+    if len(old) == len(new) or rest or any(longer[axis] != 1 for axis in axes):
+        return None
+    return paddle.squeeze if longer is old else paddle.unsqueeze, axes
 
 
 def _without_sizes(node: Node) -> dict[str, Any]:

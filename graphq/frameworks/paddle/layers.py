@@ -60,20 +60,20 @@ def trace_layer(model: Any, example_inputs: Any) -> TracedLayer:
 
 
 def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> TracedLayer:
-    failure, found = Exception(), []
+    run(model, call, arrays)  # first, so that no cache of the user's fills with static tensors
+    failure = Exception()
+    found: list[TracedLayer] = []
     for types in _candidates(call.names, arrays):
         if any(_free(types.values()) <= _free(x.type for x in t.graph.inputs) for t in found):
             continue
         try:
             found.append(_attempt(model, path, call, arrays, types))
         except Untraceable:
-            run(model, call, arrays)
             raise
         except Exception as error:  # the user's code may raise anything at a symbolic size
             failure = error
     if found:
         return max(found, key=lambda traced: _free(node.type for node in traced.graph.inputs))
-    run(model, call, arrays)
     raise Untraceable(
         f"Paddle cannot turn {type(model).__name__} into one graph: {pir.summary(failure)}."
     ) from failure

@@ -101,7 +101,7 @@ class Reader:
         converter, operands = CONVERTERS.get(pir.short_name(op)), self._operands(op)
         if converter is None or operands is None or not op.name().startswith("pd_op."):
             return []
-        if any(_is_needed(value) for value in op.results()[1:]) and "norm" not in op.name():
+        if any(_is_needed(value) for value in op.results()[1:]):
             return []
         try:
             result = self._biased(op, operands) or converter(operands, pir.attributes(op))
@@ -235,9 +235,11 @@ def _flat(operands: Sequence[Operand]) -> Iterator[Node]:
 
 
 def _is_needed(value: Any) -> bool:
+    """Statistics that are only written back, as an observer's are, do not count."""
     return pir.is_given(value) and any(
         user.name() != "builtin.split" or any(map(_is_needed, user.results()))
         for user in value.all_used_ops()
+        if user.name() != "builtin.set_parameter"
     )
 
 

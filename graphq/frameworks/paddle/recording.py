@@ -36,7 +36,7 @@ from graphq.ir import Array, Dim, Graph, Guard, Node, TensorType, ancestors, ops
 from graphq.ir.reference import values_of
 from graphq.ir.size import symbol, symbols
 
-_STATIC_SHAPE = Value.shape
+_STATIC_SHAPE, _STATIC_HASH = Value.shape, Value.__hash__
 _KNOWS_STATIC_MODE = ("paddle.", "graphq.frameworks.")
 _EXCEPT = "paddle.vision.models"
 _WHY = (
@@ -136,6 +136,7 @@ class _Recorder:
         methods: Mapping[str, Any] = {
             "shape": property(self._shape),
             "__bool__": lambda value: self._truth(self._node(value)),
+            "__hash__": lambda value: self._hash(value, _called_by_user()),
             "__int__": lambda value: int(self._fixed(self._node(value)).item()),
             "__index__": lambda value: self._fixed(self._node(value)).item().__index__(),
             "__float__": lambda value: float(self._fixed(self._node(value)).item()),
@@ -168,15 +169,21 @@ class _Recorder:
 
     def _shape(self, value: Any) -> list[Any]:
         static: list[Any] = _STATIC_SHAPE.__get__(value)
-        caller = sys._getframe(1).f_globals.get("__name__", "")
         if -1 not in static or self._reading:
             return static
-        if not caller.startswith(_KNOWS_STATIC_MODE) or caller.startswith(_EXCEPT):
+        if _called_by_user():
             return self._sizes(value)
         # After a reshape to run-time sizes, Paddle may have lost the channels that it needs.
         if len(static) > 1 and static[1] == static[-1] == -1:
             return [size if isinstance(size, int) else -1 for size in self._node(value).shape]
         return static
+
+    def _hash(self, value: Any, by_user: bool) -> int:
+        """A size that is looked up in a table must be a number, so the trace starts again."""
+        is_scalar = value.is_dense_tensor_type() and not _STATIC_SHAPE.__get__(value)
+        if by_user and is_scalar and symbolic(self._node(value)) is not None:
+            raise GraphqError("its Python code uses a size as a key")
+        return int(_STATIC_HASH(value))
 
     def _sizes(self, value: Any) -> list[Any]:
         shape = self._node(value).shape
@@ -235,6 +242,12 @@ class _Recorder:
         for name in sorted(set().union(*map(symbols, sizes))):
             self._holds(symbol(name), "==", self._example(symbol(name)))
         return np.asarray(values_of([node], {}, self._reader.known)[0])
+
+
+def _called_by_user() -> bool:
+    """Whether the caller's caller is code that was written for dynamic mode."""
+    module: str = sys._getframe(2).f_globals.get("__name__", "")
+    return not module.startswith(_KNOWS_STATIC_MODE) or module.startswith(_EXCEPT)
 
 
 def _in_place(name: str) -> Callable[..., Any]:

@@ -51,7 +51,7 @@ class StandIn(paddle.nn.Layer):
 
     def __init__(self, interface: Interface) -> None:
         super().__init__()
-        vars(self).update(interface.attributes, _interface=interface, training=False)
+        self.__dict__.update(interface.attributes, _interface=interface, training=False)
 
     @property
     def _signature(self) -> Signature:

@@ -73,8 +73,8 @@ def test_the_legacy_export_reaches_paddles_int8_convolutions(portable, tmp_path)
     kernels = int8_ops(path)
 
     assert kernels.count("fused_conv2d") == 3
-    assert sqnr(predict(runner, X)[0], portable(X)) > 20
-    assert list(precisions(graphq.quantize(path, X)).values()).count("int8") == 4
+    assert sqnr(predict(runner, X)[0], portable(X)) > 28
+    assert list(precisions(graphq.quantize(path, X)).values()).count("int8") == 3
 
 
 def test_finer_scales_point_to_the_portable_ones(source, tmp_path):

@@ -105,6 +105,7 @@ def test_a_layer_under_to_static_or_from_jit_load_is_traced(tmp_path):
         (lambda x: x * float(x.shape[2]) ** 0.5, (1, 3, 12, 6), (2, 3, 11, 12)),
         (lambda x: x[..., : int(x.shape[3] * 0.5)], (1, 3, 5, 12), (2, 3, 12, 14)),
         (lambda x: F.avg_pool2d(x, x.shape[2:]), (5, 3, 12, 12), (2, 3, 24, 24)),
+        (lambda x: x * {7: 2.0}.get(x.shape[2], 1.0), (5, 3, 12, 12), (2, 3, 7, 12)),
         (lambda x: x.unbind(2)[-1], (5, 3, 12, 4), (2, 3, 13, 12)),
     ],
 )

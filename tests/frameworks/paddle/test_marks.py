@@ -9,7 +9,17 @@ from paddle.quantization import QAT, ImperativeQuantAware, QuantConfig
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 
 import graphq
-from tests.support.paddle_models import Net, answers, precisions, randn, saved, settle, sqnr
+from tests.support.paddle_models import (
+    Net,
+    answers,
+    precisions,
+    predict,
+    predictor,
+    randn,
+    saved,
+    settle,
+    sqnr,
+)
 
 X = randn(8, 4, 6, 6)
 
@@ -48,6 +58,23 @@ def test_imperative_quant_aware_scales_are_kept(weights, tmp_path):
 
     for form in (model, path):
         assert_keeps_its_scales(graphq.quantize(form, X), simulated, 3)
+
+
+def test_a_program_with_quantize_linear_keeps_its_scales(tmp_path):
+    model = network()
+    trainer = ImperativeQuantAware(weight_quantize_type="channel_wise_abs_max", onnx_format=True)
+    trainer.quantize(model)
+    trained(model)
+    with paddle.pir_utils.OldIrGuard():
+        paddle.disable_static()
+        spec = paddle.static.InputSpec([None, 4, 6, 6])
+        trainer.save_quantized_model(model, str(tmp_path / "m"), [spec])
+    quantized = graphq.quantize(tmp_path / "m", X)
+
+    assert b"dequantize_linear" in (tmp_path / "m.pdmodel").read_bytes()
+    assert list(precisions(quantized).values()) == ["int8"] * 3
+    assert sqnr(quantized(X), predict(predictor(tmp_path / "m.pdmodel"), X)[0]) > 30
+    assert sqnr(quantized(X), answers(network(), X)[0]) < 15
 
 
 def test_qat_scales_are_kept():

@@ -129,7 +129,7 @@ def _unbind(x: Node, *, axis: int, num: int = 0) -> list[Node]:
     count = x.shape[axis] if isinstance(x.shape[axis], int) else num
     require(count)
     x = view(x, ops.with_size(x.shape, axis, count))
-    parts = _pieces(x, axis, [1] * ints([count])[0])  # type: ignore[arg-type]
+    parts = _pieces(x, axis, [1] * ints([count])[0])
     return [view(part, ops.with_size(x.shape, axis)) for part in parts]
 
 

@@ -20,7 +20,7 @@ from graphq.ir.size import product, symbol_name
 
 
 def _filled(count: Dim, value: float) -> Node:
-    return const(np.full(ints([count]), value, FLOAT))  # type: ignore[arg-type]
+    return const(np.full(ints([count]), value, FLOAT))
 
 
 def _swapped(x: Node) -> Node:

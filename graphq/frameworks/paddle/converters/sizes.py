@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from graphq.frameworks.paddle.converters.table import require
-from graphq.ir import INT64, Array, Dim, Node, Shape, ancestors, const, ops
+from graphq.ir import INT64, Array, Dim, Node, Shape, Size, ancestors, const, ops
 from graphq.ir.reference import values_of
 from graphq.ir.size import larger, smaller
+
+Integers: TypeAlias = "Node | Dim | Sequence[Node | Dim]"
 
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
@@ -69,9 +71,9 @@ def _symbolic_step(node: Node, operands: list[Array]) -> Any:
     return None
 
 
-def sizes(source: Node | Sequence[Node] | Sequence[int] | int) -> Shape:
+def sizes(source: Integers) -> Shape:
     """The integers in a tensor, a list of tensors or an attribute."""
-    if isinstance(source, int):
+    if isinstance(source, int | Size):
         return (source,)
     if not isinstance(source, Node):
         return tuple(size for part in source for size in sizes(part))
@@ -80,14 +82,14 @@ def sizes(source: Node | Sequence[Node] | Sequence[int] | int) -> Shape:
     return tuple(np.asarray(values).flat)
 
 
-def ints(source: Node | Sequence[Node] | Sequence[int] | int) -> tuple[int, ...]:
+def ints(source: Integers) -> tuple[int, ...]:
     values = sizes(source)
     known = tuple(value for value in values if isinstance(value, int))
     require(known == values)
     return known
 
 
-def axes_of(source: Node | Sequence[Node] | Sequence[int] | int, rank: int) -> tuple[int, ...]:
+def axes_of(source: Integers, rank: int) -> tuple[int, ...]:
     return tuple(axis + rank if axis < 0 else axis for axis in ints(source))
 
 

@@ -33,7 +33,7 @@ def _padding(shape: Shape, window: Shape, strides: Ints, paddings: Ints, algorit
 
 
 def _weighted(op: Op, weight: Node, channels: Dim, x: Node, *, window: Shape, **attrs: Any) -> Node:
-    bias = np.zeros(ints([channels]), FLOAT)  # type: ignore[arg-type]
+    bias = np.zeros(ints([channels]), FLOAT)
     return op(x, view(weight, (*weight.shape[:2], *window)), bias, **attrs)
 
 
@@ -84,7 +84,7 @@ def _conv_transpose(
     if wanted := sizes(size or output_size):
         axes = zip(wanted, shape, strides, window, dilations, padding, strict=True)
         extra = [out - ((n - 1) * s + (k - 1) * d + 1 - a - b) for out, n, s, k, d, (a, b) in axes]
-        output_padding = ints(extra)  # type: ignore[arg-type]
+        output_padding = ints(extra)
     return windowed(
         partial(_weighted, ops.conv_transpose, weight, weight.shape[1] * groups),
         x,
