@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +14,7 @@ from graphq.frameworks.torch.calls import Call
 from graphq.frameworks.torch.eager import run
 from graphq.frameworks.torch.exporting import ROOT, Exported, export, users_line
 from graphq.frameworks.torch.programs import to_graph
+from graphq.frameworks.torch.symbolic import TooIntricate
 from graphq.frameworks.torch.tensors import described
 from graphq.ir import Graph, ops
 from graphq.ir.binding import bind_inputs
@@ -73,25 +73,34 @@ def freest_graph(model: nn.Module, call: Call, tensors: list[torch.Tensor], path
 
     def first_of(plans: Iterable[_Plan]) -> tuple[_Plan, _Found] | None:
         for plan in (plan for plan in plans if plan not in tried):
-            tried.add(plan)
-            with contextlib.suppress(Exception):
+            try:
                 return plan, traced(plan)
+            except Exception as error:
+                tried[plan] = isinstance(error, TooIntricate)
         return None
 
-    tried: set[_Plan] = set()
+    def with_fixed_sizes() -> tuple[_Plan, _Found]:
+        """If this fails, so would every other plan."""
+        plan = _Plan(plans[0].batch, (), False, frozenset())
+        try:
+            return plan, traced(plan)
+        except Exception as error:
+            _check_example(model, call, tensors)
+            raise Untraceable(
+                f"Cannot trace {type(model).__name__}{users_line(error)}: {_reason(error)}. Move "
+                "that step out of forward, or write it with tensor operations such as torch.where."
+            ) from error
+
+    tried: dict[_Plan, bool] = {}  # each plan that failed, and whether it was too intricate
     plans, every = _batch_plans(tensors), frozenset(range(max(x.ndim for x in tensors)))
     if best := first_of([replace(plans[0], axes=every)]):
         return best[1]
-    fixed = _Plan(plans[0].batch, (), False, frozenset())
-    try:
-        best = fixed, traced(fixed)
-    except Exception as error:
-        _check_example(model, call, tensors)
-        raise Untraceable(
-            f"Cannot trace {type(model).__name__}{users_line(error)}: {_reason(error)}. Move that "
-            "step out of forward, or write it with tensor operations such as torch.where."
-        ) from error
-    plan, _ = best = first_of(plans) or best
+    if not (best := first_of(plans[:1])):
+        best = with_fixed_sizes()
+        best = first_of(plans) or best
+    plan = best[0]
+    if any(tried.values()):
+        return best[1]
     others = every - {plan.batch}
     choices = [others, *(others - {axis} for axis in sorted(others) if axis >= 2)]
     return (first_of(replace(plan, axes=plan.axes | axes) for axes in choices) or best)[1]

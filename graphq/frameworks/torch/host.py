@@ -18,31 +18,30 @@ from graphq.frameworks.torch.tensors import TORCH_DTYPES, graph_dtype, to_array,
 from graphq.ir import Array, Node, Size, ops
 
 # A file may name only public ops that check their arguments, and touch nothing but their result:
-# those that torch tags as pointwise or as reductions, and these.
+# those that torch tags as pointwise or as reductions, torch.fft and torch.special, and these.
 _LOADABLE = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d addbmm addmv addr affine_grid_generator alias all amax
-    amin aminmax any arange argmax argmin argsort argwhere avg_pool1d avg_pool2d avg_pool3d
-    batch_norm bernoulli bilinear bincount block_diag bmm bucketize cat cdist celu clone col2im
-    complex conj conv1d conv2d conv3d copy corrcoef cosine_similarity count_nonzero cov cross
-    cross_entropy_loss cummax cummin cumprod cumsum diag diag_embed diagonal diagonal_scatter diff
-    dist div dot dropout einsum embedding embedding_bag expand eye fft_fft fft_fft2 fft_fftn
-    fft_fftshift fft_ifft fft_ifft2 fft_ifftn fft_ifftshift fft_irfft fft_irfft2 fft_irfftn fft_rfft
-    fft_rfft2 fft_rfftn flatten flip floor_divide full gather grid_sampler gru gru_cell
-    hamming_window hann_window hardshrink histc im2col imag index index_add index_copy index_fill
-    index_put index_select inner instance_norm isclose isin istft kron kthvalue l1_loss
-    linalg_cholesky linalg_cross linalg_det linalg_eigh linalg_inv linalg_matrix_exp
-    linalg_matrix_norm linalg_norm linalg_pinv linalg_qr linalg_solve linalg_svd linalg_svdvals
-    linalg_vector_norm linspace log_sigmoid logcumsumexp logsumexp lstm lstm_cell masked_fill
-    masked_scatter masked_select matmul max max_pool1d_with_indices max_pool2d_with_indices
-    max_pool3d_with_indices max_unpool2d max_unpool3d mean median min mm mode mse_loss multinomial
-    nanmean nanmedian nansum nonzero norm one_hot pad pairwise_distance pdist permute polar prod
-    quantile rand rand_like randint randn randn_like real renorm repeat_interleave reshape rnn_relu
+    amin aminmax any arange arccos arcsin arctan arctan2 argmax argmin argsort argwhere avg_pool1d
+    avg_pool2d avg_pool3d batch_norm bernoulli bilinear bincount block_diag bmm bucketize cat cdist
+    celu clone col2im complex conj conv1d conv2d conv3d copy corrcoef cosine_similarity
+    count_nonzero cov cross cross_entropy_loss cummax cummin cumprod cumsum diag diag_embed diagonal
+    diagonal_scatter diff dist div dot dropout einsum embedding embedding_bag expand eye flatten
+    flip fliplr flipud floor_divide full gather grid_sampler gru gru_cell hamming_window hann_window
+    hardshrink histc hstack im2col imag index index_add index_copy index_fill index_put index_select
+    inner instance_norm isclose isin istft kron kthvalue l1_loss linalg_cholesky linalg_cross
+    linalg_det linalg_eigh linalg_inv linalg_matrix_exp linalg_matrix_norm linalg_matrix_power
+    linalg_norm linalg_pinv linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_vector_norm
+    linspace log_sigmoid logaddexp logcumsumexp logsumexp lstm lstm_cell masked_fill masked_scatter
+    masked_select matmul max max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
+    max_unpool2d max_unpool3d mean median min mm mode mse_loss msort multinomial nanmean nanmedian
+    nansum nonzero norm one_hot pad pairwise_distance pdist permute polar prod quantile rand
+    rand_like randint randn randn_like randperm real renorm repeat_interleave reshape rnn_relu
     rnn_tanh roll rot90 rrelu scaled_dot_product_attention scatter scatter_add scatter_reduce
     searchsorted select select_scatter slice slice_scatter softshrink sort squeeze stack std
-    std_mean stft sum take take_along_dim tensordot to topk trace transpose tril triu unfold
-    unique_consecutive unique_dim unsqueeze var var_mean view view_as_complex view_as_real where
-    _conj _to_copy _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+    std_mean stft sum take take_along_dim tensor_split tensordot to topk trace transpose tril triu
+    unfold unique_consecutive unique_dim unsqueeze var var_mean view view_as_complex view_as_real
+    vstack where __xor__ _conj _to_copy _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa
 """
 _LOADABLE_ELSEWHERE = {"torchvision.nms", "torchvision.roi_align", "torchvision.deform_conv2d"}
 _ENUMS = {
@@ -116,9 +115,10 @@ class TorchCall:
             return decode(*next(iter(value.items()))) if isinstance(value, dict) else value
 
         args, kwargs = self._parsed
-        result = _operator(self.target)(
-            *decoded(args), **{key: decoded(value) for key, value in kwargs.items()}
-        )
+        args, kwargs = decoded(args), {key: decoded(value) for key, value in kwargs.items()}
+        if self.target == "aten.lstm.input":
+            _check_lstm(*args, **kwargs)
+        result = _operator(self.target)(*args, **kwargs)
         return [leaf for leaf in tree_leaves(result) if leaf is not None]
 
     def dump(self) -> bytes:
@@ -171,6 +171,20 @@ def load_host(data: bytes) -> TorchCall:
     return TorchCall(target, arguments)
 
 
+def _check_lstm(x: Any, state: Any, weights: Any, biases: bool, layers: int, *options: Any) -> None:
+    """torch leaves these checks to ``nn.LSTM``; the operator hands its weights to oneDNN unseen."""
+    (h, c), (_, _, bidirectional, batch_first) = state, options
+    directions, size, hidden = 2 if bidirectional else 1, h.shape[2], c.shape[2]
+    count, batch = layers * directions, x.shape[0 if batch_first else 1]
+    expected: list[tuple[int, ...]] = [(count, batch, size), (count, batch, hidden)]
+    for index in range(min(count, len(weights) + 1)):
+        width = x.shape[2] if index < directions else size * directions
+        expected += [(4 * hidden, width), (4 * hidden, size), *[(4 * hidden,)] * 2 * bool(biases)]
+        expected += [(size, hidden)] * (size != hidden)
+    if x.ndim != 3 or expected != [tuple(tensor.shape) for tensor in (h, c, *weights)]:
+        raise ValueError("its weights, state and input do not fit together")
+
+
 def _operator(target: str) -> Any:
     namespace, name, overload = target.split(".")
     found = getattr(getattr(getattr(torch.ops, namespace, None), name, None), overload, None)
@@ -186,7 +200,8 @@ def _check_loadable(target: str) -> None:
     namespace, name, _ = target.split(".")
     operator = _operator(target)
     if namespace == "aten":
-        tagged = {tag.name for tag in operator.tags} & {"pointwise", "reduction"}
+        tags = {tag.name for tag in operator.tags}
+        tagged = tags & {"pointwise", "reduction"} or name.startswith(("fft_", "special_"))
         listed = name in _LOADABLE.split() or (tagged and name[0] != "_" and "backward" not in name)
         # TorchScript's builtins share the namespace, but are not in the dispatcher.
         allowed = listed and torch._C._dispatch_has_kernel(operator.name())

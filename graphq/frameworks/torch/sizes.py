@@ -237,4 +237,6 @@ def _as_limit(condition: sympy.Basic) -> sympy.Basic | None:
 
 
 def _axis_names(tensor: torch.Tensor) -> list[str]:
+    if tensor.ndim == 3 and not expression(tensor.shape[2]).free_symbols:
+        return ["batch", "length", "channels"]
     return ["batch", *_AXES.get(tensor.ndim, ["size"] * tensor.ndim)][: tensor.ndim]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from graphq.frameworks.torch.sizes import Inexpressible
+
+_MOST_TERMS = 32
 _LIBRARY = torch.library.Library("graphq", "FRAGMENT")
 
 STANDS_FOR: dict[Any, Any] = {}
@@ -70,11 +74,24 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 }
 
 
+class TooIntricate(Inexpressible):
+    """Export would go on for many minutes, as with windows over a padded image."""
+
+
+@functools.lru_cache(1024)
+def _terms(formula: Any) -> int:
+    return 1 + sum(map(_terms, formula.args))
+
+
 class _Replacing(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
+        result = _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
+        sizes = result.shape if isinstance(result, torch.Tensor) else ()
+        if any(_terms(n.node.expr) > _MOST_TERMS for n in sizes if isinstance(n, torch.SymInt)):
+            raise TooIntricate("its sizes have very long formulas")
+        return result
 
 
 def _length(value: Any) -> Any:

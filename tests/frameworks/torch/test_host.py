@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -56,6 +57,16 @@ def test_bitwise_ops_on_integers_are_not_taken_for_logical_ones():
 def test_random_ops_stay_random():
     fused = graphq.fuse(Net(lambda m, x: x + torch.randn(3)), torch.zeros(3))
     assert not torch.equal(fused(torch.zeros(3)), fused(torch.zeros(3)))
+
+
+def test_an_lstm_runs_in_all_its_forms_and_refuses_weights_that_do_not_fit():
+    lstm = nn.LSTM(3, 4, 2, bias=False, bidirectional=True, proj_size=2)
+    assert_same(lstm, graphq.fuse(lstm, torch.randn(5, 2, 3)), torch.randn(6, 3, 3))
+    x, state, weight = {"tensor": 0}, {"tensor": 1}, {"tensor": 2}
+    options = (False, 1, 0, False, False, False)
+    call = load_host(stored("aten.lstm.input", x, [state] * 2, [weight] * 2, *options))
+    with pytest.raises(GraphqError, match="do not fit"):
+        call([np.zeros(shape, np.float32) for shape in ((5, 1, 3), (1, 1, 4), (16, 4))])
 
 
 def stored(target, *args):
