@@ -2,7 +2,6 @@
 
 import argparse
 import runpy
-import statistics
 import timeit
 from pathlib import Path
 
@@ -16,7 +15,7 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "snake.
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--length", type=int, default=8192)
+    parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=30)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -37,7 +36,7 @@ def main():
             times[name].append(timeit.timeit(lambda model=model: model(x), number=1))
     for name, model in models.items():
         hosts = "" if model is custom else f"  host ops: {len(graphq.report(model).host_ops)}"
-        print(f"{name:30}{1e3 * statistics.median(times[name]):8.2f} ms{hosts}")
+        print(f"{name:30}{1e3 * min(times[name]):8.2f} ms{hosts}")
 
 
 if __name__ == "__main__":

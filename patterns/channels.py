@@ -29,7 +29,7 @@ def per_channel(values: Array, x: Node, axis: int) -> Array:
     fits = values.ndim <= x.rank and set(others) <= {1} and values.size in (1, count)
     require(fits and isinstance(count, int), "the constant must be one number, or one per channel")
     require(np.isfinite(values).all(), "the constant must be finite")
-    return np.broadcast_to(values.reshape(-1), cast(int, count))
+    return values.repeat(cast(int, count) if values.size == 1 else 1)
 
 
 def per_output_channel(values: Array, layer: Node) -> Array:

@@ -169,6 +169,7 @@ def matmul_as_linear(x: Node, weight: Array, product: Node) -> Node:
 @rule(op.matmul(value.a.where(lambda a: a.shape[-1] == 1, "be a column"), value.b))
 def outer_product_as_multiply(a: Node, b: Node) -> Node:
     """A column times a row sums nothing, so it stays exact and out of int8."""
+    require(b.shape[-2] == 1, "the second operand must be a row")
     return a * b
 
 

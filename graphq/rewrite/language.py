@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Any, overload
@@ -163,6 +163,8 @@ def elementwise(expression: Callable[..., Node]) -> UserOp:
 
     def infer(needs: Any, *types: TensorType, **attrs: Any) -> TensorType:
         result = plain.infer(needs, *types, **attrs)
+        plain_attrs = all(isinstance(attr, Hashable) for attr in attrs.values())
+        needs.that(plain_attrs, "an attribute cannot be an array; make it an operand")
         holes = [ops.input_(name=f"x{i}", type=x) for i, x in enumerate(types)]
         actual = expand(*holes, **attrs).type
         needs.that(actual == result, f"its expression gives {actual} where {result} is due")

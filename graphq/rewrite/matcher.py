@@ -32,12 +32,13 @@ def embeddings(variant: Variant, anchor: Node, users: Users) -> Iterator[Embeddi
 
 
 def _placements(step: Step, nodes: Iterable[Node]) -> list[_Placement]:
-    return [
-        (node, operands)
-        for node in nodes
-        for operands in step.lined_up(node)
-        if all(condition.holds(node) for condition in step.conditions)
-    ]
+    placements: list[_Placement] = []
+    for node in nodes:
+        # A hole is only offered what its reader's step has already lined up.
+        orders = step.lined_up(node) if step.op else [()]
+        if orders and (not step.conditions or all(c.holds(node) for c in step.conditions)):
+            placements += [(node, operands) for operands in orders]
+    return placements
 
 
 def _neighbourhood(variant: Variant, anchor: Node, users: Users) -> _Neighbourhood | None:

@@ -154,7 +154,8 @@ def _replacements(match: Match, space: Workspace) -> tuple[Node, ...]:
 def _replacement(old: Node, result: Any) -> Node:
     if isinstance(result, np.ndarray | np.generic | int | float):
         is_float = np.asarray(result).dtype.kind == old.dtype.kind == "f"
-        result = const(result, old.dtype if is_float else None)
+        takes_dtype = is_float or type(result) is int
+        result = const(result, old.dtype if takes_dtype else None)
     if isinstance(result, Pattern):
         raise GraphqError(
             f"it returned the pattern {result}; build the replacement from the function's "

@@ -52,6 +52,7 @@ class Pattern:
     conditions: tuple[Condition, ...] = ()
     is_shared: bool = False
     label: str = ""
+    is_choice: bool = False
 
     __array_ufunc__ = None  # so that `array * pattern` reaches __rmul__
 
@@ -101,7 +102,7 @@ class Pattern:
     def __or__(self, other: PatternLike) -> Pattern:
         other = as_pattern(other)
         read = self.read if self.read is other.read else _itself
-        return Pattern(options=(self, other), read=read)
+        return Pattern(options=(self, other), read=read, is_choice=True)
 
     def __add__(self, other: PatternLike) -> Pattern:
         return call("add", (self, other))
@@ -111,10 +112,10 @@ class Pattern:
 
     def __sub__(self, other: PatternLike) -> Pattern:
         written = call("sub", (self, other))
-        return written if isinstance(other, Pattern) else written | (self + -other)
+        return written if isinstance(other, Pattern) else _also(written, self + -other)
 
     def __rsub__(self, other: PatternLike) -> Pattern:
-        return call("sub", (other, self)) | (self * -1 + other)
+        return _also(call("sub", (other, self)), self * -1 + other)
 
     def __mul__(self, other: PatternLike) -> Pattern:
         return call("mul", (self, other))
@@ -124,23 +125,27 @@ class Pattern:
 
     def __truediv__(self, other: PatternLike) -> Pattern:
         written = call("div", (self, other))
-        return written if isinstance(other, Pattern) or not other else written | self * (1 / other)
+        return (
+            written
+            if isinstance(other, Pattern) or not other
+            else _also(written, self * (1 / other))
+        )
 
     def __rtruediv__(self, other: PatternLike) -> Pattern:
         return call("div", (other, self))
 
     def __pow__(self, exponent: float) -> Pattern:
         power = call("power", (self,), {"exponent": exponent})
-        return power | self * self if exponent == 2 else power
+        return _also(power, self * self) if exponent == 2 else power
 
     def __matmul__(self, other: Pattern) -> Pattern:
         return call("matmul", (self, other))
 
     def __neg__(self) -> Pattern:
-        return call("neg", (self,)) | self * -1
+        return _also(call("neg", (self,)), self * -1)
 
     def __repr__(self) -> str:
-        if len(self.options) > 1:
+        if self.is_choice:
             return f"({' | '.join(map(repr, self.options))})"
         if self.options:
             return repr(self.options[0])
@@ -151,6 +156,11 @@ class Pattern:
 
     def _repr_svg_(self) -> str:
         return pattern_svg([self])
+
+
+def _also(written: Pattern, respelled: Pattern) -> Pattern:
+    """Either matches, but only the first is shown."""
+    return Pattern(options=(written, respelled))
 
 
 def agrees(wanted: Any, actual: Any) -> bool:
@@ -209,7 +219,7 @@ def as_pattern(operand: Any) -> Pattern:
         )
     number = operand.item() if isinstance(operand, np.number) else operand
     equal = Condition(f"be {number}", lambda node: agrees(number, number_of(node)))
-    return Pattern(read=number_of, conditions=(IS_SCALAR, equal), label=str(number))
+    return Pattern(read=number_of, conditions=(IS_SCALAR, equal), label=f"{number:g}")
 
 
 def call(
@@ -248,7 +258,7 @@ def pattern_svg(patterns: Sequence[Pattern]) -> str:
     network: nx.DiGraph[Hashable] = nx.DiGraph()
 
     def visit(pattern: Pattern) -> Pattern:
-        if len(pattern.options) == 1:
+        if pattern.options and not pattern.is_choice:
             core = visit(pattern.options[0])
             if pattern.name and pattern.name not in names.setdefault(core, []):
                 names[core].append(pattern.name)

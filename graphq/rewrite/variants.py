@@ -159,7 +159,9 @@ def _steps(
 
 
 def _parts(anchor: Step, roots: Sequence[Step], network: nx.DiGraph[Step]) -> tuple[Part, ...]:
-    order = list(nx.topological_sort(network))[::-1]
+    # Among steps that are ready, those with conditions come first, as they end a search soonest.
+    upward = network.reverse(copy=False)
+    order = list(nx.lexicographical_topological_sort(upward, lambda step: -len(step.conditions)))
     parts: list[Part] = []
     placed: set[Step] = set()
 

@@ -215,6 +215,7 @@ def test_a_replacement_may_be_an_array():
         (lambda: elementwise(lambda x: op.softmax(x, axis=0)), "uses softmax"),
         (lambda: elementwise(lambda x: op.less(x, 0)), "gives bool"),
         (lambda: elementwise(lambda x: x if x > 0 else -x), "op.where"),
+        (lambda: bent(X, 1.0, knee=normal(4)), "make it an operand"),
         (lambda: elementwise(ops.relu.expand), "already has an op 'relu'"),
     ],
 )
