@@ -20,7 +20,8 @@ from graphq.quant.config import QConfig
 from graphq.quant.config_file import read_qconfig
 from graphq.quant.notes import Notes
 from graphq.report import report
-from graphq.report.gather import describe, stand_ins
+from graphq.report.gather import describe
+from graphq.report.inputs import Shapes, stand_ins, usual_shapes
 from graphq.report.text import counted, printable, size_text, summary
 from graphq.version import __version__
 
@@ -105,7 +106,7 @@ def optimize(
     source = models.open_source(model)
     models.check_output(output, source, overwrite)
     traced = source.trace()
-    shapes = tuple(facts.usual_shapes(traced.graph))
+    shapes = tuple(usual_shapes(traced.graph))
     arrays = stand_ins(traced.graph, shapes) if check else None
     result = rewrite(traced.graph, rule_set.checked() if check else rule_set, inputs=arrays)
     size = models.write(traced.emit(result.graph), output, overwrite)
@@ -131,6 +132,7 @@ def optimize(
 @options.output
 @click.option("--qconfig", type=options.PATH, help="A TOML file of settings by layer.")
 @click.option("--portable", is_flag=True, help="Static per-tensor scales, also for .graphq.")
+@click.option("--weight-bits", type=click.IntRange(7, 8), help="ONNX: 7 for x86 CPUs without VNNI.")
 @click.option("--skip", multiple=True, metavar="LAYER", help="Keep in float. Can be repeated.")
 @click.option("--size", type=options.Numbers(int, "48x320"), default=(), help="Images: HxW.")
 @click.option("--mean", type=options.Numbers(float, "0.5,0.5,0.5"), default=(), help="Images: 0-1.")
@@ -148,6 +150,7 @@ def quantize(
     output: Path,
     qconfig: Path | None,
     portable: bool,
+    weight_bits: int | None,
     skip: tuple[str, ...],
     rules: tuple[str, ...],
     check: bool,
@@ -160,6 +163,8 @@ def quantize(
     """Quantize a model to int8. For ONNX and Paddle, the scales are portable ones."""
     if threads:
         lowering.set_num_threads(threads)
+    if weight_bits == 7 and output.suffix.lower() != ".onnx":
+        raise GraphqError("--weight-bits 7 is only for an .onnx output.")
     settings = read_qconfig(qconfig) if qconfig else None
     if portable or not models.is_graphq(output):
         settings = {name: _portable(one) for name, one in (settings or {"": QConfig()}).items()}
@@ -173,7 +178,7 @@ def quantize(
     quantized = api.quantize(
         source.model, example, calibration=batches, qconfig=settings, skip=skip, rules=rule_set
     )
-    size, layers = models.write(quantized, output, overwrite), report(quantized)
+    size, layers = models.write(quantized, output, overwrite, weight_bits), report(quantized)
     if page:
         layers.save(page)
     found = {"output": str(output), "file_bytes": size, "source_bytes": before}
@@ -193,14 +198,14 @@ def quantize(
 @click.option("--runs", type=click.IntRange(1), default=50, show_default=True, help="Timed calls.")
 @options.threads
 @options.as_json
-def bench(model: Path, shapes: facts.Shapes, runs: int, threads: int | None, as_json: bool) -> None:
+def bench(model: Path, shapes: Shapes, runs: int, threads: int | None, as_json: bool) -> None:
     """Time a model on graphq's kernels. A model that is not a .graphq file runs in float."""
     if threads:
         lowering.set_num_threads(threads)
     graph, notes, _ = models.open_graph(model)
     if not models.is_graphq(model):
         graph = rewrite(graph, DEFAULT).graph
-    found = facts.latency(graph, shapes or notes.shapes or facts.usual_shapes(graph), runs)
+    found = facts.latency(graph, shapes or notes.shapes or usual_shapes(graph), runs)
     line = "{median_ms:.3f} ms a call (fastest {min_ms:.3f}, 90th percentile {p90_ms:.3f})"
     sizes = ", ".join("x".join(map(str, shape)) for shape in found["shapes"])
     _show(as_json, found, [f"{line.format(**found)} on {sizes}."])

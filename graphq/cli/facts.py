@@ -7,20 +7,16 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.formats.document import Document
 from graphq.formats.files import output_names
 from graphq.ir import Graph, Node, ops
-from graphq.ir.size import resolve, symbols
 from graphq.lowering import Program
 from graphq.report import Report
-from graphq.report.gather import stand_ins
+from graphq.report.inputs import Shapes, stand_ins
 
-Shapes = Sequence[tuple[int, ...]]
-_SIDE, _LENGTH = 224, 128
 _WARM_UP = 3
 
 
@@ -58,17 +54,6 @@ def report_facts(report: Report) -> dict[str, Any]:
             for layer in report.layers
         ],
     }
-
-
-def usual_shapes(graph: Graph) -> Shapes:
-    """A batch of one, with a common size for any other axis that is free."""
-    known = {
-        name: 1 if axis == 0 else _SIDE if node.rank >= 4 else _LENGTH
-        for node in graph.inputs
-        for axis, size in enumerate(node.shape)
-        for name in symbols(size)
-    }
-    return [resolve(node.shape, known) for node in graph.inputs]
 
 
 def latency(graph: Graph, shapes: Shapes, runs: int) -> dict[str, Any]:

@@ -89,12 +89,12 @@ def check_output(output: Path, source: Source, overwrite: bool) -> None:
             )
 
 
-def write(model: Any, output: Path, overwrite: bool) -> int:
+def write(model: Any, output: Path, overwrite: bool, weight_bits: int | None = None) -> int:
     """The number of bytes written."""
     if is_graphq(output):
         formats.save(model, output)
     else:
-        formats.export(model, output, overwrite=overwrite)
+        formats.export(model, output, weight_bits=weight_bits, overwrite=overwrite)
     if output.suffix.lower() in PADDLE_SUFFIXES:
         return size_of(frameworks.framework("paddle").source_files(output))
     return size_of([output])

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from graphq.errors import GraphqError
 from graphq.formats import container
 from graphq.formats.graphs import read_graph, write_graph
+from graphq.formats.limits import require
 from graphq.formats.signatures import read_signature, write_signature
 from graphq.formats.sizes import SizeReader
 from graphq.formats.values import Reader, Writer
@@ -73,6 +74,9 @@ def _parse(text: str, tensors: Mapping[str, Array], aside: Sequence[HostCall]) -
         notes = data["notes"] and reader.read({**data["notes"], "before": None}, Notes)
     except _MALFORMED as error:
         raise GraphqError(f"Its graph is malformed ({type(error).__name__}: {error}).") from error
+    if notes and notes.shapes:
+        ranks = [node.rank for node in graph.inputs]
+        require([*map(len, notes.shapes)] == ranks, "Its example's shapes do not suit its inputs")
     return Document(graph, signature or None, notes or None)
 
 

@@ -51,15 +51,24 @@ def read(path: str | os.PathLike[str]) -> Document:
         raise GraphqError(f"Cannot load {path}. {error}") from error.__cause__
 
 
-def export(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    weight_bits: int | None = None,
+    overwrite: bool = False,
+) -> None:
     """Write ``model`` for another runtime: as ONNX (.onnx) or for Paddle (.pdmodel or .json).
 
     An int8 model must come from ``QConfig.portable()``. The Paddle program that it was made from
-    is replaced only with ``overwrite``.
+    is replaced only with ``overwrite``. ``weight_bits`` is for ONNX: 8, or 7 for x86 CPUs without
+    VNNI, where its runtimes' sums saturate. By default it suits this CPU.
     """
     suffix, contents = _path(path).suffix.lower(), _contents(model, "export")
+    if weight_bits not in ((None, 7, 8) if suffix == ".onnx" else (None, 8)):
+        raise GraphqError(f"weight_bits cannot be {weight_bits!r}; use 8, or 7 for an ONNX file.")
     if suffix == ".onnx":
-        atomic.write({Path(path): [_onnx(contents)]})
+        atomic.write({Path(path): [_onnx(contents, weight_bits)]})
     elif suffix in PADDLE_SUFFIXES:
         names, sources = output_names(contents), getattr(model, "_sources", ())
         files = framework("paddle").export_program(
@@ -88,6 +97,8 @@ def _contents(model: Any, verb: str) -> Document:
     if isinstance(engine, Engine):
         return Document(engine.graph, signature, engine.notes)
     if isinstance(graph := getattr(model, "_graph", None), Graph):
+        # A fused torch module's weights are parameters, which may have been changed since.
+        graph = model.current_graph() if hasattr(model, "current_graph") else graph
         return Document(graph, signature, getattr(model, "_notes", None))
     raise GraphqError(
         f"Cannot {verb} a {type(model).__name__}: give what graphq.quantize, convert, fuse or load "
@@ -96,14 +107,14 @@ def _contents(model: Any, verb: str) -> Document:
     )
 
 
-def _onnx(contents: Document) -> bytes:
+def _onnx(contents: Document, weight_bits: int | None) -> bytes:
     try:
         from graphq.formats.onnx import to_onnx
     except ModuleNotFoundError as error:
         raise GraphqError(
             f"ONNX export needs {error.name}; install graphq's [onnx] extra."
         ) from None
-    return to_onnx(contents.graph, output_names(contents), contents.notes)
+    return to_onnx(contents.graph, output_names(contents), contents.notes, weight_bits)
 
 
 def output_names(contents: Document) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import statistics
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import INT8, Array, Graph, Node, const, ops, reference
+from graphq.ir import INT8, Graph, Node, const, ops, reference
 from graphq.ir.size import evaluate, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
 from graphq.quant.notes import LayerNote, Notes
+from graphq.report.inputs import Shapes, stand_ins, usual_shapes
 from graphq.report.model import Kernel, Layer, Report
 from graphq.report.text import counted
 
-_TIMED_RUNS = 3
+_TIMED_RUNS = 5
 _UNSHOWN = (ops.input_, ops.dequantize)
 
 
@@ -28,19 +29,36 @@ def report(model: Any) -> Report:
 
     The model is run a few times, on made-up inputs of the example's shapes, to time its kernels.
     """
-    if (graph := getattr(model, "_graph", None)) is not None and not hasattr(model, "_engine"):
+    if (graph := getattr(model, "_graph", None)) is not None:
         return describe(graph, getattr(model, "_notes", None))
+    if hasattr(engine := getattr(model, "_engine", None), "notes"):
+        return _of_engine(engine)
     # A model that could not be traced whole holds an engine in each of its parts.
-    inner = getattr(model, "modules", None) or getattr(model, "sublayers", tuple)
-    owners: Sequence[Any] = [model] if hasattr(model, "_engine") else inner()
-    engines = [getattr(owner, "_engine", None) for owner in owners]
-    parts = [describe(e.graph, e.notes, e.program) for e in engines if e and hasattr(e, "notes")]
-    if not parts:
-        raise GraphqError(
-            f"Cannot report on a {type(model).__name__}: give what graphq.quantize, convert, fuse "
-            "or load returned."
-        )
-    return parts[0] if len(parts) == 1 else _joined(parts)
+    inner: Any = getattr(model, "modules", None) or getattr(model, "sublayers", tuple)
+    engines = [getattr(part, "_engine", None) for part in inner()]
+    if parts := [_of_engine(engine) for engine in engines if hasattr(engine, "notes")]:
+        return _joined(parts, _untraced(model))
+    raise GraphqError(
+        f"Cannot report on a {type(model).__name__}: give what graphq.quantize, convert, fuse or "
+        "load returned."
+    )
+
+
+def _of_engine(engine: Any) -> Report:
+    return describe(engine.graph, engine.notes, engine.program)
+
+
+def _untraced(model: Any) -> tuple[Layer, ...]:
+    """The layers left outside every part. Their inputs are unknown, so each weight counts once."""
+    weights = {
+        name.rpartition(".")[0]: math.prod(parameter.shape)
+        for name, parameter in model.named_parameters()
+        if parameter.ndim >= 2
+    }
+    return tuple(
+        Layer(name, "untraced", "float", "it could not be traced", multiply_adds=count)
+        for name, count in weights.items()
+    )
 
 
 def outline(graph: Graph) -> Graph:
@@ -57,11 +75,11 @@ def outline(graph: Graph) -> Graph:
 
 def describe(graph: Graph, notes: Notes | None = None, program: Program | None = None) -> Report:
     notes = notes or Notes()
-    arrays = stand_ins(graph, notes.shapes) if notes.shapes else None
-    seconds = _times(program, arrays) if program and arrays else {}
+    shapes = notes.shapes or usual_shapes(graph)
+    seconds = _times(program, shapes) if program and notes.shapes else {}
     kernels = program.kernels if program else ()
     kernel_of = {node: kernel for kernel in kernels for node in kernel.nodes}
-    known = _sizes(graph, arrays)
+    known = _sizes(graph, shapes)
     waiting: dict[str, deque[LayerNote]] = defaultdict(deque)
     for note in notes.layers:
         waiting[note.name].append(note)
@@ -82,9 +100,7 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
     return Report(
         layers=tuple(layers),
         other_kernels=tuple(
-            Kernel(kernel.name, _names(kernel.nodes), seconds.get(kernel))
-            for kernel in kernels
-            if kernel not in shown
+            _other_kernel(kernel, seconds.get(kernel)) for kernel in kernels if kernel not in shown
         ),
         host_ops=host_ops,
         rules=dict(notes.rules),
@@ -98,42 +114,31 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
     )
 
 
-def stand_ins(graph: Graph, shapes: Sequence[Sequence[int]]) -> list[Array]:
-    """Inputs to time a model with. Zero is the one index that every table has."""
-    rng = np.random.default_rng(0)
-    return [
-        rng.standard_normal(shape).astype(node.dtype)
-        if node.dtype.kind == "f"
-        else np.full(shape, node.dtype.kind == "b" or "mask" in node.attrs["name"], node.dtype)
-        for node, shape in zip(graph.inputs, shapes, strict=True)
-    ]
-
-
-def _times(program: Program, arrays: Sequence[Array]) -> dict[KernelInfo, float]:
+def _times(program: Program, shapes: Shapes) -> dict[KernelInfo, float]:
     """Empty if the model refuses made-up values, as a host op may."""
     try:
-        program(arrays)
+        arrays = stand_ins(program.graph, shapes)
         runs = [program.profile(arrays) for _ in range(_TIMED_RUNS)]
-    except GraphqError:
+    except (GraphqError, MemoryError, ValueError):
         return {}
     return {
-        timings[0].kernel: statistics.median(timing.seconds for timing in timings)
+        timings[0].kernel: min(timing.seconds for timing in timings)
         for timings in zip(*runs, strict=True)
     }
 
 
-def _sizes(graph: Graph, arrays: Sequence[Array] | None) -> dict[str, int]:
+def _sizes(graph: Graph, shapes: Shapes) -> dict[str, int]:
     """The run-time sizes, those that host ops fix included."""
-    given = dict(zip(graph.inputs, arrays, strict=True)) if arrays else {}
     known = {
         name: actual
-        for node, array in given.items()
-        for size, actual in zip(node.shape, array.shape, strict=True)
+        for node, shape in zip(graph.inputs, shapes, strict=True)
+        for size, actual in zip(node.shape, shape, strict=True)
         if (name := symbol_name(size))
     }
     work = [ops.multiply_adds(node) for node in graph.nodes if node.op in ops.WEIGHT_OPS]
     needed = set().union(*map(symbols, work))
-    if given and not needed <= known.keys():
+    if not needed <= known.keys():
+        given = dict(zip(graph.inputs, stand_ins(graph, shapes), strict=True))
         with contextlib.suppress(GraphqError):
             reference.values_of([n for n in graph.nodes if n.op is ops.item], given, known)
     return dict.fromkeys(needed, 1) | known
@@ -147,9 +152,11 @@ def _is_lookup(node: Node) -> bool:
     return table.dtype == INT8 or (table.dtype.kind == "f" and table.shape[1:] not in ((), (1,)))
 
 
-def _names(nodes: Sequence[Node]) -> tuple[str, ...]:
-    real = (node for node in nodes if not node.is_const and node.op not in _UNSHOWN)
-    return tuple(dict.fromkeys(name for node in real for name in (node.layer, *node.fused) if name))
+def _other_kernel(kernel: KernelInfo, seconds: float | None) -> Kernel:
+    nodes = [node for node in kernel.nodes if not node.is_const and node.op not in _UNSHOWN]
+    kinds = dict.fromkeys(node.op.name for node in nodes)
+    layers = dict.fromkeys(node.layer for node in nodes if node.layer)
+    return Kernel(kernel.name, tuple(kinds), tuple(layers), seconds)
 
 
 def _fused(node: Node, kernel: KernelInfo | None) -> tuple[str, ...]:
@@ -210,12 +217,12 @@ def _rows(layer: Layer, merged: tuple[str, ...]) -> list[Layer]:
     ]
 
 
-def _joined(parts: Sequence[Report]) -> Report:
+def _joined(parts: Sequence[Report], untraced: tuple[Layer, ...]) -> Report:
     def every(field: str) -> tuple[Any, ...]:
         return tuple(item for part in parts for item in getattr(part, field))
 
     return Report(
-        layers=every("layers"),
+        layers=every("layers") + untraced,
         other_kernels=every("other_kernels"),
         host_ops=every("host_ops"),
         rules=dict(sum((Counter(part.rules) for part in parts), Counter[str]())),

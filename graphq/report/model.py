@@ -27,15 +27,15 @@ class Layer:
     op: str
     precision: Literal["int8", "float"]
     reason: str
-    scales: str
-    fused: tuple[str, ...]
-    kernel: str
-    multiply_adds: int
-    seconds: float | None
-    alone_db: float | None
-    accumulated_db: float | None
-    clipped: float | None
-    histogram: Histogram | None
+    scales: str = ""
+    fused: tuple[str, ...] = ()
+    kernel: str = ""
+    multiply_adds: int = 0
+    seconds: float | None = None
+    alone_db: float | None = None
+    accumulated_db: float | None = None
+    clipped: float | None = None
+    histogram: Histogram | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Kernel:
     """A kernel that holds no ``Layer``: a pool, a norm or attention, for instance."""
 
     name: str
+    ops: tuple[str, ...]
     layers: tuple[str, ...]
     seconds: float | None
 

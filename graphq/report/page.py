@@ -83,11 +83,11 @@ def _time_axis(longest: float) -> _Axis:
 
 
 def _kernel_groups(report: Report) -> list[dict[str, Any]]:
-    """The kernels that hold no layer, by name, slowest first."""
-    groups: dict[str, dict[str, Any]] = {}
+    """The kernels that hold no layer, by what they compute, slowest first."""
+    groups: dict[object, dict[str, Any]] = {}
     for kernel in report.other_kernels:
-        blank = {"name": kernel.name, "count": 0, "seconds": 0.0, "layers": []}
-        group = groups.setdefault(kernel.name, blank)
+        blank = {"name": kernel.name, "ops": kernel.ops, "count": 0, "seconds": 0.0, "layers": []}
+        group = groups.setdefault((kernel.name, kernel.ops), blank)
         group["count"] += 1
         group["seconds"] += kernel.seconds or 0
         group["layers"] += kernel.layers[-1:]

@@ -93,6 +93,14 @@ def test_portable_and_fused_models_export_to_onnx(make, tmp_path):
         assert decibels(made(x[:3, :, 1:]).detach().numpy(), got) > least
 
 
+def test_a_fused_model_is_saved_with_the_weights_that_it_has_now(tmp_path):
+    model, x = torch_model()
+    fused = graphq.fuse(model, x).requires_grad_(False)
+    next(fused.parameters()).mul_(2)
+    graphq.save(fused, tmp_path / "m.graphq")
+    np.testing.assert_allclose(graphq.load(tmp_path / "m.graphq")(x), fused(x), atol=1e-4)
+
+
 def test_a_loaded_transformer_is_called_and_read_like_the_original(tmp_path):
     torch.manual_seed(0)
     config = transformers.DistilBertConfig(

@@ -40,7 +40,7 @@ def session(path, optimized=None):
 
 
 def exported(graph, folder):
-    graphq.export(TracedProgram(graph).emit(graph), folder / "m.onnx")
+    graphq.export(TracedProgram(graph).emit(graph), folder / "m.onnx", weight_bits=8)
     onnx.checker.check_model(folder / "m.onnx", full_check=True)
     return session(folder / "m.onnx")
 
@@ -65,7 +65,7 @@ def test_every_op_means_the_same_in_onnxruntime_at_any_size(name, tmp_path):
 
 def test_every_convolution_reaches_an_int8_kernel(tmp_path):
     model, (x,) = model_of(CASES["cnn"], NOTES), inputs_for(CASES["cnn"], n=8)
-    graphq.export(model, tmp_path / "m.onnx")
+    graphq.export(model, tmp_path / "m.onnx", weight_bits=8)
     (got,) = run(session(tmp_path / "m.onnx", tmp_path / "optimized.onnx"), [x])
     kinds = collections.Counter(
         n.op_type for n in onnx.load(tmp_path / "optimized.onnx").graph.node
@@ -78,12 +78,21 @@ def test_a_transformer_reaches_int8_kernels_and_a_wholly_masked_row_gives_no_nan
     graph = transformer(per_row=False)
     ids, mask = inputs_for(graph, n=3, t=7)
     mask[0], mask[1, 4:] = 0, 0
-    graphq.export(model_of(graph), tmp_path / "m.onnx")
+    graphq.export(model_of(graph), tmp_path / "m.onnx", weight_bits=8)
     got = run(session(tmp_path / "m.onnx", tmp_path / "optimized.onnx"), [ids, mask])
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
     assert kinds.count("MatMulIntegerToFloat") == 2
     for wanted, actual in zip(reference.run(graph, [ids, mask]), got, strict=True):
         assert decibels(wanted, actual) > 40
+
+
+@pytest.mark.parametrize("bits", [7, None])
+def test_the_largest_products_do_not_saturate_onnxruntimes_usual_kernels(bits, tmp_path):
+    x, top = given("x", N, 64), np.full((16, 64), 127, np.int8)
+    y = ops.linear(rounded(x, 1, 0), ops.dequantize(top, np.float32(1), np.int8(0)), np.zeros(16))
+    graphq.export(model_of(Graph((x,), (y,))), tmp_path / "m.onnx", weight_bits=bits)
+    runtime = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    np.testing.assert_array_equal(run(runtime, [np.full((8, 64), 255, "f")])[0], 255 * 127 * 64)
 
 
 def test_a_bias_too_large_for_int32_stays_right(tmp_path):

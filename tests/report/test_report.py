@@ -108,3 +108,19 @@ def test_an_outline_reads_the_same_and_holds_no_weights():
     hollow = outline(graph)
     assert str(hollow) == str(graph)
     assert not any(np.any(node.value.strides) for node in hollow.nodes if node.is_const)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.own = nn.Conv2d(3, 4, 3), nn.Parameter(torch.ones(4, 1, 1))
+
+    def forward(self, x):
+        y = self.first(x) * self.own
+        return y if y.numpy(force=True).sum() > 0 else -y
+
+
+def test_a_model_quantized_in_parts_reports_what_was_left_too():
+    report = graphq.report(graphq.quantize(Branching(), torch.randn(2, 3, 5, 5)))
+    assert [(x.name, x.precision) for x in report.layers] == [("first", "int8"), ("", "float")]
+    assert 0.99 < report.int8_fraction < 1

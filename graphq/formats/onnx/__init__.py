@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import onnx
@@ -10,6 +11,7 @@ from onnx import helper
 from graphq.errors import GraphqError
 from graphq.formats.onnx import qdq
 from graphq.formats.onnx.builder import Builder
+from graphq.formats.onnx.narrowing import saturates_here, with_narrow_weights
 from graphq.formats.onnx.operators import SPELLINGS, is_spelled
 from graphq.formats.onnx.outputs import with_rounded_convs
 from graphq.formats.onnx.simplify import SIMPLER
@@ -20,8 +22,11 @@ _OPSET, _IR_VERSION = 20, 9
 _LARGEST_WEIGHTS = 2_000_000_000
 
 
-def to_onnx(graph: Graph, output_names: Sequence[str], notes: Notes | None = None) -> bytes:
+def to_onnx(
+    graph: Graph, output_names: Sequence[str], notes: Notes | None, weight_bits: int | None
+) -> bytes:
     _check(graph)
+    graph = _narrowed(graph, weight_bits)
     graph = with_rounded_convs(graph, notes or Notes())
     graph = graph.rebuild(_simplified).rebuild(lambda _, node: expanded(node, keep=is_spelled))
     b = Builder(graph.inputs, output_names)
@@ -59,6 +64,18 @@ def _check(graph: Graph) -> None:
     qdq.check_portable(graph)
     if sum(node.value.nbytes for node in graph.nodes if node.is_const) > _LARGEST_WEIGHTS:
         raise GraphqError("The weights are over the 2 GB of one ONNX file; use graphq.save.")
+
+
+def _narrowed(graph: Graph, weight_bits: int | None) -> Graph:
+    if weight_bits == 8 or (weight_bits is None and not saturates_here()):
+        return graph
+    narrow = with_narrow_weights(graph)
+    if weight_bits is None and narrow is not graph:
+        logging.getLogger("graphq").warning(
+            "graphq: The ONNX file has 7-bit weights, as its runtimes' sums saturate on this CPU; "
+            "export with 8 weight bits for a CPU with VNNI or AMX, or for Arm."
+        )
+    return narrow
 
 
 def _simplified(_: Node, node: Node) -> Node:
