@@ -41,7 +41,7 @@ def quantize(
     if calibration is None:
         observe(example_inputs)
         for piece in preparation.pieces.values():
-            piece.calibrator.bare = True
+            piece.calibrator.improvise()
     else:
         pipeline.calibrate(observe, batches)
     if not preparation.examples:

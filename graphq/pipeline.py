@@ -24,6 +24,7 @@ from graphq.report import outline
 from graphq.rewrite import Rewritten, rewrite
 
 _log = logging.getLogger("graphq")
+_UNTRACED = "it is outside the parts of the model that could be traced"
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,8 @@ def converted(
         graph, found = conversion.finished(in_float)
         messages = (*piece.notes.messages, *found.messages, *tuned)
         layers = _with_merged(found.layers, conversion.placement.choices, piece.notes.before)
+        if preparation.parts is not None and not engines:
+            layers += tuple(LayerNote(name, _UNTRACED) for name in preparation.parts.left)
         notes = replace(piece.notes, layers=layers, sqnr_db=found.sqnr_db, messages=messages)
         engines.append((Engine(graph, notes), messages))
     for message in dict.fromkeys(message for _, messages in engines for message in messages):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import zlib
@@ -12,18 +13,21 @@ from typing import Any
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import FLOAT, Array, Graph, Node, ops
+from graphq.ir import FLOAT, Array, Graph, Node, Shape, ops
 from graphq.ir.binding import bind_inputs
 from graphq.ir.size import evaluate
 from graphq.lowering import Program
 from graphq.quant.batches import is_separable, pieces
+from graphq.quant.padding import visibilities
 from graphq.quant.placement import Placement, Site, place, with_imports_in_place
+from graphq.quant.scenes import is_picture, scene
 from graphq.quant.selection import Choice
-from graphq.quant.statistics import Statistics, as_rows
+from graphq.quant.statistics import MASK, Statistics, as_rows
 
 _VALUES_AT_ONCE = 2**22
 _KEPT_BATCHES = 8
-_FEW_EXAMPLES = 8
+_FEW_EXAMPLES = 4
+_SCENES = 3
 
 
 def site_rows(site: Site, values: Array) -> Array:
@@ -69,15 +73,20 @@ class Calibrator:
 
     @cached_property
     def _program(self) -> Program:
-        watched = [*(site.tensor for site in self.placement.sites), *self.portable]
+        tensors = [site.tensor for site in self.placement.sites]
+        watched = [*self._visibilities.values(), *tensors, *self.portable]
         return Program(self.graph.with_outputs([*self.graph.outputs, *watched]), any_layout=True)
+
+    @cached_property
+    def _visibilities(self) -> dict[Shape, Node]:
+        return visibilities(self.graph)
 
     @cached_property
     def _separable(self) -> bool:
         return is_separable(self.graph)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("placement", "_program")
+        derived = ("placement", "_program", "_visibilities")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
@@ -91,6 +100,17 @@ class Calibrator:
         size = max(1, len(arrays[0]) * _VALUES_AT_ONCE // max(values, 1))
         answers = [self._observe(piece) for piece in pieces(arrays, size)]
         return [np.concatenate(parts) for parts in zip(*answers, strict=True)]
+
+    def improvise(self) -> None:
+        """Make the most of having seen only the example."""
+        self.bare = True
+        convs = [node for node in self.placement.choices if node.op is ops.conv]
+        if len(convs) < 2 or not self.kept:
+            return
+        example = pieces(self.kept[0], 1)[0] if self._separable else self.kept[0]
+        for seed in range(_SCENES if any(map(is_picture, example)) else 0):
+            with contextlib.suppress(GraphqError):  # the model need not accept what is made up
+                self([scene(x, seed) if is_picture(x) else x for x in example])
 
     def merged(self, others: Sequence[Calibrator]) -> Calibrator:
         """A calibrator that has also seen what ``others``, of the same model, have."""
@@ -123,9 +143,10 @@ class Calibrator:
                 )
 
     def _observe(self, arrays: Sequence[Array]) -> list[Array]:
-        results = self._program(arrays)
-        count = len(self.graph.outputs)
-        watched = list(zip(self.placement.sites, self.statistics, results[count:], strict=False))
+        results = iter(self._program(arrays))
+        answers = [np.require(next(results), requirements="C") for _ in self.graph.outputs]
+        real = {positions: next(results).ravel() > MASK for positions in self._visibilities}
+        watched = list(zip(self.placement.sites, self.statistics, results, strict=False))
         # Checked before anything is counted, so that a refused batch leaves no trace.
         for site, _, values in watched:
             if site.layers and not np.isfinite(values).all():
@@ -135,13 +156,14 @@ class Calibrator:
                 )
         examples = len(arrays[0]) if arrays and arrays[0].ndim else 1
         for site, statistics, values in watched:
-            statistics.observe(site_rows(site, values), examples)
-        convs = (as_rows(values, 1) for values in results[count + len(watched) :])
+            positions = site.tensor.shape[:-1] if site.axis == site.tensor.rank - 1 else ()
+            statistics.observe(site_rows(site, values), examples, real.get(positions))
+        convs = (as_rows(values, 1) for values in results)
         self._stretch([np.stack([y.min(0, initial=0), y.max(0, initial=0)]) for y in convs])
         self.examples += examples
         if examples and len(self.kept) < _KEPT_BATCHES:
             self.kept.append([array.copy() for array in arrays])
-        return [np.require(result, requirements="C") for result in results[:count]]
+        return answers
 
 
 def _channels(site: Site) -> int:

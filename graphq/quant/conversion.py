@@ -20,6 +20,7 @@ from graphq.quant.scales import choose_scheme
 from graphq.quant.schemes import Scheme, Static
 from graphq.quant.statistics import Statistics
 
+_ENOUGH_EXAMPLES = 8
 _WHY = {
     "per tensor": "one fixed scale for its input",
     "per channel": "a fixed scale for each input channel",
@@ -106,9 +107,10 @@ class Conversion:
     def _messages(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples
         static = any(isinstance(self.parts.scheme(site), Static) for site in placement.sites)
-        if not static or not self.calibrator.thin:
+        if not static or (examples >= _ENOUGH_EXAMPLES and not self.calibrator.bare):
             return ()
+        source = "the example alone" if self.calibrator.bare else f"only {examples} example(s)"
         return (
-            f"Ranges were estimated from {examples} example{'s' * (examples > 1)}; for better "
-            "accuracy pass about 100 real ones as calibration=.",
+            f"Ranges were estimated from {source}; for better accuracy, pass about 100 real "
+            "inputs as calibration=.",
         )

@@ -17,20 +17,23 @@ from graphq.quant.notes import Histogram
 from graphq.quant.schemes import Scheme, Static
 
 _BINS = 48
+_HUGE = 1e30
 _EXACT_DB = 140.0  # float32's own precision
 
 
 def decibels(exact: Sequence[Array], near: Sequence[Array]) -> float | None:
-    """The signal-to-noise ratio over the float arrays, wherever both are finite."""
+    """The signal-to-noise ratio over the float arrays, leaving out masked values."""
     signal = noise = 0.0
     for a, b in zip(exact, near, strict=True):
         if a.dtype.kind == "f" and a.shape == b.shape:
             with np.errstate(invalid="ignore", over="ignore"):
                 error = a - b
-            if not (finite := np.isfinite(error)).all():
-                a, error = a[finite], error[finite]
-            signal += float(np.square(a, dtype=np.float64).sum())
-            noise += float(np.square(error, dtype=np.float64).sum())
+                powers = np.vdot(a, a), np.vdot(error, error)
+            if not np.isfinite(powers).all():
+                real = abs(a) < _HUGE
+                a, error = a[real].astype(np.float64), np.nan_to_num(error[real]).astype(np.float64)
+                powers = np.vdot(a, a), np.vdot(error, error)
+            signal, noise = signal + float(powers[0]), noise + float(powers[1])
     if not signal:
         return None
     return min(10 * math.log10(signal / noise), _EXACT_DB) if noise else _EXACT_DB

@@ -13,7 +13,7 @@ from graphq.quant.schemes import PerRow, Static
 from graphq.quant.statistics import Statistics
 from graphq.quant.weights import grouped
 
-_OUTPUTS_SAMPLED = 64
+_OUTPUTS_SAMPLED = 24
 _ROWS_SAMPLED = 256
 _PRIOR_ROWS = 16
 
@@ -23,9 +23,14 @@ _CLIPPING_WEIGHT = 16
 
 @dataclass(frozen=True)
 class _Reader:
-    """Of a weight op: the largest weight by (group, output, input), and each input's power."""
+    """Of a weight op: each input's power, and the largest weight by (group, output, input).
+
+    Only the outputs with the largest weights and a sample of the rest are kept, each with the
+    number of outputs that it ``stands_for``.
+    """
 
     largest: Array
+    stands_for: Array
     power: Array
     taps: int
     axes: tuple[int, ...]
@@ -33,18 +38,20 @@ class _Reader:
     @classmethod
     def of(cls, layer: Node, config: QConfig) -> _Reader:
         weight = grouped(layer)
-        weight = weight[:, :: max(1, weight.shape[1] // _OUTPUTS_SAMPLED)]
+        ranked = np.argsort(np.minimum(weight.min((0, 2, 3)), -weight.max((0, 2, 3))))
+        stride = max(1, len(ranked) // _OUTPUTS_SAMPLED)
+        top, rest = ranked[:_OUTPUTS_SAMPLED], ranked[_OUTPUTS_SAMPLED::stride]
+        stands_for = np.repeat([1, stride], [len(top), len(rest)])
         axes = (2,) if config.weight_granularity == "channel" else (0, 1, 2)
-        power = np.einsum("goit,goit->gi", weight, weight, dtype=np.float64).ravel()
-        return cls(abs(weight).max(3), power, weight.shape[3], axes)
+        power = np.einsum("goit,goit->gi", weight, weight).ravel().astype(np.float64)
+        return cls(abs(weight[:, [*top, *rest]]).max(3), stands_for, power, weight.shape[3], axes)
 
     def weight_noise(self, step: Array, variance: Array) -> float:
         """What rounding adds once ``step`` is folded into the weights."""
-        groups, outputs, _ = self.largest.shape
-        step = np.broadcast_to(step / step.max(), variance.shape).reshape(groups, 1, -1)
+        step = np.broadcast_to(step / step.max(), variance.shape).reshape(len(self.largest), 1, -1)
         scale = (self.largest * step).max(self.axes, keepdims=True).astype(np.float64) / 127
         inputs = (variance.reshape(step.shape) / step**2).sum(2, keepdims=True)
-        total = np.broadcast_to(scale**2 * inputs, (groups, outputs, 1)).sum()
+        total = (scale**2 * inputs * self.stands_for[:, None]).sum()
         return float(total) * self.taps / 12
 
 
@@ -62,6 +69,7 @@ class Noise:
         typical = float(np.mean(statistics.variance + (1 - trust) * statistics.mean**2)) or 1.0
         self.variance = trust * statistics.variance + max(1 - trust, 1e-3) * typical
         self.centre = (trust * statistics.mean).astype(FLOAT)
+        self.peaks = abs(statistics.sample - self.centre).max(0) + np.sqrt(self.variance)
         gains = [reader.power for reader in self._readers]
         if site.others or site.returned:
             gains.append(np.ones_like(self.variance))

@@ -16,7 +16,7 @@ from graphq.quant.statistics import Statistics
 
 _OWN = (0.25, 0.5, 0.75, 0.9, 1)  # how far a channel's range is its own, and not the widest one
 _ROOM = (1, 1.2, 1.5, 2)
-_THIN_OWN, _THIN_ROOM = 0.5, 2
+_THIN_OWN, _THIN_ROOM = 0.25, 2.5
 _NARROWEST = 1 / 256
 _FEWEST_STEPS = 2
 _MOVED = (0.35, 0.5, 0.65, 0.8)  # how much of the channels' unevenness moves into the weights
@@ -129,7 +129,8 @@ def _aligned(scheme: Static, modes: Array) -> Static:
 
 
 def _per_row(noise: Noise) -> PerRow:
-    spread, weight = np.sqrt(noise.variance), np.sqrt(noise.gain)
-    steps = (spread**moved / weight ** (1 - moved) for moved in _MOVED)
+    """A channel's size is its deviation, or its peak where a few rows are far above the rest."""
+    sizes, weight = (np.sqrt(noise.variance), noise.peaks), np.sqrt(noise.gain)
+    steps = (size**moved / weight ** (1 - moved) for size in sizes for moved in _MOVED)
     schemes = (PerRow((step / step.max()).astype(FLOAT), noise.centre) for step in steps)
     return min(schemes, key=noise.of_rows)

@@ -12,7 +12,7 @@ from graphq.quant.observers import Observer, fresh
 
 _SAMPLE_VALUES = 2**18
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
-_MASK = -9e3  # the mildest mask in common use is -10,000
+MASK = -9e3  # the mildest mask in common use is -10,000
 
 
 def as_rows(values: Array, axis: int) -> Array:
@@ -33,8 +33,11 @@ class Statistics:
         self._keys = np.empty(0)
         self._random = np.random.default_rng(0)
 
-    def observe(self, rows: Array, examples: int = 1) -> None:
-        """``rows`` come from so many ``examples``, one after another."""
+    def observe(self, rows: Array, examples: int = 1, real: Array | None = None) -> None:
+        """``rows`` come from so many ``examples``, one after another.
+
+        Those that are not ``real`` are padding: they must fit the range, but count for no more.
+        """
         if not rows.size:
             return
         each = rows.reshape(math.gcd(examples, len(rows)), -1, rows.shape[1])
@@ -42,8 +45,10 @@ class Statistics:
         if not np.isfinite(peaks).all():
             self.finite = False
             return
-        self.count += len(rows)
         self._keep_peaks(peaks)
+        if real is not None and real.any():
+            rows = rows[real]
+        self.count += len(rows)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.einsum("rc,rc->c", rows, rows)
             self._sums += (
@@ -137,6 +142,6 @@ class Statistics:
     def masked(self) -> bool:
         """Whether some values stand for minus infinity, far below all the others."""
         lowest = self.low.min()
-        if not self.finite or lowest > min(_MASK, -100 * float(self.high.max())):
+        if not self.finite or lowest > min(MASK, -100 * float(self.high.max())):
             return not self.finite
         return not ((self.sample > lowest / 2) & (self.sample < lowest / 100)).any()

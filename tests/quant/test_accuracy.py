@@ -91,6 +91,27 @@ def test_rows_of_very_different_size_get_their_own_scales():
     assert scales(in_one_step(model, [x.clamp(-1, 1) for x in data])) == {"0": "per channel"}
 
 
+def test_a_value_that_fills_a_region_is_represented_exactly():
+    model, data = nn.Sequential(nn.Conv2d(3, 4, 3)), batches(4, 3, 12, 12)
+    padding = torch.tensor([0.4137, -1.1, 0.77])
+    for batch in data:
+        batch[..., 8:] = padding[:, None, None]
+    ((step, _),) = fixed_scales(in_one_step(model, data))
+    levels = padding.numpy() / step.ravel()
+    assert levels == pytest.approx(levels.round(), abs=1e-3)
+
+
+def test_ranges_get_room_only_where_examples_keep_outdoing_each_other():
+    def room(data):
+        ((step, _),) = fixed_scales(in_one_step(model, data, qconfig=QConfig.portable()))
+        return step * 255 / float(torch.cat(data).max())
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 3))
+    bounded = [torch.rand(1, 3, 12, 12) for _ in range(12)]
+    assert room(bounded) == pytest.approx(1, abs=0.01)
+    assert room([x * 1.4**i for i, x in enumerate(bounded)]) > 1.4
+
+
 def test_bias_correction_removes_the_mean_error():
     model, data = nn.Sequential(nn.Linear(64, 16)), [x / 4 + 3 for x in batches(256, 64)]
 
@@ -155,6 +176,14 @@ def test_a_bare_call_on_linear_layers_suits_inputs_of_any_size():
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8))
     quantized = graphq.quantize(model, torch.randn(1, 32))
     assert sqnr(model, quantized, torch.randn(64, 32) * 50) > 33
+
+
+def test_a_bare_call_on_noise_leaves_room_for_real_pictures():
+    blur = nn.Conv2d(3, 4, 11, bias=False)
+    blur.weight.data.uniform_(0, 1)
+    model = nn.Sequential(blur, nn.ReLU(), nn.Conv2d(4, 4, 1))
+    quantized = graphq.quantize(model, torch.randn(1, 3, 32, 32))
+    assert sqnr(model, quantized, torch.linspace(-1.5, 1.5, 32).expand(1, 3, 32, 32)) > 25
 
 
 def test_an_embedding_is_stored_in_int8():

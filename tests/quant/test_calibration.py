@@ -91,18 +91,19 @@ def test_models_with_other_weights_do_not_merge(model, data):
 
 
 def test_memory_does_not_grow_with_the_number_of_batches(model):
-    def peak(count):
+    def gained(count):
         gc.collect()
         tracemalloc.start()
         for _ in range(count):
             prepared(torch.randn(2, 3, 32, 32))
-        used = tracemalloc.get_traced_memory()[1]
+        gc.collect()
+        used = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         return used
 
     prepared = graphq.prepare(model, torch.randn(2, 3, 32, 32))
-    peak(10)
-    assert peak(100) < 1.2 * peak(5)
+    gained(10)
+    assert gained(100) < 2 * torch.empty(2, 3, 32, 32).nbytes
 
 
 def test_a_large_batch_is_taken_in_pieces_with_the_same_answers(model, data, monkeypatch):
@@ -151,6 +152,25 @@ def test_a_batch_of_the_wrong_shape_is_named(model, data):
 def test_a_path_is_not_taken_for_batches(model, data):
     with pytest.raises(GraphqError, match="calibration cannot be a str"):
         graphq.quantize(model, data[0], calibration="photos/")
+
+
+def test_padding_does_not_shape_the_scales_of_real_tokens():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x, real):
+            y = self.before(x)[:, None]
+            y = nn.functional.scaled_dot_product_attention(y, y, y, real[:, None, None])
+            return self.after(y[:, 0])
+
+    model, real = Encoder(), (torch.arange(12) < 3).expand(4, 12)
+    data = batches(4, 12, 16)
+    padded = [(x.where(real[..., None], 40 * x[0, 0]), real) for x in data]
+    short = [(x[:, :3], real[:, :3]) for x in data]
+    one, other = in_one_step(model, padded), in_one_step(model, short)
+    assert sqnr(one, other, *short[0]) > 60
 
 
 def test_thin_data_is_mentioned_in_one_line(model, data, caplog):

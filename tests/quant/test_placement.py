@@ -55,6 +55,15 @@ def test_squeeze_excite_reads_one_copy_and_keeps_its_gate_in_float():
     assert set(mul.inputs) == {mean.inputs[0], *nodes(result, ops.sigmoid)}
 
 
+def test_a_value_that_is_never_stored_is_not_quantized():
+    def body(net, x):
+        gated = x * net.a(x.mean((2, 3), keepdim=True)).sigmoid()
+        return gated + nn.functional.interpolate(net.b(x[..., ::2, ::2]), scale_factor=2)
+
+    (add,) = nodes(quantized(body), ops.add)
+    assert {operand.op for operand in add.inputs} == {ops.mul, ops.resize}
+
+
 def test_a_batch_norm_that_cannot_fold_reads_and_writes_8_bits():
     result = quantized(lambda net, x: net.norm(torch.cat([x, net.a(x)], 1)).relu(), 16)
     (norm,), graph = nodes(result, ops.batch_norm), result._engine.graph

@@ -1,0 +1,28 @@
+"""Telling the real positions of a padded sequence from the padding, by attention's own masks."""
+
+from __future__ import annotations
+
+import functools
+
+from graphq.ir import Graph, Node, Shape, ops
+
+
+def visibilities(graph: Graph) -> dict[Shape, Node]:
+    """By (batch, length): the highest that any mask is at each position, over all queries.
+
+    Where that is still a mask's huge negative value, nothing attends to the position.
+    """
+    masks: dict[Shape, dict[Node | None, None]] = {}
+    for node in graph.nodes:
+        if node.op is ops.attention and node.rank == 4:
+            positions = node.shape[0], node.inputs[1].shape[2]
+            mask = node.inputs[3] if len(node.inputs) > 3 else None
+            usable = mask and mask.rank == 4 and (mask.shape[0], mask.shape[3]) == positions
+            masks.setdefault(positions, {})[mask if usable else None] = None
+    return {
+        positions: functools.reduce(
+            ops.maximum, [ops.reduce_max(mask, axes=(1, 2)) for mask in found if mask]
+        )
+        for positions, found in masks.items()
+        if None not in found
+    }
