@@ -9,7 +9,7 @@ from paddle import nn
 import graphq
 from graphq import GraphqError, QConfig
 from tests.support.paddle_models import Net, answers, randn, settle, sqnr
-from tests.support.qat import placement, precisions, weight_scales
+from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales
 
 IMAGE = (8, 3, 8, 8)
 
@@ -176,3 +176,7 @@ def test_a_program_or_an_untrained_model_is_refused():
         graphq.prepare_qat("model.pdmodel", randn(2, 3))
     with pytest.raises(GraphqError, match="train mode"):
         graphq.convert(graphq.prepare_qat(nn.Linear(3, 2), randn(2, 3)))
+
+
+def test_training_wins_back_half_of_what_quantize_loses_on_digits():
+    assert_wins_back_half("qat_paddle.py")

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphq
 from graphq import GraphqError, QConfig
-from tests.support.qat import placement, precisions, weight_scales
+from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales
 from tests.support.torch_models import Net, assert_near, settled
 
 IMAGE = (8, 3, 8, 8)
@@ -276,3 +276,7 @@ def test_misuse_is_refused_with_the_fix():
     ]:
         with pytest.raises(GraphqError, match=message):
             call()
+
+
+def test_training_wins_back_half_of_what_quantize_loses_on_digits():
+    assert_wins_back_half("qat_torch.py")

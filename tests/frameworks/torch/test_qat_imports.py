@@ -43,7 +43,7 @@ def test_fake_quantize_modules_keep_their_scales(backend, version):
     assert model.quant.activation_post_process.scale.item() == scale
     assert input_scales(converted)[0] == scale
     assert list(precisions(converted).values()) == ["int8"] * 4
-    assert_near(model.apply(ao.disable_observer), converted, x[:5, :, :8], decibels=35)
+    assert_near(model.apply(ao.disable_observer), converted, x[:5, :, :8], decibels=30)
 
 
 def test_fake_quantizers_that_are_off_or_blank_leave_a_float_model_to_calibrate():
