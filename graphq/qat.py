@@ -90,10 +90,12 @@ def _varied(array: Array) -> Array:
 def training_of(model: Any) -> Training | None:
     """What ``prepared`` left in ``model``, or in the model that it wraps."""
     found = getattr(model, _ATTRIBUTE, None)
-    for inner in (getattr(model, name, None) for name in _WRAPPED):
-        if found is None and hasattr(inner, "forward"):
-            found = training_of(inner)
-    return found if isinstance(found, Training) else None
+    if isinstance(found, Training):
+        return found
+    # A user's own class may have a layer of such a name, and do more than call it.
+    names = _WRAPPED if type(model).__module__.startswith(("torch.", "paddle.")) else ()
+    inner = (getattr(model, name) for name in names if hasattr(model, name))
+    return next(filter(None, map(training_of, inner)), None)
 
 
 def refuse_trained(model: Any) -> None:
@@ -192,12 +194,19 @@ def converted(training: Training) -> Any:
 
 
 def _check_trained(simulation: Simulation) -> None:
+    backend = simulation.backend
+    present = backend.layers(simulation.model)
+    for path, layer in simulation.layers.items():
+        if present.get(path) is not layer:
+            raise GraphqError(
+                f"Layer {path!r} was replaced after prepare_qat, so it did not train as it would "
+                "be deployed; change the model's layers first, then call prepare_qat."
+            )
     if not any(quantizer.batches for quantizer in simulation.quantizers()):
         raise GraphqError(
             "The model has seen no data; call it on some real batches in train mode, with its "
             "ranges not frozen, before convert."
         )
-    backend = simulation.backend
     for name, tensor in simulation.model.state_dict().items():
         if backend.is_float(tensor) and np.isnan(backend.numpy(tensor)).any():
             raise GraphqError(

@@ -278,5 +278,12 @@ def test_misuse_is_refused_with_the_fix():
             call()
 
 
+def test_a_layer_replaced_afterwards_is_refused():
+    x = torch.randn(IMAGE)
+    prepared = train(graphq.prepare_qat(small(), x), x)
+    with pytest.raises(GraphqError, match="'1' was replaced"):
+        graphq.convert(nn.SyncBatchNorm.convert_sync_batchnorm(prepared))
+
+
 def test_training_wins_back_half_of_what_quantize_loses_on_digits():
     assert_wins_back_half("qat_torch.py")
