@@ -3,8 +3,9 @@
     python benchmarks/paddle_sweep.py                    # all of them
     python benchmarks/paddle_sweep.py --small resnet18 LeNet
 
-Weights are seeded, not trained, so SQNR shows faults and says little about accuracy. The exit
-status is 1 if a model fails, has a host op, or has under 90% of its multiply-adds in int8.
+Weights are seeded, not trained, and a deep untrained network amplifies any noise. The first column
+shows how much: it is the float model with nothing but its input rounded to 8 bits. The exit status
+is 1 if a model fails, has a host op, or has under 90% of its multiply-adds in int8.
 """
 
 import argparse
@@ -42,6 +43,10 @@ def first(result):
     return np.asarray(paddle.utils.flatten(result)[0])
 
 
+def sqnr(near, exact):
+    return f"{20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(first(near) - exact)):.1f} dB"
+
+
 def measure(name, small):
     """The model's row, and whether it meets the targets."""
     paddle.seed(0)
@@ -50,17 +55,16 @@ def measure(name, small):
     images = np.random.default_rng(0).standard_normal((BATCHES + 1, *shape), np.float32)
     unseen, calibration = paddle.to_tensor(images[:1]), [image[None] for image in images[1:]]
     model = settled(name, images)
-    exact, cells, met = first(model(unseen)), [], True
+    exact, step = first(model(unseen)), unseen.abs().max() / 127
+    cells, met = [sqnr(model((unseen / step).round() * step), exact)], True
     with tempfile.TemporaryDirectory() as folder:
         prefix = str(Path(folder, "model"))
         paddle.jit.save(model, prefix, [paddle.static.InputSpec([None, *shape])])
         for form in (model, prefix):
             quantized = graphq.quantize(form, calibration[0], calibration=calibration)
             report = graphq.report(quantized)
-            error = first(quantized(unseen)) - exact
-            sqnr = 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(error))
             hosts = ", ".join(sorted(set(report.host_ops))) or "none"
-            cells.append(f"{sqnr:.1f} dB | {report.int8_fraction:.1%} | {hosts}")
+            cells.append(f"{sqnr(quantized(unseen), exact)} | {report.int8_fraction:.1%} | {hosts}")
             met &= report.int8_fraction >= 0.9 and not report.host_ops
     return " | ".join(cells), met
 
@@ -75,8 +79,8 @@ def main():
     options = parser.parse_args()
     if options.threads:
         graphq.set_num_threads(options.threads)
-    print("| Model | Layer: SQNR | In int8 | Host ops | Program: SQNR | In int8 | Host ops |")
-    print("|---" * 7 + "|")
+    print("| Model | 8-bit input | Layer | In int8 | Host ops | Program | In int8 | Host ops |")
+    print("|---" * 8 + "|")
     missed = []
     for name in options.models or MODELS.split():
         try:

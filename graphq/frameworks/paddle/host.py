@@ -25,7 +25,7 @@ _REACHING_OUT = {
     *("listen", "pull", "push", "distributed", "comm", "nccl", "barrier", "c"),
     *("parameter", "feed"),
 }
-_DIALECTS = {"pd_op", "builtin", "cf"}
+_DIALECTS = {"pd_op", "builtin", "cf", "custom_op"}
 
 
 @dataclass(frozen=True, eq=False)

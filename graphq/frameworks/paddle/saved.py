@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import os
 import tempfile
@@ -18,6 +19,7 @@ from paddle.base.proto.framework_pb2 import ProgramDesc, VarType
 
 from graphq.errors import GraphqError
 from graphq.frameworks.paddle import pir
+from graphq.frameworks.paddle.converters import CONVERTERS
 from graphq.frameworks.paddle.parameters import DTYPES, read_bytes, read_parameters
 from graphq.ir import Array, TensorType
 
@@ -120,11 +122,12 @@ def _declared(value: Any) -> TensorType:
 def from_json(data: bytes, label: str) -> Any:
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        is_program = json.loads(data)["base_code"]["magic"] == "pir"
-    except (ValueError, KeyError, TypeError, RecursionError):
+        document = json.loads(data)
+        is_program = document["base_code"]["magic"] == "pir" and _is_wired(document["program"], {0})
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         is_program = False
     if not is_program:
-        raise GraphqError(f"{label} is not a Paddle program, or is cut short; {_SAVE_AGAIN}.")
+        raise GraphqError(f"{label} is not a Paddle program, or is damaged; {_SAVE_AGAIN}.")
     program = paddle.pir.Program()
     with tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, "program.json")).write_bytes(data)
@@ -132,7 +135,33 @@ def from_json(data: bytes, label: str) -> Any:
             core.deserialize_pir_program(str(copy), program)
         except Exception as error:
             raise GraphqError(f"Paddle cannot read {label}: {pir.summary(error)}.") from error
+    for op in itertools.chain(*map(pir.nested, program.global_block().ops)):
+        if not op.name():
+            raise GraphqError(
+                f"{label} has an op that this Paddle does not know; load any custom ops first, "
+                "or use the version of Paddle that saved it."
+            )
+        # Asking a control-flow op for its attributes crashes.
+        is_plain = op.name().startswith("pd_op.") and pir.short_name(op) in CONVERTERS
+        names = op.get_attr_names() if is_plain else ()
+        if missing := [name for name in names if not op.has_attr(name)]:
+            raise GraphqError(
+                f"{label} is damaged: {op.name()} has no {missing[0]}; {_SAVE_AGAIN}."
+            )
     return program
+
+
+def _is_wired(owner: Any, outer: set[int]) -> bool:
+    """Whether each op reads only values that exist. Paddle would follow a null pointer."""
+    for block in (block for region in owner.get("regions", ()) for block in region["blocks"]):
+        known = outer | {value["#"] for value in (*block["args"], *block.get("keyword_args", ()))}
+        for op in block["ops"]:
+            if any(value["%"] not in known for value in op.get("I", ())):
+                return False
+            if not _is_wired(op, known):
+                return False
+            known.update(value["%"] for value in ([op["O"]] if op["#"] == "p" else op["O"]))
+    return True
 
 
 def from_legacy(data: bytes, label: str) -> tuple[Any, dict[str, TensorType | None]]:
@@ -142,7 +171,7 @@ def from_legacy(data: bytes, label: str) -> tuple[Any, dict[str, TensorType | No
     except (DecodeError, UnicodeDecodeError):
         desc = ProgramDesc()
     if not (desc.IsInitialized() and desc.blocks and desc.blocks[0].ops):
-        raise GraphqError(f"{label} is not a Paddle program, or is cut short; {_SAVE_AGAIN}.")
+        raise GraphqError(f"{label} is not a Paddle program, or is damaged; {_SAVE_AGAIN}.")
     try:
         program = paddle.pir.translate_to_pir(core.ProgramDesc(data))
     except Exception as error:

@@ -165,6 +165,17 @@ def test_a_bad_file_is_named(copy, name, damage):
     assert str(file) in str(error.value)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"I":[{"%":', '"I":[{"%":99'), ('"groups"', '"group"'), ('"1.relu"', '"1.mine"')],
+)
+def test_valid_json_that_is_no_valid_program_is_named(copy, old, new):
+    file = copy / "pir" / "m.json"
+    file.write_text(file.read_text().replace(old, new, 1))
+    with pytest.raises(graphq.GraphqError, match=r"m\.json"):
+        graphq.trace(file, X)
+
+
 def test_extra_parameters_are_a_mismatch(copy):
     file = copy / "pir" / "m.pdiparams"
     file.write_bytes(file.read_bytes() * 2)
