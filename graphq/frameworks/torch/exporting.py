@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import io
 import logging
@@ -57,7 +58,7 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, call: Call, notes: Callable[..., None]) -> None:
         super().__init__()
         self.model = model
-        self.call = lambda tensors: filled((call.args, dict(call.kwargs)), tensors)
+        self.call = functools.partial(filled, (call.args, dict(call.kwargs)))
         self.notes = notes
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

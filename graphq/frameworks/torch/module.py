@@ -68,7 +68,7 @@ class Runner:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.interface.call
         leaves = call.leaves(args, kwargs)
-        arrays = []
+        arrays: list[Array] = []
         for leaf, dtype in zip(leaves, self._dtypes):  # noqa: B905 (the keyword costs 0.2 us)
             try:
                 array = leaf.numpy() if leaf.dtype is dtype else None
@@ -145,14 +145,14 @@ class QuantizedModule(StandIn):
     ) -> None:
         key = prefix + _STATE_KEY if hasattr(self._engine, "restored") else None
         unexpected += [name for name in state if name.startswith(prefix) and name != key]
-        if key in state:
+        if key and key in state:
             engine = self._engine.restored(to_array(state[key]).tobytes())
             self.forward = Runner(self._interface, engine)
         elif key:
             missing.append(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {k: v for k, v in self.__getstate__().items() if k != "forward"}
+        state = {k: v for k, v in vars(self).items() if k != "forward"}
         return wrap, (self._interface, self._engine), state
 
 

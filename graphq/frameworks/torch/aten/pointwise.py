@@ -247,10 +247,9 @@ def _comparing(names: str, op: Op | None, formula: Formula) -> None:
 
 
 def _where(dtype: np.dtype[Any], condition: Node, a: Any, b: Any) -> Node:
-    a, b = typed(a, dtype), typed(b, dtype)
     if is_all(condition, True) or is_all(condition, False):
-        return a if is_all(condition, True) else b
-    return ops.where(typed(condition, BOOL), a, b)
+        return typed(a if is_all(condition, True) else b, dtype)
+    return ops.where(typed(condition, BOOL), typed(a, dtype), typed(b, dtype))
 
 
 for _arity, _rows in enumerate((_UNARY, _BINARY, _TERNARY), 1):
@@ -299,7 +298,7 @@ _FILLS: dict[str, Callable[..., Any]] = {
     "zeros zeros_like new_zeros zero empty empty_like new_empty": lambda *args: 0,
     "ones ones_like new_ones": lambda *args: 1,
     "full full_like new_full fill scalar_tensor": lambda *args: args[-1],
-    "copy": lambda x, source, blocking=False: source,
+    "copy": lambda *args: args[1],
 }
 
 

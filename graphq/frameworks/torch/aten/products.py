@@ -22,8 +22,8 @@ from graphq.ir.size import product
 
 def each(values: Any, rank: int) -> tuple[Any, ...]:
     """torch lets one number stand for every axis."""
-    values = tuple(values) if isinstance(values, list | tuple) else (values,)
-    return values * rank if len(values) == 1 else values
+    given = tuple(values) if isinstance(values, list | tuple) else (values,)
+    return given * rank if len(given) == 1 else given
 
 
 def batched(x: Node, rank: int, layer: Callable[[Node], Node]) -> Node:
