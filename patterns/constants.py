@@ -22,7 +22,7 @@ def _is_known(node: Node) -> bool:
     return all(x.is_const for x in node.inputs) and _is_fixed(tuple(node.attrs.values()))
 
 
-_CANDIDATE = op.any(const._, ...) | op.arange(...) | op.size(...)
+_CANDIDATE = op.any(const._) | op.any(const._, const._, ...) | op.arange(...) | op.size(...)
 
 
 @rule(_CANDIDATE.where(_is_known, "read only constants and fixed sizes").named("node"))

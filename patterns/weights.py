@@ -119,7 +119,7 @@ def fold_scale_past_shift(x: Node, layer: Node, weight: Array, scale: float, shi
 @rule(op.hardsigmoid(weight_op(x).named("layer")).named("gate") + scalar.shift)
 def fold_shifted_gate(layer: Node, gate: Node, shift: float) -> Node:
     """A shifted hardsigmoid after a weight op is a clip, with its slope in the weights."""
-    ramp = layer * gate.attrs["slope"] + (gate.attrs["offset"] + shift)
+    ramp: Node = layer * gate.attrs["slope"] + (gate.attrs["offset"] + shift)
     return op.clip(ramp, low=shift, high=shift + 1)
 
 

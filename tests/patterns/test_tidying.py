@@ -15,6 +15,7 @@ from tests.support.graphs import (
     linear,
     normal,
     ops_after,
+    reseed,
     rewritten,
 )
 
@@ -178,6 +179,7 @@ def _random_step(rng, x, earlier):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graphs_keep_their_answers(seed):
     rng = random.Random(seed)
+    reseed(seed)
     for _ in range(40):
         nodes = [given(*rng.choices([1, 2, 3, 3], k=rng.randint(2, 4)))]
         for _ in range(10):

@@ -17,6 +17,11 @@ def given(*shape, name="x", dtype=FLOAT):
     return ops.input_(name=name, type=TensorType(np.dtype(dtype), sizes))
 
 
+def reseed(seed):
+    """Makes what follows independent of the tests that ran before."""
+    _RANDOM.bit_generator.state = np.random.PCG64(seed).state
+
+
 def normal(*shape):
     return np.asarray(_RANDOM.standard_normal(shape, FLOAT))
 
