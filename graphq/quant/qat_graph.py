@@ -54,18 +54,22 @@ def deployed(
     tags = {f"\0{number}": key for number, key in enumerate(recording.weights)}
     tag_of = {key: tag for tag, key in tags.items()}
 
-    def tagged(_: Node, node: Node) -> Node:
+    sources: dict[str, Node] = {}
+
+    def tagged(old: Node, node: Node) -> Node:
         # Rewrites carry ``fused`` along, also from several ops to the one that replaces them.
         if not (keys := _recorded_as(node, recording)):
             return node
+        sources.update({tag_of[key]: _unmoved(old.inputs[0]) for key in keys})
         weight = ungrouped(node, recording.weights[keys[0]][1])
         node = node.with_inputs(node.inputs[0], weight, node.inputs[2])
         return node.named(node.layer, (*node.fused, *(tag_of[key] for key in keys)))
 
     def group(node: Node) -> object:
+        """Ops that read one tensor may merge. Ops in a row may not: training rounds in between."""
         choice = choices[node.layer]
-        simulated = not tags.keys().isdisjoint(node.fused)
-        return choice, simulated, node.layer if _has_one_scale(choice) else None
+        source = next((sources[name] for name in node.fused if name in sources), None)
+        return choice, source, node.layer if _has_one_scale(choice) else None
 
     unwanted = [*_MOVE_INPUTS]
     if any(map(_has_one_scale, choices.values())):
@@ -99,6 +103,10 @@ def tensor_names(graph: Graph) -> dict[Node, TensorName]:
         names[node] = (*kind, before[kind])
         before[kind] += 1
     return names
+
+
+def _unmoved(x: Node) -> Node:
+    return _unmoved(x.inputs[0]) if x.op in (ops.reshape, ops.transpose) else x
 
 
 def _has_one_scale(choice: Choice) -> bool:

@@ -137,6 +137,12 @@ def test_a_transformer_has_every_projection_and_its_table_in_int8():
     assert len(graphq.report(converted).layers) == 9
 
 
+def test_rewrites_that_training_does_not_see_are_left_out():
+    layers = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 6, 1), nn.ReLU(), nn.BatchNorm2d(6)
+    model = settled(nn.Sequential(*layers, nn.Conv2d(6, 2, 3)))
+    assert list(precisions(deployed(model, torch.randn(IMAGE), 55))) == ["0", "1", "4"]
+
+
 def test_functional_and_repeated_layers_are_trained():
     def forward(m, x):
         return F.linear(m.fc(5 * m.fc(x).tanh()) @ m.matrix, m.fc.weight)
