@@ -33,6 +33,8 @@ def settled(name, images):
     for layer in model.sublayers():
         if hasattr(layer, "_momentum"):
             layer._momentum = 0.0
+            # With no shift, each untrained norm and ReLU multiplies the noise.
+            layer.bias.set_value(np.full(layer.bias.shape, 1.0, np.float32))
     with paddle.no_grad():
         model(paddle.to_tensor(images))
     model.eval()

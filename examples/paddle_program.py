@@ -27,7 +27,10 @@ def run_in_paddle(program, x, int8=False):
         config.enable_onednn_int8()
     else:
         config.disable_onednn()
-    return inference.create_predictor(config).run([paddle.to_tensor(x)])[0].numpy()
+    predictor = inference.create_predictor(config)
+    predictor.get_input_handle("image").copy_from_cpu(x)
+    predictor.run()
+    return predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
 
 
 with tempfile.TemporaryDirectory() as folder:
