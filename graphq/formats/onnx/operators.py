@@ -97,7 +97,15 @@ def _linear(b: Builder, node: Node) -> str:
 
 
 def _reshape(b: Builder, node: Node) -> str:
-    return b("Reshape", b[node.inputs[0]], b.shape(node.shape), allowzero=1)
+    """Adding or dropping axes of size 1 needs no size arithmetic at run time."""
+    (x,) = node.inputs
+    if [size for size in x.shape if size != 1] != [size for size in node.shape if size != 1]:
+        return b("Reshape", b[x], b.shape(node.shape), allowzero=1)
+    value = b[x]
+    for op, shape in (("Squeeze", x.shape), ("Unsqueeze", node.shape)):
+        if axes := [axis for axis, size in enumerate(shape) if size == 1]:
+            value = b(op, value, b.shape(axes))
+    return value
 
 
 def _transpose(b: Builder, node: Node) -> str:
