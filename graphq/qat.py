@@ -141,7 +141,7 @@ def prepared(
             "so they stay in float.",
             ", ".join(repr(path) if path else "the model's own forward" for path in sorted(missed)),
         )
-    vars(simulation.model)[_ATTRIBUTE] = Training(simulation, settings)
+    simulation.model.__dict__[_ATTRIBUTE] = Training(simulation, settings)
     return simulation.model
 
 
@@ -174,7 +174,8 @@ def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Key]) -> dict[
 def converted(training: Training) -> Any:
     simulation, settings = training.simulation, training.settings
     _check_trained(simulation)
-    copy = vars(simulation.backend.copied(simulation.model)).pop(_ATTRIBUTE).simulation.unwrap()
+    copy = simulation.backend.copied(simulation.model)
+    copy.__dict__.pop(_ATTRIBUTE).simulation.unwrap()
     simulation.backend.make_standalone(copy)
     traces = _Traces.of(copy, settings.example)
     recording = simulation.record(settings.example, traces.arrays)
