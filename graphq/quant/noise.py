@@ -14,7 +14,7 @@ from graphq.quant.statistics import Statistics
 from graphq.quant.weights import grouped
 
 _OUTPUTS_SAMPLED = 24
-_ROWS_SAMPLED = 256
+_ROWS_SAMPLED = 128
 _PRIOR_ROWS = 16
 
 # Rounding errors cancel one another further on. Clipped values come in clumps, and do not.
@@ -69,7 +69,6 @@ class Noise:
         typical = float(np.mean(statistics.variance + (1 - trust) * statistics.mean**2)) or 1.0
         self.variance = trust * statistics.variance + max(1 - trust, 1e-3) * typical
         self.centre = (trust * statistics.mean).astype(FLOAT)
-        self.peaks = abs(statistics.sample - self.centre).max(0) + np.sqrt(self.variance)
         gains = [reader.power for reader in self._readers]
         if site.others or site.returned:
             gains.append(np.ones_like(self.variance))
@@ -88,8 +87,7 @@ class Noise:
 
     def of_rows(self, scheme: PerRow) -> float:
         rows = self._statistics.sample[:_ROWS_SAMPLED]
-        scales = abs((rows - scheme.centre) / scheme.step).max(1).astype(np.float64) / 127
-        rounding = self.gain @ scheme.step**2 * np.mean(scales**2) / 12
+        rounding = self.gain @ np.square(scheme.rounded(rows) - rows, dtype=np.float64).mean(0)
         return float(rounding) + self.of_weights(scheme.step)
 
     def of_clipping(self, low: Array, high: Array) -> float:

@@ -144,6 +144,9 @@ class KL(_Binned):
             inside = (centres >= low - self._width) & (centres <= high + self._width)
             if inside.sum() < min(len(centres), _LEVELS):
                 return math.inf
+            # A spike, as of a constant channel, would outweigh the whole distribution's shape.
+            around = np.pad(counts, 1, mode="reflect")
+            counts = np.minimum(counts, 2 * np.maximum(around[:-2], around[2:]))
             kept, positions = counts[inside], centres[inside]
             real = kept.astype(np.float64)
             real[0] += counts[centres < positions[0]].sum()

@@ -19,7 +19,7 @@ _ROOM = (1, 1.2, 1.5, 2)
 _THIN_OWN, _THIN_ROOM = 0.25, 2.5
 _NARROWEST = 1 / 256
 _FEWEST_STEPS = 2
-_MOVED = (0.35, 0.5, 0.65, 0.8)  # how much of the channels' unevenness moves into the weights
+_MOVED = (0.35, 0.5, 0.65)  # how much of the channels' unevenness moves into the weights
 _GOOD_ENOUGH = 10 ** (-38 / 10)
 _FEW_ROWS = 1024
 _NORMS = (ops.layer_norm, ops.rms_norm)
@@ -129,8 +129,10 @@ def _aligned(scheme: Static, modes: Array) -> Static:
 
 
 def _per_row(noise: Noise) -> PerRow:
-    """A channel's size is its deviation, or its peak where a few rows are far above the rest."""
-    sizes, weight = (np.sqrt(noise.variance), noise.peaks), np.sqrt(noise.gain)
-    steps = (size**moved / weight ** (1 - moved) for size in sizes for moved in _MOVED)
-    schemes = (PerRow((step / step.max()).astype(FLOAT), noise.centre) for step in steps)
+    """Loud channels are turned down. Quiet ones are not turned up: in new data they may be loud."""
+    spread = np.sqrt(np.maximum(noise.variance, np.median(noise.variance)))
+    steps = (spread**moved / np.sqrt(noise.gain) ** (1 - moved) for moved in _MOVED)
+    # Centring narrows a row, but a sparse one is better left with its zeros exact.
+    pairs = itertools.product(steps, (np.zeros_like(noise.centre), noise.centre))
+    schemes = (PerRow((step / step.max()).astype(FLOAT), centre) for step, centre in pairs)
     return min(schemes, key=noise.of_rows)

@@ -86,7 +86,7 @@ def test_portable_scales_are_single_numbers_and_add_no_op():
 
 def test_rows_of_very_different_size_get_their_own_scales():
     model = nn.Sequential(nn.Linear(32, 32, bias=False))
-    data = [x * torch.randn(64, 1).mul(1.5).exp() for x in batches(64, 32)]
+    data = [x * torch.randn(64, 1).mul(1.5).exp() for x in batches(64, 32, count=20)]
     assert scales(in_one_step(model, data)) == {"0": "per row"}
     assert scales(in_one_step(model, [x.clamp(-1, 1) for x in data])) == {"0": "per channel"}
 
