@@ -17,7 +17,7 @@ _MOST_COLOURS, _SMALLEST_SIDE = 4, 24
 def is_picture(array: Array) -> bool:
     if array.dtype != FLOAT or array.ndim != 4 or not np.isfinite(array).all():
         return False
-    return array.shape[1] <= _MOST_COLOURS and min(array.shape[2:]) >= _SMALLEST_SIDE
+    return bool(array.shape[1] <= _MOST_COLOURS and min(array.shape[2:]) >= _SMALLEST_SIDE)
 
 
 def scene(like: Array, seed: int) -> Array:
