@@ -62,6 +62,7 @@ def prepared(
 ) -> tuple[Preparation, Callable[[Any], object]]:
     """The model traced and rewritten, and a function that calibrates it on one batch."""
     rule_set = chosen(rules)
+    parts: frameworks.Parts | None
     try:
         whole = frameworks.trace(model, example)
     except frameworks.Untraceable as error:
@@ -144,7 +145,7 @@ def converted(
     tuned: tuple[str, ...] = ()
     if evaluate is not None:
         in_float, tuned = _tuned(preparation, conversions, evaluate, max_drop)
-    engines = []
+    engines: list[tuple[Engine, tuple[str, ...]]] = []
     for piece, conversion in zip(pieces, conversions, strict=True):
         graph, found = conversion.finished(in_float)
         messages = (*piece.notes.messages, *found.messages, *tuned)

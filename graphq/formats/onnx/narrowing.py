@@ -45,4 +45,4 @@ def _can_saturate(node: Node) -> bool:
 def _halved(values: Array) -> Array:
     """Odd values go down and up in turn, so that a filter's response to a flat input is kept."""
     sums = values.reshape(len(values), -1).cumsum(1, np.int32) // 2
-    return np.diff(sums, prepend=np.int32(0)).astype(INT8).reshape(values.shape)
+    return np.asarray(np.diff(sums, prepend=np.int32(0)), INT8).reshape(values.shape)

@@ -166,7 +166,8 @@ def _outline(tensor: Tensor) -> Any:
 def _unit_axes(node: Node) -> tuple[Callable[..., Tensor], list[int]] | None:
     """A reshape that only adds or only drops axes of size 1 needs no sizes."""
     old, new = node.inputs[0].shape, node.shape
-    longer, rest, axes = max(old, new, key=len), list(min(old, new, key=len)), []
+    shorter, longer = sorted((old, new), key=len)
+    rest, axes = list(shorter), []
     for axis, size in enumerate(longer):
         if rest and size == rest[0]:
             del rest[0]
