@@ -40,7 +40,7 @@ def export_program(
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
     graph = rewrite(graph, FOR_PADDLE).graph
-    graph = without_zero_points(graph) if legacy else graph
+    graph = _without_mirrored_products(without_zero_points(graph)) if legacy else graph
     program = paddle.pir.Program()
     with pir.building(program):
         inputs = [pir.data(node.attrs["name"], node.type) for node in graph.inputs]
@@ -60,6 +60,21 @@ def export_program(
     if not overwrite:
         _check_targets(path, files, sources)
     return files
+
+
+def _without_mirrored_products(graph: Graph) -> Graph:
+    """The predictor's passes crash on two matmuls that read the same two variables."""
+    seen: set[frozenset[Node]] = set()
+
+    def distinct(_: Node, node: Node) -> Node:
+        if node.op is not ops.matmul:
+            return node
+        if frozenset(node.inputs) in seen:
+            return node.with_inputs(-node.inputs[0], -node.inputs[1])
+        seen.add(frozenset(node.inputs))
+        return node
+
+    return graph.rebuild(distinct)
 
 
 def _check_targets(path: Path, files: dict[Path, bytes], sources: Collection[Path]) -> None:
