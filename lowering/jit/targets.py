@@ -17,7 +17,7 @@ from llvmlite import binding as llvm
 
 from graphq.errors import GraphqError
 from graphq.ir import INT8, INT32, UINT8
-from graphq.lowering.jit.values import INT16, DType, Value, call, clamp, joined, maximum, type_text
+from graphq.lowering.jit.values import INT16, DType, Value, clamp, joined, maximum, type_text
 
 Dot: TypeAlias = Callable[[Value, Value, Value], Value]
 
@@ -107,7 +107,7 @@ def _neon_bytes(x: Value, lanes: int) -> Value:
     if x.lanes % lanes:
         return _portable_bytes(x, lanes)
     whole = [_intrinsic("aarch64.neon.fcvtns", INT32, 4, part) for part in x.split(4)]
-    return call("smin", maximum(joined(whole), 0), 255).cast(UINT8)
+    return clamp(joined(whole), 0, 255).cast(UINT8)
 
 
 @dataclass(frozen=True)

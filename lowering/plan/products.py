@@ -112,7 +112,7 @@ def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
         return None
     if not (zero_by_channel or zero_by_row):
         return None
-    whole, *parameters = map(fixed.value, weight.inputs)
+    whole, *parameters = (fixed.of_rank(part, weight.rank) for part in weight.inputs)
     by_output = [_one_for_each_output(node, values, whole) for values in parameters]
     weight_scale, weight_zero = by_output
     if weight_scale is None or weight_zero is None:
@@ -130,10 +130,8 @@ def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
 
 
 def _one_for_each_output(node: Node, values: Array, weight: Array) -> Array | None:
-    if node.op is not ops.conv_transpose:
-        padded = values.reshape((1,) * (weight.ndim - values.ndim) + values.shape)
-        if padded[0].size == 1:
-            return np.broadcast_to(padded.reshape(-1), len(weight))
+    if node.op is not ops.conv_transpose and values[0].size == 1:
+        return np.broadcast_to(values.reshape(-1), len(weight))
     rows = _by_output(node, np.broadcast_to(values, weight.shape)).reshape(_outputs(node), -1)
     return rows[:, 0] if (rows == rows[:, :1]).all() else None
 
