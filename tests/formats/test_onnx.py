@@ -95,6 +95,14 @@ def test_the_largest_products_do_not_saturate_onnxruntimes_usual_kernels(bits, t
     np.testing.assert_array_equal(run(runtime, [np.full((8, 64), 255, "f")])[0], 255 * 127 * 64)
 
 
+def test_a_size_is_counted_without_the_inputs_shape_even_in_an_empty_batch(tmp_path):
+    x = given("x", N, 4, H)
+    runtime = exported(Graph((x,), (ops.arange(count=N + 2 * H),)), tmp_path)
+    assert len(run(runtime, [floats(0, 4, 5)])[0]) == 10
+    nodes = onnx.load(tmp_path / "m.onnx").graph.node
+    assert ["x"] not in [node.input for node in nodes if node.op_type == "Shape"]
+
+
 def test_a_bias_too_large_for_int32_stays_right(tmp_path):
     x = given("x", N, 4)
     values, scale, zero = (dead := weight(3, 4)).inputs

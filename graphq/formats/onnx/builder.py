@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from graphq.ir import INT64, Dim, Guard, Node, Size
+from graphq.ir import FLOAT, INT64, Dim, Guard, Node, Size
 from graphq.ir.size import Atom, symbol_name
 
 _RELATIONS = {"==": "Equal", "!=": "Equal", ">=": "GreaterOrEqual"}
@@ -28,8 +28,8 @@ class Builder:
         self._constants: dict[Any, str] = {}
         self._sizes: dict[str, str] = {}
         self._symbols = {
-            symbol_name(size): (name, axis)
-            for node, name in reversed(self.values.items())
+            symbol_name(size): (node, axis)
+            for node in reversed(self.values)
             for axis, size in enumerate(node.shape)
         }
 
@@ -105,10 +105,22 @@ class Builder:
     def _atom(self, atom: Atom) -> str:
         if atom.text not in self._sizes:
             if atom.function is None:
-                source, axis = self._symbols[atom.text]
-                value = self("Shape", source, start=axis, end=axis + 1)
+                value = self._length(*self._symbols[atom.text])
             else:
                 a, b = map(self._size, atom.operands)
                 value = self("Min", a, b) if atom.function == "min" else self.floor_div(a, b)
             self._sizes[atom.text] = value
         return self._sizes[atom.text]
+
+    def _length(self, x: Node, axis: int) -> str:
+        """An input's size along an axis: half that of one line of its values, written twice.
+
+        Given the plain Shape, OpenVINO reads it from a later tensor that it knows to be as long.
+        If that is an int8 convolution's result, it then computes wrong values.
+        """
+        line, two = self[x], self.shape([2])
+        if others := [other for other in range(x.rank) if other != axis]:
+            ends = (self.shape([end] * len(others)) for end in (0, 1))
+            line = self.cast(self("Slice", line, *ends, self.shape(others)), FLOAT)
+            line = self("ReduceSum", line, self.shape(others), keepdims=0)
+        return self("Div", self("Shape", self("Tile", line, two)), two)

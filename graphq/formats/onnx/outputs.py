@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 import numpy as np
 
 from graphq.ir import FLOAT, Array, Graph, Node, in_layer, ops
+from graphq.ir.size import product
 from graphq.quant.notes import Notes
 
 # Runtimes move a quantize above these by themselves.
@@ -32,7 +33,9 @@ def with_rounded_convs(graph: Graph, notes: Notes) -> Graph:
         usable = seen.shape == (2, node.shape[1]) and np.isfinite(seen).all() and seen.any()
         if not usable or _is_rounded(graph, old):
             return node
-        rounded = _rounded(node, seen, per_tensor=_feeds_int8_add(graph, old))
+        # With a free batch size, OpenVINO drops the channel factors of a map of one pixel.
+        one_pixel = product(node.shape[2:]) == 1
+        rounded = _rounded(node, seen, per_tensor=one_pixel or _feeds_int8_add(graph, old))
         return in_layer(rounded, node.inputs, node.layer)
 
     return graph.rebuild(change)
@@ -56,7 +59,7 @@ def _feeds_int8_add(graph: Graph, node: Node) -> bool:
 
 
 def _rounded(conv: Node, seen: Array, per_tensor: bool) -> Node:
-    """Unless an int8 add follows, narrow channels are widened before and narrowed again after."""
+    """Unless ``per_tensor``, narrow channels are widened before and narrowed again after."""
     x, weight, bias = conv.inputs
     values, scale, zero = weight.inputs
     factor = np.ones_like(seen[0])
