@@ -15,6 +15,7 @@ from graphq.quant.equalization import equalized
 from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_embedding, int8_layer
 from graphq.quant.measurement import distribution, layer_errors
 from graphq.quant.notes import LayerNote, Notes
+from graphq.quant.padding import has_zero_rows
 from graphq.quant.placement import Placement, is_imported
 from graphq.quant.scales import choose_scheme
 from graphq.quant.schemes import Scheme, Static
@@ -46,8 +47,10 @@ class Conversion:
             if seen.masked or not seen.count:
                 continue
             scheme = choose_scheme(site, seen, calibrator.thin)
+            corrected = site.config.bias_correction and not has_zero_rows(site)
+            settings = replace(site.config, bias_correction=corrected)
             for layer in site.layers:
-                layers[layer] = int8_layer(layer, site.config, scheme, seen)
+                layers[layer] = int8_layer(layer, settings, scheme, seen)
                 schemes[site.tensor, layer], self._seen[layer] = scheme, seen
             schemes.setdefault((site.tensor, None), scheme)
         tables = {}

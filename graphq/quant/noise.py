@@ -8,6 +8,7 @@ import numpy as np
 
 from graphq.ir import FLOAT, Array, Node
 from graphq.quant.config import QConfig
+from graphq.quant.padding import has_zero_rows
 from graphq.quant.placement import Site
 from graphq.quant.schemes import PerRow, Static
 from graphq.quant.statistics import Statistics
@@ -68,7 +69,7 @@ class Noise:
         trust = statistics.count / (statistics.count + _PRIOR_ROWS)
         typical = float(np.mean(statistics.variance + (1 - trust) * statistics.mean**2)) or 1.0
         self.variance = trust * statistics.variance + max(1 - trust, 1e-3) * typical
-        self.centre = (trust * statistics.mean).astype(FLOAT)
+        self.centre = (trust * statistics.mean * (not has_zero_rows(site))).astype(FLOAT)
         gains = [reader.power for reader in self._readers]
         if site.others or site.returned:
             gains.append(np.ones_like(self.variance))

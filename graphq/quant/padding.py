@@ -1,10 +1,11 @@
-"""Telling the real positions of a padded sequence from the padding, by attention's own masks."""
+"""Finding the padding among a tensor's rows."""
 
 from __future__ import annotations
 
 import functools
 
 from graphq.ir import Graph, Node, Shape, ops
+from graphq.quant.placement import MOVES, Site
 
 
 def visibilities(graph: Graph) -> dict[Shape, Node]:
@@ -26,3 +27,20 @@ def visibilities(graph: Graph) -> dict[Shape, Node]:
         for positions, found in masks.items()
         if None not in found
     }
+
+
+def has_zero_rows(site: Site) -> bool:
+    """Whether linear layers read zero padding here, at some size of the input.
+
+    Such rows must give exactly the bias: a norm after the layer would magnify any error in a zero.
+    """
+    waiting = [site.tensor] if any(layer.op is ops.linear for layer in site.layers) else []
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if node.op is ops.pad and node.attrs["mode"] == "constant" and not node.attrs["value"]:
+            return True
+        if node.op in (*MOVES, ops.take):
+            waiting += set(node.inputs) - seen
+            seen.update(node.inputs)
+    return False

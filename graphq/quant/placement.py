@@ -18,7 +18,7 @@ _SMALLEST_TABLE = 16
 
 _CONVS = (ops.conv, ops.conv_transpose)
 _EXACT_MOVES = (ops.max_pool, ops.reshape, ops.transpose, ops.slice_)
-_MOVES = (*_EXACT_MOVES, ops.concat, ops.pad)
+MOVES = (*_EXACT_MOVES, ops.concat, ops.pad)
 _POOLS = (ops.avg_pool, ops.adaptive_avg_pool, ops.adaptive_max_pool, ops.mean, ops.resize)
 
 
@@ -185,7 +185,7 @@ def _is_map_op(node: Node) -> bool:
         return (
             min(node.rank, node.inputs[0].rank) > 3 and node.shape[-1] == node.inputs[0].shape[-1]
         )
-    return node.op.elementwise or node.op in (*_MOVES, *_POOLS, ops.batch_norm)
+    return node.op.elementwise or node.op in (*MOVES, *_POOLS, ops.batch_norm)
 
 
 def _reached(starts: Iterable[Node], graph: Graph) -> set[Node]:
@@ -225,13 +225,13 @@ def _stored(graph: Graph) -> set[Node]:
         operands = [operand for operand in node.inputs if operand in varying]
         if operands and (node.op.elementwise or node.op is ops.batch_norm):
             last = max(operands, key=lambda operand: order[kernel[operand]])
-            if last.shape == node.shape and last.op not in _MOVES:
+            if last.shape == node.shape and last.op not in MOVES:
                 kernel[node] = kernel[last]
 
     def is_stored(node: Node) -> bool:
         users = graph.users(node)
         pointwise = kernel[node].op.elementwise or kernel[node].op is ops.resize
-        if len(users) == 1 and (users[0].op in _MOVES or (pointwise and users[0].op.elementwise)):
+        if len(users) == 1 and (users[0].op in MOVES or (pointwise and users[0].op.elementwise)):
             return False
         return any(kernel[user] is not kernel[node] for user in users)
 

@@ -122,6 +122,19 @@ def test_bias_correction_removes_the_mean_error():
     assert mean_error(True) < mean_error(False) / 5
 
 
+class PaddedCosine(nn.Linear):
+    def forward(self, x):
+        windows = nn.functional.pad(x, (0, 0, 0, -x.shape[1] % 8)).roll(2, 1)
+        return nn.functional.normalize(super().forward(windows), dim=-1)
+
+
+@pytest.mark.parametrize("qconfig", [QConfig(), QConfig.portable()])
+def test_rows_of_padding_stay_zero_though_calibration_saw_none(qconfig):
+    model, data = PaddedCosine(32, 16, bias=False), [x + 3 for x in batches(4, 16, 32)]
+    quantized = in_one_step(model, data, qconfig=qconfig)
+    assert sqnr(model, quantized, torch.randn(4, 11, 32) + 3) > 30
+
+
 def test_rounding_errors_cancel_over_a_window_of_alike_inputs():
     weight = np.random.default_rng(0).standard_normal((1, 16, 16, 9)).astype(np.float32)
 
