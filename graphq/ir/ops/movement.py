@@ -11,7 +11,7 @@ from graphq.ir.node import Array, Needs, Node, TensorType, composite, const, pri
 from graphq.ir.ops.elementwise import absolute, less, maximum, minimum, where
 from graphq.ir.ops.reductions import check_axes
 from graphq.ir.ops.sources import arange
-from graphq.ir.size import Dim, Shape, ceil_div, larger, never_negative, product, smaller
+from graphq.ir.size import Dim, Shape, Size, ceil_div, larger, never_negative, product, smaller
 
 Padding = tuple[tuple[Dim, Dim], ...]
 
@@ -156,16 +156,22 @@ def reshaped(x: Node, shape: Sequence[Dim]) -> Node:
 
 
 def sliced(x: Node, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Node:
-    """Python's ``start:stop:step`` along one axis, for a positive step."""
-    size = x.shape[axis]
+    """Python's ``start:stop:step`` along one axis, for a positive step.
+
+    A slice of one position, such as ``-1:``, must find it: only a size of exactly 1 broadcasts.
+    """
+    size, start = x.shape[axis], start or 0
+    stop = None if isinstance(stop, int) and stop >= 2**31 - 1 else stop
+    if isinstance(size, Size) and isinstance(start, int) and stop == (start + 1 or None):
+        at = start + size if start < 0 else start
+        return slice_(x, axis=axis, start=at, stop=at + 1)
 
     def position(bound: Dim) -> Dim:
         if bound != 0 and never_negative(-bound):
             return larger(size + bound, 0)
         return size if isinstance(bound, int) and bound >= 2**31 - 1 else smaller(bound, size)
 
-    first = 0 if start is None else position(start)
-    last = size if stop is None else position(stop)
+    first, last = position(start), size if stop is None else position(stop)
     if (first, last, step) == (0, size, 1):
         return x
     ordered = first == 0 or last == size

@@ -27,6 +27,13 @@ def second_consumer():
     return Net(lambda m, x: m.bn(y := m.conv(x)).relu() + y, **conv_bn(4)), IMAGE
 
 
+def slices_of_one_position_broadcast():
+    def forward(m, x):
+        return chain(m, x * x[:, :, -1:] + x[..., :1] * x[..., 2:3] + x[:, :, -2:-1])
+
+    return Net(forward, **conv_bn(4)), IMAGE
+
+
 def transposed_conv_in_groups():
     ups = [nn.ConvTranspose2d(4, 4, 2, groups=2), nn.ConvTranspose2d(4, 6, 3, 2, groups=2)]
     body = nn.Sequential(ups[0], nn.BatchNorm2d(4), ups[1], nn.BatchNorm2d(6))
@@ -119,6 +126,7 @@ def an_additive_mask_of_minus_infinity():
     [
         shared_weights,
         second_consumer,
+        slices_of_one_position_broadcast,
         transposed_conv_in_groups,
         linear_and_batch_norm_on_different_axes,
         batch_norm_without_affine_parameters,
