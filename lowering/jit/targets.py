@@ -23,6 +23,8 @@ Dot: TypeAlias = Callable[[Value, Value, Value], Value]
 
 DOT_DEPTH = 4
 """How many byte products each lane of a dot product sums."""
+SHUFFLED = 16
+"""How many neighbouring bytes a shuffle reorders among themselves."""
 
 
 def _intrinsic(name: str, dtype: DType, lanes: int, *operands: Value | str) -> Value:
@@ -60,9 +62,13 @@ def _x86_word_dot(sums: Value, data: Value, weights: Value) -> Value:
     return sums + _intrinsic(name, INT32, sums.lanes, data.view(INT16), weights.view(INT16))
 
 
+def _x86_pairs(data: Value, weights: Value) -> Value:
+    name = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[data.lanes]
+    return _intrinsic(name, INT16, data.lanes * 2, data.view(UINT8), weights.view(INT8))
+
+
 def _paired_dot(sums: Value, data: Value, weights: Value) -> Value:
-    name = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[sums.lanes]
-    pairs = _intrinsic(name, INT16, sums.lanes * 2, data.view(UINT8), weights.view(INT8))
+    pairs = _x86_pairs(data, weights)
     return _x86_word_dot(sums, pairs, pairs.like(1))
 
 
@@ -74,6 +80,11 @@ def _neon_dot(sums: Value, data: Value, weights: Value) -> Value:
 def _x86_permute(vector: Value, order: Value) -> Value:
     name = {8: "x86.avx2.permd", 16: "x86.avx512.permvar.si.512"}[vector.lanes]
     return _intrinsic(name, INT32, vector.lanes, vector, order)
+
+
+def _x86_shuffle(data: Value, order: Value) -> Value:
+    name = {32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}[data.lanes]
+    return _intrinsic(name, UINT8, data.lanes, data, order)
 
 
 def _portable_bytes(x: Value, lanes: int) -> Value:
@@ -111,15 +122,25 @@ def _neon_bytes(x: Value, lanes: int) -> Value:
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """What stands in for a dot instruction. Its sums can overflow; see ``kernels/overflow.py``.
+
+    ``multiply`` adds the products of each two bytes in 16 bits. ``shuffle`` reorders bytes within
+    stretches of ``SHUFFLED``, and ``permute`` the words of a whole vector.
+    """
+
+    multiply: Callable[[Value, Value], Value]
+    shuffle: Callable[[Value, Value], Value]
+    permute: Callable[[Value, Value], Value]
+
+
+@dataclass(frozen=True)
 class Target:
     """A kind of CPU. ``cpu`` is LLVM's name for it; an empty one means this very CPU.
 
     ``to_bytes`` rounds floats below 2**31 to the nearest uint8. ``dot`` sees each byte of the
-    data less ``data_offset``, and needs ``spare`` registers beside sums and weights.
-
-    A target with ``permute`` has no dot instruction. Its ``dot`` adds products in 16-bit pairs,
-    which is exact only while no pair of weights adds up to more than 128; the packer moves the
-    rest out, and ``permute`` fetches the data for them.
+    data less ``data_offset``, and needs ``spare`` registers beside sums and weights. A target with
+    ``pairs`` makes its ``dot`` of those.
     """
 
     name: str
@@ -133,7 +154,7 @@ class Target:
     tuning: tuple[str, ...] = ()
     spare: int = 1
     data_offset: int = 0
-    permute: Callable[[Value, Value], Value] | None = None
+    pairs: Pairs | None = None
 
     @property
     def has_dot_instruction(self) -> bool:
@@ -151,14 +172,15 @@ _V3 = "x86-64-v3"
 _WHOLE_DOTS = ("fast-dpwssd",)  # or LLVM splits each into two instructions, for their latency
 _VNNI = _vnni_dot, _vnni_word_dot, _x86_bytes
 _PAIRED = _paired_dot, _x86_word_dot, _x86_bytes
+_X86_PAIRS = Pairs(_x86_pairs, _x86_shuffle, _x86_permute)
 
 TARGETS = {
     target.name: target
     for target in (
         Target("avx512vnni", 16, 32, *_VNNI, (*_AVX512, "avx512vnni"), tuning=_WHOLE_DOTS),
         Target("avxvnni", 8, 16, *_VNNI, (*_AVX2, "avxvnni"), _V3, _WHOLE_DOTS),
-        Target("avx512", 16, 32, *_PAIRED, _AVX512, spare=3, permute=_x86_permute),
-        Target("avx2", 8, 16, *_PAIRED, _AVX2, _V3, spare=3, permute=_x86_permute),
+        Target("avx512", 16, 32, *_PAIRED, _AVX512, spare=3, pairs=_X86_PAIRS),
+        Target("avx2", 8, 16, *_PAIRED, _AVX2, _V3, spare=3, pairs=_X86_PAIRS),
         Target("neon", 4, 32, _neon_dot, None, _neon_bytes, ("dotprod",), data_offset=128),
         Target("generic", 8, 16, portable_dot, portable_word_dot, _portable_bytes, spare=6),
     )

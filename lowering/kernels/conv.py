@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, INT64, Dim
+from graphq.ir import FLOAT, INT32, INT64, UINT8, Dim
 from graphq.ir.size import larger, product, smaller
 from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import DOT_DEPTH
 from graphq.lowering.jit.values import INT16, Index
 from graphq.lowering.kernels import padding
 from graphq.lowering.kernels.kernel import Kernel, Span
-from graphq.lowering.kernels.packing import Excess, Packed, packed, with_wide_groups
+from graphq.lowering.kernels.packing import Packed, packed, with_wide_groups
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.kernels.tile import Prefetch, Sums, sweep, tile_height
@@ -68,7 +69,7 @@ def _window_of_taps(x: View, filter: Filter, copies: bool) -> tuple[int, ...]:
 
 def _grid(k: Kernel, frame: Frame, filter: Filter, weights: Packed, copies: bool) -> Grid:
     vectors = weights.panel // k.target.lanes
-    height = tile_height(k.target, vectors, filter.int8)
+    height = tile_height(k.target, vectors, filter.int8, weights.bundle)
     columns = filter.groups * -(-weights.padded // weights.panel)
     cost = vectors * (weights.taps * weights.steps + 6)
     row_bytes = len(filter.zero) * filter.zero.itemsize
@@ -91,14 +92,17 @@ class _Memory:
     weights: Pointer
     first: Pointer
     taps: Pointer
+    orders: Pointer | None
     excess: tuple[Pointer, ...]
 
     @classmethod
     def of(cls, k: Kernel, weights: Packed, taps: list[Dim]) -> _Memory:
-        excess: Excess | None = weights.excess
+        excess, orders = weights.excess, weights.orders
         lists = (excess.starts, excess.places, excess.picks, excess.weights) if excess else ()
         tables = k.constant(weights.weights), k.constant(weights.first), k.sizes(taps)
-        return cls(*tables, tuple(map(k.constant, lists)))
+        return cls(
+            *tables, None if orders is None else k.constant(orders), tuple(map(k.constant, lists))
+        )
 
 
 @dataclass(frozen=True)
@@ -132,13 +136,14 @@ class _Panel:
 
     def write(self) -> None:
         k, span, rows = self.k, self.span, self.source.rows
-        height = tile_height(k.target, self._vectors, self.filter.int8)
+        height = tile_height(k.target, self._vectors, self.filter.int8, self.packed.bundle)
         outputs = Span(self.number * self.packed.outputs + span.start, span.lanes, span.count)
         ahead = None
         if self.packed.weights.nbytes > _SMALL_WEIGHTS:
             width = self._vectors * k.target.lanes
             following = self.memory.weights + (self._column + width) * self._depth
-            ahead = Prefetch(k, following, width, k.index(rows[1] - rows[0]) // height)
+            tiles = k.index(rows[1] - rows[0]) // height
+            ahead = Prefetch(k, following, width * self.packed.bundle, tiles)
         short = self._depth <= _LONGEST_UNROLLED and self.filter.int8
         sweep(
             k,
@@ -155,18 +160,23 @@ class _Panel:
         width, in_word = self._vectors * lanes, self.filter.in_word
         channel = self.number * self.filter.weight.shape[1]
         corners = [self.source.corner(row) + channel for row in rows]
+        if memory.orders:
+            corners = self._reordered(corners, memory.orders)
         panel = memory.weights + self._column * self._depth
         first = (memory.first + self._column).load(width).split(lanes)
         sums = Sums(k, len(rows), first, k.target.word_dot if in_word == 2 else None)
+        add = sums.add_all if packed.bundle == 1 else sums.add_two_steps
         read = k.variable(0)
-        with k.loop(0, packed.taps) as tap:
-            offset = memory.taps[tap] if packed.taps > 1 else 0
-            with k.loop(offset, offset + packed.steps * in_word, in_word) as at:
+        # Reordered taps lie one after another.
+        taps, steps = (1, self._depth) if memory.orders else (packed.taps, packed.steps)
+        with k.loop(0, taps) as tap:
+            offset = self._tap(tap)
+            with k.loop(offset, offset + steps * in_word, in_word * packed.bundle) as at:
                 weights = panel + read.get()
-                read.set(read.get() + width)
-                sums.add_all(
+                read.set(read.get() + width * packed.bundle)
+                add(
                     [(corner + at).view(word) for corner in corners],
-                    [(weights + i * lanes).load(lanes) for i in range(self._vectors)],
+                    [(weights + i).load(lanes) for i in range(0, width * packed.bundle, lanes)],
                 )
                 if ahead:
                     ahead.step()
@@ -174,19 +184,38 @@ class _Panel:
             self._add_excess(sums, corners)
         return sums
 
+    def _tap(self, tap: Index) -> Index:
+        if self.packed.taps == 1:
+            return 0
+        return tap * self.packed.steps * DOT_DEPTH if self.memory.orders else self.memory.taps[tap]
+
+    def _reordered(self, corners: Sequence[Pointer], orders: Pointer) -> list[Pointer]:
+        """Copies of the rows' windows, with their inputs in this panel's order."""
+        k, packed, pairs = self.k, self.packed, self.k.target.pairs
+        assert pairs
+        block, run = k.target.block, packed.steps * DOT_DEPTH
+        pitch = (self._depth * DOT_DEPTH // block + 2) * block
+        copies = k.scratch(UINT8, len(corners) * pitch)
+        panel = self.number * -(-packed.padded // packed.panel) + self.span.start // packed.panel
+        with k.loop(0, packed.taps) as tap:
+            offset = self.memory.taps[tap] if packed.taps > 1 else 0
+            with k.loop(0, run, block) as at:
+                order = (orders + (panel * packed.taps + tap) * run + at).load(block)
+                for row, corner in enumerate(corners):
+                    data = (corner + offset + at).load(block)
+                    (copies + tap * run + at + row * pitch).store(pairs.shuffle(data, order))
+        return [copies + row * pitch for row in range(len(corners))]
+
     def _add_excess(self, sums: Sums, corners: Sequence[Pointer]) -> None:
         k, (starts, places, picks, weights) = self.k, self.memory.excess
-        lanes, permute = k.target.lanes, k.target.permute
-        assert permute
+        lanes, pairs = k.target.lanes, k.target.pairs
+        assert pairs
         for vector in range(self._vectors):
             bounds = starts + self._column // lanes + vector
             with k.loop(bounds[0], bounds[1]) as entry:
-                at = places[entry * 2 + 1].cast(INT64)
-                if self.packed.taps > 1:
-                    at += self.memory.taps[places[entry * 2].cast(INT64)]
+                at = places[entry * 2 + 1].cast(INT64) + self._tap(places[entry * 2].cast(INT64))
                 order = (picks + entry * lanes).load(lanes).cast(INT32)
                 weight = (weights + entry * lanes).load(lanes)
                 for row, corner in enumerate(corners):
-                    sums.add(
-                        row, vector, permute((corner + at).view(INT32).load(lanes), order), weight
-                    )
+                    data = (corner + at).view(INT32).load(lanes)
+                    sums.add(row, vector, pairs.permute(data, order), weight)

@@ -24,9 +24,10 @@ def widest_panel(target: Target) -> int:
     return target.registers // 8
 
 
-def tile_height(target: Target, vectors: int, int8: bool = False) -> int:
-    spare = target.spare if int8 else 1
-    return min(_MOST_ROWS, (target.registers - vectors - spare) // vectors)
+def tile_height(target: Target, vectors: int, int8: bool = False, steps: int = 1) -> int:
+    """With ``steps`` at once, each has its own weights, data and product."""
+    spare = (target.spare if int8 else 1) + 2 * (steps - 1)
+    return min(_MOST_ROWS, (target.registers - steps * vectors - spare) // vectors)
 
 
 class Sums:
@@ -36,7 +37,7 @@ class Sums:
         self, k: Kernel, rows: int, first: Sequence[Value], dot: Dot | None = None
     ) -> None:
         self._sums = [[k.variable(value) for value in first] for _ in range(rows)]
-        self._dot = dot or k.target.dot
+        self._dot, self._target = dot or k.target.dot, k.target
 
     def add(self, row: int, vector: int, data: Value, weights: Value) -> None:
         total = self._sums[row][vector]
@@ -51,6 +52,17 @@ class Sums:
             stretched = scalar.load().stretched(weights[0].lanes)
             for vector, weight in enumerate(weights):
                 self.add(row, vector, stretched, weight)
+
+    def add_two_steps(self, data: Sequence[Pointer], weights: Sequence[Value]) -> None:
+        """The same for two scalars in a row and two lines of weights, which meet in 16 bits."""
+        pairs, widen, count = self._target.pairs, self._target.word_dot, len(weights) // 2
+        assert pairs
+        assert widen
+        for totals, scalars in zip(self._sums, data, strict=True):
+            a, b = (scalars[step].stretched(weights[0].lanes) for step in (0, 1))
+            for total, first, second in zip(totals, weights, weights[count:], strict=False):
+                both = pairs.multiply(a, first) + pairs.multiply(b, second)
+                total.set(widen(total.get(), both, both.like(1)))
 
     def rows(self) -> list[Value]:
         return [joined([total.get() for total in row]) for row in self._sums]

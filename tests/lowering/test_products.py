@@ -102,6 +102,22 @@ def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target)
     assert kernel.called == bool(target.word_dot)
 
 
+@pytest.mark.parametrize("spread", [12, 24, 45, 200])
+@pytest.mark.parametrize("window", [(1, 1), (2, 3)])
+def test_sums_are_exact_however_often_16_bits_would_overflow(draft, target, window, spread):
+    groups, inputs = draft.choose(1, 2), draft.choose(100, 129, 208)
+    shape = (draft.choose(20, 70, 130) * groups, inputs, *window)
+    whole = (draft.normal(*shape) * spread).clip(-128, 127).astype(np.int8)
+    whole[3, :8], whole[-1, -8:] = 127, -128
+    x = draft.bytes(1, inputs * groups, 4, 9, free=(2, 3))
+    draft.arrays[0][:, :, 1:3] = 255
+    one = np.float32(1)
+    x, weight = ops.dequantize(x, one, np.uint8(128)), ops.dequantize(whole, one, np.int8(0))
+    padding = draft.choose(((0, 0), (0, 0)), ((1, 0), (0, 1)))
+    attrs = {"stride": (1, 1), "dilation": (1, 1), "padding": padding, "groups": groups}
+    draft.check(target, ops.conv(x, weight, np.zeros(len(whole), np.float32), **attrs), tolerance=0)
+
+
 def test_a_wide_dilation_is_padded_once(draft, target):
     x, weight = operands(draft, True, (1, 8, 11, 12), (16, 8, 3, 3))
     attrs = {"stride": (1, 1), "dilation": (10, 10), "padding": ((10, 10), (10, 10))}
