@@ -12,7 +12,7 @@ from graphq.quant.batches import is_separable, pieces
 from graphq.quant.calibration import Calibrator
 from graphq.quant.config import QConfig
 from graphq.quant.equalization import equalized
-from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_embedding, int8_layer
+from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_layer
 from graphq.quant.measurement import distribution, layer_errors
 from graphq.quant.notes import LayerNote, Notes
 from graphq.quant.padding import has_zero_rows
@@ -20,8 +20,10 @@ from graphq.quant.placement import Placement, is_imported
 from graphq.quant.scales import choose_scheme
 from graphq.quant.schemes import Scheme, Static
 from graphq.quant.statistics import Statistics
+from graphq.quant.tables import int8_table
 
 _ENOUGH_EXAMPLES = 8
+_POOR_DB = 12
 _WHY = {
     "per tensor": "one fixed scale for its input",
     "per channel": "a fixed scale for each input channel",
@@ -56,7 +58,7 @@ class Conversion:
         tables = {}
         for node, config in self.placement.choices.items():
             if isinstance(config, QConfig) and node.op is ops.take:
-                tables[node] = int8_embedding(node, config)
+                tables[node] = int8_table(node, config)
             elif isinstance(config, QConfig) and node not in layers:
                 layers[node] = int8_layer(node, config)
         self.parts = Parts(schemes, layers, tables)
@@ -92,7 +94,8 @@ class Conversion:
             self._note(node, choice, *errors.get(node, (None, None)))
             for node, choice in placement.choices.items()
         ]
-        return graph, Notes(tuple(notes), sqnr_db=overall, messages=self._messages(placement))
+        messages = (*self._little_data(placement), *_poor_result(overall))
+        return graph, Notes(tuple(notes), sqnr_db=overall, messages=messages)
 
     def _note(
         self, node: Node, choice: QConfig | str, alone: float | None, accumulated: float | None
@@ -107,7 +110,7 @@ class Conversion:
         why, extremes = _WHY[scheme.name], self._extremes.get(node)
         return LayerNote(node.layer, why, scheme.name, alone, accumulated, *spread, extremes)
 
-    def _messages(self, placement: Placement) -> tuple[str, ...]:
+    def _little_data(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples
         static = any(isinstance(self.parts.scheme(site), Static) for site in placement.sites)
         if not static or (examples >= _ENOUGH_EXAMPLES and not self.calibrator.bare):
@@ -117,3 +120,13 @@ class Conversion:
             f"Ranges were estimated from {source}; for better accuracy, pass about 100 real "
             "inputs as calibration=.",
         )
+
+
+def _poor_result(sqnr_db: float | None) -> tuple[str, ...]:
+    if sqnr_db is None or sqnr_db >= _POOR_DB:
+        return ()
+    return (
+        f"On a calibration example the int8 result is {10 ** (-sqnr_db / 20):.0%} off the float "
+        "one. Check the model's accuracy; evaluate= and max_drop= return the most harmful layers "
+        "to float.",
+    )

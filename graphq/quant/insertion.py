@@ -13,6 +13,7 @@ from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, Site, is_imported
 from graphq.quant.schemes import Quantized, Scheme, Static
 from graphq.quant.statistics import Statistics
+from graphq.quant.tables import Int8Table
 from graphq.quant.weights import Rounded, grouped, is_depthwise, rounded
 
 SiteKey = tuple[Node, Node | None]
@@ -84,22 +85,13 @@ def _drift(scheme: Scheme, sample: Array) -> Array:
     return np.where(mean**2 * (len(sample) - 1) > 9 * error.var(0), mean, 0)
 
 
-def int8_embedding(layer: Node, config: QConfig) -> tuple[Node, Node]:
-    """The table in int8, and a scale for each of its rows."""
-    table = layer.inputs[0].value
-    result = rounded(
-        table[None, :, :, None], replace(QConfig(), weight_observer=config.weight_observer)
-    )
-    return const(result.values.reshape(table.shape)), const(result.scale.reshape(-1, 1))
-
-
 @dataclass(frozen=True)
 class Parts:
     """All that is computed for a placement, which also serves one with more ops in float."""
 
     schemes: Mapping[SiteKey, Scheme]
     layers: Mapping[Node, Int8Layer]
-    tables: Mapping[Node, tuple[Node, Node]]
+    tables: Mapping[Node, Int8Table]
 
     def scheme(self, site: Site) -> Scheme:
         return self.schemes[site.tensor, site.layers[0] if site.layers else None]
@@ -118,8 +110,7 @@ def insert(placement: Placement, parts: Parts) -> tuple[Graph, dict[Node, Node]]
         new = rewired(node, {x: copies.get((x, node), done[x]) for x in node.inputs})
         if isinstance(placement.choices.get(node), QConfig):
             if node.op is ops.take:
-                taken = (new.with_inputs(part, new.inputs[1]) for part in parts.tables[node])
-                new = ops.dequantize(*taken, np.int8(0)).named(node.layer, node.fused)
+                new = parts.tables[node].apply(new)
             else:
                 x = inputs.get(node) or Quantized(new.inputs[0], new.inputs[0])
                 new = parts.layers[node].apply(new, x)

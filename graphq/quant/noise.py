@@ -91,6 +91,13 @@ class Noise:
         rounding = self.gain @ np.square(scheme.rounded(rows) - rows, dtype=np.float64).mean(0)
         return float(rounding) + self.of_weights(scheme.step)
 
+    def in_typical_row(self, scheme: Static) -> float:
+        """By medians over the rows, so that a few huge ones do not hide the noise in the rest."""
+        rows = self._statistics.sample[:_ROWS_SAMPLED]
+        noise = np.square(scheme.rounded(rows) - rows, dtype=np.float64) @ self.gain
+        signal = np.square(rows - np.median(rows, 0), dtype=np.float64) @ self.gain
+        return float(np.median(noise) / (np.median(signal) or 1))
+
     def of_clipping(self, low: Array, high: Array) -> float:
         """What cutting the most extreme values seen down to these limits costs."""
         seen = self._statistics

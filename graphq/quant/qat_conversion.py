@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.ir import Graph, Node, ops
 from graphq.quant.config import QConfig
-from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_embedding
+from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert
 from graphq.quant.notes import LayerNote
 from graphq.quant.placement import Placement, Site
 from graphq.quant.qat_graph import UNSIMULATED, Deployed, int8_nodes, tensor_names
@@ -17,6 +17,7 @@ from graphq.quant.qat_plan import is_folded
 from graphq.quant.qat_quantizers import ActivationQuantizer
 from graphq.quant.qat_simulation import Simulation
 from graphq.quant.schemes import Scheme
+from graphq.quant.tables import int8_table
 from graphq.quant.weights import grouped, rounded
 
 
@@ -32,7 +33,7 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
         for layer in site.layers:
             layers[layer] = _int8_layer(layer, site.config, scheme, is_folded(layer, quantizer))
     embeddings = (node for node in int8_nodes(placement) if node.op is ops.take)
-    tables = {node: int8_embedding(node, QConfig()) for node in embeddings}
+    tables = {node: int8_table(node, QConfig(), exact_rows=False) for node in embeddings}
     graph, _ = insert(replace(placement, sites=tuple(sites)), Parts(schemes, layers, tables))
 
     def note(node: Node) -> LayerNote:

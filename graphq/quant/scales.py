@@ -20,7 +20,7 @@ _THIN_OWN, _THIN_ROOM = 0.25, 2.5
 _NARROWEST = 1 / 256
 _FEWEST_STEPS = 2
 _MOVED = (0.35, 0.5, 0.65)  # how much of the channels' unevenness moves into the weights
-_GOOD_ENOUGH = 10 ** (-38 / 10)
+_GOOD_ENOUGH, _DROWNED = 10 ** (-38 / 10), 10 ** (-24 / 10)
 _FEW_ROWS = 1024
 _NORMS = (ops.layer_norm, ops.rms_norm)
 
@@ -44,6 +44,8 @@ def choose_scheme(site: Site, statistics: Statistics, thin: bool) -> Scheme:
     if by_row and (wanted == "row" or thin or free or statistics.count < _FEW_ROWS):
         return _per_row(noise)
     cost, static = _static(site, statistics, noise, thin, _blended, _OWN)
+    if by_row and noise.in_typical_row(static) > _DROWNED:
+        return _per_row(noise)
     if by_row and cost > _GOOD_ENOUGH and noise.of_rows(row := _per_row(noise)) < cost / 1.5:
         return row
     return static if statistics.observer is not None else _aligned(static, statistics.modes)

@@ -207,6 +207,23 @@ def test_an_embedding_is_stored_in_int8():
     assert min(sqnr(model, quantized, row) for row in ids.split(1)) > 40
 
 
+def test_a_token_with_one_huge_value_keeps_its_others():
+    model, ids = nn.Sequential(nn.Embedding(64, 256, padding_idx=0)), torch.arange(64)[None]
+    model[0].weight.data[7, 3] = 500
+    quantized = graphq.quantize(model, ids)
+    torch.testing.assert_close(quantized(ids)[0, [0, 7]], model(ids)[0, [0, 7]])
+    assert [layer.precision for layer in graphq.report(quantized).layers] == ["int8"]
+
+
+def test_a_result_far_from_float_is_not_passed_over_in_silence(caplog):
+    model, data = nn.Sequential(nn.Linear(2, 1, bias=False)), batches(64, 1)
+    model[0].weight.data[:] = torch.tensor([1.0, -1.0])
+    in_one_step(model, [torch.cat([x, -x], 1) for x in data])
+    assert "off the float one" not in caplog.text
+    in_one_step(model, [torch.cat([x, x + torch.randn_like(x) / 1000], 1) for x in data])
+    assert "off the float one" in caplog.text
+
+
 def test_weights_and_activations_are_set_apart():
     model, data = nn.Sequential(nn.Linear(8, 8)), [x + 1 for x in batches(32, 8)]
     model[0].weight.data += 0.2

@@ -1,0 +1,55 @@
+"""Embedding tables in int8."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT32, Array, Node, const, in_layer, ops
+from graphq.quant.config import QConfig
+from graphq.quant.weights import rounded
+
+_NOISY = 10 ** (-35 / 10)
+_ROWS_FOR_EACH_EXACT = 64
+
+
+@dataclass(frozen=True)
+class Int8Table:
+    """``values`` have a scale for each row, and ``slots`` name each one's row of ``errors``."""
+
+    values: Node
+    scales: Node
+    slots: Node | None = None
+    errors: Node | None = None
+
+    def apply(self, lookup: Node) -> Node:
+        ids = lookup.inputs[1]
+        taken = (lookup.with_inputs(part, ids) for part in (self.values, self.scales))
+        rows = ops.dequantize(*taken, np.int8(0)).named(lookup.layer, lookup.fused)
+        if not (self.slots and self.errors):
+            return rows
+        errors = ops.take(self.errors, ops.take(self.slots, ids, axis=0), axis=0)
+        return in_layer(rows + errors, (rows, ids), lookup.layer)
+
+
+def int8_table(lookup: Node, config: QConfig, exact_rows: bool = True) -> Int8Table:
+    """A few rows have one value far above the rest, and round badly. They are kept exact.
+
+    Those are often the special tokens, which every input has.
+    """
+    table = lookup.inputs[0].value
+    result = rounded(table[None, :, :, None], QConfig(weight_observer=config.weight_observer))
+    values, scales = result.values.reshape(table.shape), result.scale.reshape(-1, 1)
+    if not exact_rows or not len(noisy := _noisiest(values)):
+        return Int8Table(const(values), const(scales))
+    slots = np.zeros(len(table), INT32)
+    slots[noisy] = 1 + np.arange(len(noisy))
+    errors = np.pad(table[noisy] - values[noisy] * scales[noisy], ((1, 0), (0, 0)))
+    return Int8Table(*map(const, (values, scales, slots, errors.astype(FLOAT))))
+
+
+def _noisiest(values: Array) -> Array:
+    power = np.einsum("rc,rc->r", values, values, dtype=FLOAT) / values.shape[1]
+    [noisy] = np.nonzero((power > 0) & (power * _NOISY < 1 / 12))
+    return np.asarray(noisy[np.argsort(power[noisy])][: len(values) // _ROWS_FOR_EACH_EXACT])
