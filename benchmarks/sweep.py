@@ -45,6 +45,7 @@ def vision(name, small):
     for module in model.eval().modules():
         if isinstance(module, nn.BatchNorm2d):
             module.train().momentum = None
+            module.bias.fill_(1)  # with no shift, each untrained norm and ReLU multiplies the noise
         elif isinstance(module, nn.Linear) and not module.weight.any():
             module.reset_parameters()  # a ViT's head starts at zero
     model(images)  # settles the batch norms
