@@ -1,7 +1,7 @@
 """Attention for one head and one block of queries at a time, so that its scores stay in cache.
 
 Scores are kept with the queries across the lanes. Softmax is then plain vector arithmetic down
-the keys, and neither keys nor values need a copy.
+the keys, and the keys need no copy.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from graphq.lowering.plan.views import View
 
 _HIDDEN = 1e8
 """A key whose mask is this far below the highest gets a weight of exactly zero."""
-_KEYS_AT_ONCE = 96
+_KEYS_AT_ONCE = 66
 _Range = tuple[Value, Value]
 
 
@@ -162,16 +162,24 @@ class _Head:
             place.store(scores)
             top.store(maximum(top.load(width), scores))
 
-        sweep(k, keys, tile_height(k.target, width // k.target.lanes), tile, keep)
+        height = tile_height(k.target, width // k.target.lanes)
+        sweep(k, keys, height, tile, keep, unrolled=not pitch)
         return top.load(width)
 
     def _blend(self, first: Value, count: Value, keys: _Range, width: int, span: Span) -> None:
         k, pitch = self.k, self.views[2].strides[-2]
-        values = self.starts[2] + keys[0] * k.size(pitch)
+        values, read = self.starts[2] + keys[0] * k.size(pitch), span
+        if width > k.target.lanes:
+            # One head's rows lie so far apart that they crowd into a few sets of the cache.
+            near = k.scratch(FLOAT, _KEYS_AT_ONCE * span.lanes)
+            with k.loop(0, keys[1] - keys[0]) as key:
+                row = values + key * k.size(pitch) + span.start
+                (near + key * span.lanes).store(row.load(span.lanes, span.count))
+            values, pitch, read = near, span.lanes, Span(0, span.lanes)
 
         def tile(lines: Sequence[Index]) -> Sums:
-            starts = [self.scores + line for line in lines]
-            return multiply(k, starts, width, values, pitch, keys[1] - keys[0], span)
+            starts = [self.scores + lines[0] + i for i in range(len(lines))]
+            return multiply(k, starts, width, values, pitch, keys[1] - keys[0], read)
 
         def keep(line: Index, sums: Value) -> None:
             place = self.blends[0] + (first + line) * self.blends[1] + span.start
