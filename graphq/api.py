@@ -11,7 +11,7 @@ from typing import Any
 from graphq import frameworks, pipeline, qat
 from graphq.errors import GraphqError
 from graphq.ir import Graph
-from graphq.patterns import RuleSource
+from graphq.patterns.loading import RuleSource
 from graphq.quant.selection import Key, QConfigs
 
 

@@ -13,7 +13,7 @@ from graphq.errors import GraphqError
 from graphq.formats import Engine
 from graphq.frameworks import Traced
 from graphq.ir import Array, Graph, Node, ops
-from graphq.patterns import RuleSource, chosen
+from graphq.patterns.loading import RuleSource, chosen
 from graphq.quant.calibration import Calibrator
 from graphq.quant.conversion import Conversion
 from graphq.quant.notes import LayerNote, Notes

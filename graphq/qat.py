@@ -15,7 +15,7 @@ from graphq.errors import GraphqError
 from graphq.formats import Engine
 from graphq.frameworks import Traced
 from graphq.ir import Array, ops
-from graphq.patterns import RuleSource, chosen
+from graphq.patterns.loading import RuleSource, chosen
 from graphq.quant import qat_conversion
 from graphq.quant.batches import is_separable, pieces
 from graphq.quant.config import QConfig

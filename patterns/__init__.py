@@ -6,7 +6,7 @@ from graphq.patterns.authoring import check, explain
 from graphq.patterns.channels import per_channel, per_input_channel, per_output_channel
 from graphq.patterns.examples import Example
 from graphq.patterns.library import DEFAULT, PASSES
-from graphq.patterns.loading import RuleSource, chosen, load_rules
+from graphq.patterns.loading import load_rules
 from graphq.rewrite import (
     Match,
     Pattern,
@@ -37,9 +37,7 @@ __all__ = [
     "Rewritten",
     "Rule",
     "RuleSet",
-    "RuleSource",
     "check",
-    "chosen",
     "const",
     "draw",
     "elementwise",

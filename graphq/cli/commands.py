@@ -15,7 +15,8 @@ from graphq.cli import facts, models, options
 from graphq.cli.data import Batches
 from graphq.cli.images import Images
 from graphq.errors import GraphqError
-from graphq.patterns import DEFAULT, PASSES, chosen, load_rules, rewrite
+from graphq.patterns import DEFAULT, PASSES, load_rules, rewrite
+from graphq.patterns.loading import chosen
 from graphq.quant.config import QConfig
 from graphq.quant.config_file import read_qconfig
 from graphq.quant.notes import Notes

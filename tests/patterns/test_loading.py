@@ -4,7 +4,8 @@ import pytest
 
 from graphq import GraphqError
 from graphq.ir import ops
-from graphq.patterns import DEFAULT, PASSES, RuleSet, check, chosen, load_rules, op, rule, value
+from graphq.patterns import DEFAULT, PASSES, RuleSet, check, load_rules, op, rule, value
+from graphq.patterns.loading import chosen
 from tests.support.graphs import arrays_for, batch_norm, given, graph_of, linear, op_names
 
 SOURCE = """
