@@ -25,8 +25,6 @@ class Region:
 def _has_kernel(node: Node) -> bool:
     if node.op in (ops.host, ops.item, *WEIGHT_OPS):
         return False
-    if node.op is ops.attention and not all(isinstance(x.shape[-1], int) for x in node.inputs[:3]):
-        return False
     return all(x.dtype in _KERNEL_DTYPES for x in (node, *node.inputs))
 
 

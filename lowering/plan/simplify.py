@@ -66,6 +66,8 @@ def _in_kernel_ops(node: Node, fixed: FixedValues) -> Node:
         return lowered_product(node, fixed)
     if node.op is ops.argmax:
         return _argmax(node.inputs[0], node.attrs["axis"])
+    if node.op is ops.attention and not all(isinstance(x.shape[-1], int) for x in node.inputs[:3]):
+        return ops.spelled_attention(node)  # its kernel needs the features in its code
     if node.op is ops.attention and len(node.inputs) > 3:
         *given, mask = node.inputs
         if mask.shape[-1:] in ((), (1,)):

@@ -199,3 +199,9 @@ def test_attention(draft, target, mask):
         given.append(draft.floats(queries, 1, free=(0,)))
     y = ops.attention(*given, scale=0.3, causal=mask == "causal")
     draft.check(target, ops.transpose(y, axes=(0, 2, 1, 3)))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_channels_of_a_run_time_length_has_kernels(draft, target, causal):
+    x = draft.floats(2, 3, 8, draft.choose(5, 49), free=(0, 3))
+    assert draft.check(target, ops.attention(x, -x, x, scale=0.1, causal=causal)).host_ops == ()

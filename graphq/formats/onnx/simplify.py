@@ -107,24 +107,6 @@ def _adaptive_pool(node: Node) -> Node:
     return x
 
 
-def _attention(node: Node) -> Node:
-    q, k, v, *masks = node.inputs
-    last = q.rank - 1
-    scores = ops.matmul(q, ops.transpose(k, axes=(*range(last - 1), last, last - 1)))
-    scores = scores * node.attrs["scale"]
-    if node.attrs["causal"]:
-        queries = ops.reshaped(ops.arange(count=q.shape[-2]), (q.shape[-2], 1))
-        later = ops.less(queries, ops.arange(count=k.shape[-2]))
-        masks.append(ops.where(later, np.float32(-np.inf), np.float32(0)))
-    if not masks:
-        return ops.matmul(ops.softmax(scores, axis=last), v)
-    mask = sum(masks[1:], masks[0])
-    # Softmax gives NaN for a query that sees no key, where attention gives zeros.
-    weights = ops.softmax(scores + ops.maximum(mask, np.finfo(FLOAT).min), axis=last)
-    best = ops.reduce_max(mask, axes=(mask.rank - 1,)) if mask.rank else mask
-    return ops.matmul(weights, v) * ops.cast(ops.less(np.float32(-np.inf), best), dtype=FLOAT)
-
-
 def _where(node: Node) -> Node:
     """onnxruntime has no Where for narrow types."""
     if node.dtype.kind == "f" or node.dtype.itemsize >= 4:
@@ -141,7 +123,7 @@ SIMPLER: dict[str, Callable[[Node], Node]] = {
     "avg_pool": _avg_pool,
     "adaptive_avg_pool": _adaptive_pool,
     "adaptive_max_pool": _adaptive_pool,
-    "attention": _attention,
+    "attention": ops.spelled_attention,
     "where": _where,
     "silu": lambda node: node.inputs[0] * ops.sigmoid(node.inputs[0]),
 }

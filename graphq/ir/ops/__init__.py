@@ -64,7 +64,6 @@ from graphq.ir.ops.norms import batch_norm, group_norm, layer_norm, log_softmax,
 from graphq.ir.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, resize
 from graphq.ir.ops.products import (
     WEIGHT_OPS,
-    attention,
     conv,
     conv_transpose,
     linear,
@@ -73,4 +72,5 @@ from graphq.ir.ops.products import (
 )
 from graphq.ir.ops.quantization import dequantize, quantize, row_scale
 from graphq.ir.ops.reductions import argmax, cumsum, mean, reduce_max, reduce_min, reduce_sum
+from graphq.ir.ops.scores import attention, spelled_attention
 from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, size

@@ -143,43 +143,6 @@ def matmul(needs: Needs, a: TensorType, b: TensorType) -> TensorType:
     return TensorType(FLOAT, (*batch, a.shape[-2], b.shape[-1]))
 
 
-def _attention(q: Array, k: Array, v: Array, *mask: Array, scale: float, causal: bool) -> Array:
-    scores = sum(mask, q @ k.swapaxes(-1, -2) * np.float32(scale))
-    if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(FLOAT).min))
-    return np.asarray(weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1))
-
-
-@primitive(_attention)
-def attention(
-    needs: Needs,
-    q: TensorType,
-    k: TensorType,
-    v: TensorType,
-    mask: TensorType | None = None,
-    *,
-    scale: float,
-    causal: bool = False,
-) -> TensorType:
-    """``softmax(q @ k.T * scale + mask) @ v`` on (..., length, features).
-
-    With ``causal``, query i sees keys 0 to i. A query whose every key is at -inf gives zeros.
-    """
-    operands = [q, k, v, *([mask] if mask else [])]
-    needs.that(all(x.dtype == FLOAT for x in operands), "its operands must be float32")
-    needs.that(q.rank == k.rank == v.rank >= 2, "query, key and value must be of one rank")
-    needs.equal(q.shape[-1], k.shape[-1], "queries and keys must have the same features")
-    keys = needs.equal(k.shape[-2], v.shape[-2], "each key needs a value")
-    scores = (*needs.broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2]), q.shape[-2], keys)
-    if mask:
-        needs.that(mask.rank <= q.rank, "the mask has too many axes")
-        for size, wanted in zip(reversed(mask.shape), reversed(scores), strict=False):
-            if size != 1:
-                needs.equal(size, wanted, "the mask must broadcast to the scores")
-    return TensorType(FLOAT, (*scores[:-1], v.shape[-1]))
-
-
 WEIGHT_OPS = (conv, conv_transpose, linear)
 
 

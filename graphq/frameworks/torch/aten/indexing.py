@@ -16,6 +16,7 @@ from graphq.frameworks.torch.aten.table import (
     positions,
     prefix,
     require,
+    swapped,
     typed,
 )
 from graphq.ir import BOOL, INT64, Dim, Node, TensorType, ops
@@ -47,6 +48,18 @@ def unfold(out: TensorType, x: Node, dim: int, size: Dim, step: Dim) -> Node:
     index = positions(out.shape[axis], 0, 2) * step + positions(size, 1, 2)
     order = [*range(axis + 1), *range(axis + 2, out.rank), axis + 1]
     return permuted(ops.take(x, index, axis=axis), order)
+
+
+@converts("im2col", ops.take)
+def im2col(out: TensorType, x: Node, *pairs: Sequence[int]) -> Node:
+    """The pairs are the window, dilation, padding and stride."""
+    first = x.rank - 2
+    if any(pairs[2]):
+        x = ops.pad(x, padding=[(0, 0)] * first + [(width, width) for width in pairs[2]])
+    for axis, size, gap, _, step in zip((first, first + 2), *pairs, strict=True):
+        count = (x.shape[axis] - (size - 1) * gap - 1) // step + 1
+        x = ops.take(x, positions(size, 0, 2) * gap + positions(count, 1, 2) * step, axis=axis)
+    return ops.reshaped(swapped(x, first + 1, first + 2), out.shape)
 
 
 def _wrapped(index: Node, size: Dim) -> Node:

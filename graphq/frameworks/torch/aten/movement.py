@@ -140,6 +140,14 @@ def split(outs: Sequence[TensorType], x: Node, sizes: Any, dim: int = 0) -> list
     return [ops.slice_(x, axis=axis, start=a, stop=b) for a, b in itertools.pairwise(edges)]
 
 
+@converts("tensor_split", ops.slice_)
+def tensor_split(outs: Sequence[TensorType], x: Node, cuts: Any, dim: int = 0) -> list[Node]:
+    require(not isinstance(cuts, Node))
+    if isinstance(cuts, int):
+        return split(outs, x, cuts, dim)
+    return [ops.sliced(x, axis_of(x, dim), *ends) for ends in itertools.pairwise([0, *cuts, None])]
+
+
 @converts("cat concat concatenate", ops.concat)
 def cat(out: TensorType, parts: Sequence[Node], dim: int = 0) -> Node:
     kept = [typed(part, out.dtype) for part in parts if part.shape != (0,)]
@@ -275,6 +283,12 @@ def pixel_unshuffle(out: TensorType, x: Node, factor: int) -> Node:
 
 def _diagonals(x: Node) -> Node:
     return positions(x.shape[-1], 1, 2) - positions(x.shape[-2], 0, 2)
+
+
+@converts("eye")
+def eye(out: TensorType, *sizes: Dim, **options: Any) -> Node:
+    rows, columns = (positions(size, axis, 2) for axis, size in enumerate(out.shape))
+    return typed(ops.equal(rows, columns), out.dtype)
 
 
 @converts("tril", ops.where)
