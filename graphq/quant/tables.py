@@ -50,6 +50,7 @@ def int8_table(lookup: Node, config: QConfig, exact_rows: bool = True) -> Int8Ta
 
 
 def _noisiest(values: Array) -> Array:
-    power = np.einsum("rc,rc->r", values, values, dtype=FLOAT) / values.shape[1]
-    [noisy] = np.nonzero((power > 0) & (power * _NOISY < 1 / 12))
+    """By the power that a row has without its largest value, which is 127."""
+    power = (np.einsum("rc,rc->r", values, values, dtype=FLOAT) - 127**2) / values.shape[1]
+    [noisy] = np.nonzero((power >= 0) & (power * _NOISY < 1 / 12))
     return np.asarray(noisy[np.argsort(power[noisy])][: len(values) // _ROWS_FOR_EACH_EXACT])

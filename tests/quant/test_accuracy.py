@@ -207,8 +207,9 @@ def test_an_embedding_is_stored_in_int8():
     assert min(sqnr(model, quantized, row) for row in ids.split(1)) > 40
 
 
-def test_a_token_with_one_huge_value_keeps_its_others():
-    model, ids = nn.Sequential(nn.Embedding(64, 256, padding_idx=0)), torch.arange(64)[None]
+@pytest.mark.parametrize("width", [16, 256])
+def test_a_token_with_one_huge_value_keeps_its_others(width):
+    model, ids = nn.Sequential(nn.Embedding(64, width, padding_idx=0)), torch.arange(64)[None]
     model[0].weight.data[7, 3] = 500
     quantized = graphq.quantize(model, ids)
     torch.testing.assert_close(quantized(ids)[0, [0, 7]], model(ids)[0, [0, 7]])
