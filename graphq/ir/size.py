@@ -139,6 +139,12 @@ def never_negative(size: Dim) -> bool:
     )
 
 
+def is_positive(size: Dim) -> bool:
+    """True only where ``size > 0`` can be proved for inputs that are not empty."""
+    plain = (all(atom.function is None for atom in atoms) for atoms in _terms(size))
+    return size != 0 and never_negative(size) and any(plain)
+
+
 def evaluate(size: Dim, known: dict[str, int]) -> int:
     """The value of ``size``. ``known`` holds the symbols, and remembers what is worked out."""
     if isinstance(size, int):

@@ -110,7 +110,7 @@ def _cases():
         padding = ((0, 0), (0, 0), (1, 2), (W % 2, 3))
         cases[f"pad {mode}"] = ops.pad(x, padding=padding, mode=mode, value=0.5)
     for mode in ("nearest", "linear", "cubic"):
-        for rule in ("asymmetric", "half_pixel", "align_corners"):
+        for rule in ("asymmetric", "half_pixel", "half_pixel_or_first", "align_corners"):
             resized = ops.resize(x, size=(2 * H, W // 2 + 2), mode=mode, coordinates=rule)
             cases[f"resize {mode} {rule}"] = resized
     for ceil in (False, True):

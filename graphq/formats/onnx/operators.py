@@ -152,6 +152,7 @@ def _resize(b: Builder, node: Node) -> str:
     factors, mode = _whole_factors(node), node.attrs["mode"]
     target = [b.const([1, 1, *factors], FLOAT)] if factors else ["", b.shape(node.shape)]
     rule = "asymmetric" if mode == "nearest" else node.attrs["coordinates"]
+    rule = "pytorch_half_pixel" if rule == "half_pixel_or_first" else rule
     attrs = {"mode": mode, "coordinate_transformation_mode": rule, "nearest_mode": "floor"}
     return b("Resize", b[node.inputs[0]], "", *target, **attrs)
 

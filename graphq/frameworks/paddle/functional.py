@@ -179,9 +179,11 @@ def _resize(
 ) -> Tensor:
     rank = len(size)
     name = {"nearest": "nearest", "linear": _LINEAR[rank], "cubic": "bicubic"}[mode]
-    usual = {"nearest": "asymmetric", "cubic": "half_pixel"}.get(mode, coordinates) == coordinates
+    if coordinates == "half_pixel" and (factors or all(isinstance(n, int) and n > 1 for n in size)):
+        coordinates = "half_pixel_or_first"
+    needed = {"nearest": "asymmetric", "cubic": "half_pixel_or_first"}.get(mode, coordinates)
+    usual = coordinates == needed != "half_pixel"
     whole = not any(factor % 1 for factor in factors or ())
-    usual &= not any(isinstance(count, int) and count == 1 for count in size)
     if not (usual and whole and rank in {"nearest": (2, 3), "cubic": (2,)}.get(mode, _LINEAR)):
         return NotImplemented
     return F.interpolate(

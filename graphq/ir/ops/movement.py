@@ -11,7 +11,17 @@ from graphq.ir.node import Array, Needs, Node, TensorType, composite, const, pri
 from graphq.ir.ops.elementwise import absolute, less, maximum, minimum, where
 from graphq.ir.ops.reductions import check_axes
 from graphq.ir.ops.sources import arange
-from graphq.ir.size import Dim, Shape, Size, ceil_div, larger, never_negative, product, smaller
+from graphq.ir.size import (
+    Dim,
+    Shape,
+    Size,
+    ceil_div,
+    is_positive,
+    larger,
+    never_negative,
+    product,
+    smaller,
+)
 
 Padding = tuple[tuple[Dim, Dim], ...]
 
@@ -168,7 +178,8 @@ def sliced(x: Node, axis: int, start: Dim | None, stop: Dim | None, step: int = 
 
     def position(bound: Dim) -> Dim:
         if bound != 0 and never_negative(-bound):
-            return larger(size + bound, 0)
+            # A count from the end that comes to nothing is 0, which is the start.
+            return larger(size * (1 if is_positive(-bound) else smaller(-bound, 1)) + bound, 0)
         return size if isinstance(bound, int) and bound >= 2**31 - 1 else smaller(bound, size)
 
     first, last = position(start), size if stop is None else position(stop)

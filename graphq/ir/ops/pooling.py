@@ -13,7 +13,7 @@ from graphq.ir.ops import sources
 from graphq.ir.ops.elementwise import cast, floor, maximum, minimum
 from graphq.ir.ops.movement import Padding, reshaped, take
 from graphq.ir.ops.windows import Ints, taps, trailing, window_counts
-from graphq.ir.size import Dim, Shape, larger
+from graphq.ir.size import Dim, Shape, larger, smaller
 
 
 def _check_overlap(needs: Needs, window: Ints, padding: Padding, dilation: Ints) -> None:
@@ -134,7 +134,9 @@ def _samples(
         position = position * (_as_float(old - 1) / _as_float(larger(new - 1, 1)))
     else:
         step = 1 / factor if factor else _as_float(old) / _as_float(new)
-        position = (position + 0.5) * step - 0.5 if coordinates == "half_pixel" else position * step
+        if coordinates == "half_pixel_or_first":
+            step = _as_float(smaller(new - 1, 1)) * step
+        position = position * step if coordinates == "asymmetric" else (position + 0.5) * step - 0.5
 
     def index(value: Node) -> Node:
         return minimum(maximum(cast(value, dtype=INT64), 0), old - 1)
@@ -179,9 +181,13 @@ def resize(
     coordinates: str = "asymmetric",
     factors: tuple[float, ...] | None = None,
 ) -> TensorType:
-    """``factors``, where given, map coordinates in place of the ratio of the sizes."""
+    """``factors``, where given, map coordinates in place of the ratio of the sizes.
+
+    Of an axis that shrinks to 1, ``half_pixel`` takes the middle and ``half_pixel_or_first`` the
+    start, as Paddle does.
+    """
     needs.that(mode in ("nearest", "linear", "cubic"), f"unknown mode {mode!r}")
-    known = coordinates in ("asymmetric", "half_pixel", "align_corners")
+    known = coordinates in ("asymmetric", "half_pixel", "half_pixel_or_first", "align_corners")
     needs.that(known, f"unknown coordinates {coordinates!r}")
     needs.that(factors is None or len(factors) == len(size), "it needs a factor for each axis")
     return _resized(needs, x, size)

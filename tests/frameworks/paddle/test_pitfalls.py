@@ -177,3 +177,26 @@ def test_masked_padding_changes_nothing():
     assert "attention" in op_names(quantized._engine.graph)
     assert sqnr(short, answers(model, *sentence(16))[0][:, :9]) > 25
     assert sqnr(long, short) > 45
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: F.interpolate(x, scale_factor=0.5, mode="bilinear"),
+        lambda x: F.interpolate(x, scale_factor=0.5, mode="bicubic"),
+        lambda x: F.interpolate(x, [x.shape[2] // 2, x.shape[3] // 2], mode="bilinear"),
+        lambda x: F.interpolate(x, [1, 3], mode="bilinear"),
+        lambda x: x[:, :, -(x.shape[2] // 4) :],
+        lambda x: paddle.concat([x[:, :, : -(x.shape[2] // 4)], x], 2),
+    ],
+)
+def test_a_size_that_shrinks_to_one_or_nothing_keeps_paddles_meaning(step):
+    model = Net(lambda m, x: step(m.conv(x)), conv=conv())
+    for other in (
+        graphq.fuse(model, randn(*IMAGE)),
+        graphq.quantize(model, randn(*IMAGE), skip=[""]),
+    ):
+        assert graphq.report(other).host_ops == ()
+        for sides in ((8, 8), (2, 12), (3, 3)):
+            x = randn(2, 4, *sides)
+            assert_same(answers(other, x), answers(model, x))

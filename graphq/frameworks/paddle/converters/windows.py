@@ -178,8 +178,8 @@ def _resize(
         size = (out_d, out_h, out_w)[-len(shape) :]
     mode = {"nearest": "nearest", "bicubic": "cubic"}.get(interp_method, "linear")
     centred = mode == "cubic" or (mode == "linear" and align_mode == 0)
-    coordinates = "align_corners" if align_corners else "half_pixel" if centred else "asymmetric"
-    require(coordinates != "half_pixel" or 1 not in size)  # Paddle takes the first, not the middle
+    unaligned = "half_pixel_or_first" if centred else "asymmetric"
+    coordinates = "align_corners" if align_corners else unaligned
     if align_corners or not factors or all(factor % 1 == 0 for factor in factors):
         factors = None
     resize = partial(ops.resize, size=size, mode=mode, coordinates=coordinates, factors=factors)
