@@ -84,9 +84,7 @@ def reordered(values: Array, panel: int, steps: int) -> tuple[Array, Array]:
     moved = columns.reshape(-1, panel).take(sources, 0).reshape(columns.shape).swapaxes(1, 2)
     result = values.copy()
     result[..., :whole] = moved.reshape(groups, -1, taps, whole)[:, :outputs]
-    rest = np.broadcast_to(
-        np.arange(length - whole, dtype=UINT8), (len(columns), taps, length - whole)
-    )
+    rest = np.tile(np.arange(length - whole, dtype=UINT8), (len(columns), taps, 1))
     return result, np.concatenate([orders.reshape(-1, taps, whole), rest], 2)
 
 
@@ -96,10 +94,8 @@ def _search(panel: int, steps: int) -> tuple[Callable[[int, int, int], object], 
     f, bundle = Function(3), _BUNDLES[steps]
     with f.loop(0, f.parameters[2]) as stretch, f.loop(0, SHUFFLED * steps) as turn:
         columns = at_address(f.parameters[0], INT8) + stretch * SHUFFLED * panel
-        order, here = (
-            at_address(f.parameters[1], UINT8) + stretch * SHUFFLED,
-            f.index(turn) % SHUFFLED,
-        )
+        order = at_address(f.parameters[1], UINT8) + stretch * SHUFFLED
+        here = f.index(turn) % SHUFFLED
 
         def overflows(position: Index) -> Value:
             first = order + (f.index(position) & ~bundle[-1])
