@@ -51,7 +51,7 @@ def attention(
 
 
 def spelled_attention(node: Node) -> Node:
-    """An attention node in simpler"""
+    """An attention node in simpler ops."""
     q, k, v, *masks = node.inputs
     last = q.rank - 1
     scores = matmul(q, transpose(k, axes=(*range(last - 1), last, last - 1)))
