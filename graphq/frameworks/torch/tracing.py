@@ -25,6 +25,7 @@ from graphq.frameworks.torch.calls import (
 from graphq.frameworks.torch.eager import example_of
 from graphq.frameworks.torch.emit import FloatModule
 from graphq.frameworks.torch.exporting import Exported, users_line
+from graphq.frameworks.torch.inference import at_inference
 from graphq.frameworks.torch.marks import marks_of
 from graphq.frameworks.torch.module import Interface, QuantizedModule, wrap
 from graphq.frameworks.torch.mutation import functional
@@ -121,7 +122,7 @@ def _interface(
 def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
     """The program keeps the sizes it was exported with, fixed or free."""
     try:
-        program = functional(program, fresh=False)
+        program = functional(at_inference(program), fresh=False)
         signature = program.graph_signature
         inputs = [spec for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
         outputs = [spec for spec in signature.output_specs if spec.kind.name == "USER_OUTPUT"]

@@ -277,10 +277,23 @@ def glu(out: TensorType, x: Node, dim: int = -1) -> Node:
     return ops.sliced(x, axis, 0, half) * ops.sigmoid(ops.sliced(x, axis, half, None))
 
 
-@converts("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+@converts("dropout native_dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(out: TensorType, x: Node, rate: float, train: bool) -> Node:
     require(not train or rate == 0)
     return x
+
+
+@converts("rrelu", ops.leaky_relu)
+def rrelu(
+    out: TensorType, x: Node, low: float = 1 / 8, high: float = 1 / 3, train: bool = False
+) -> Node:
+    require(not train)
+    return ops.leaky_relu(x, slope=(low + high) / 2)
+
+
+@converts("rrelu_with_noise_functional", ops.leaky_relu)
+def rrelu_with_noise(out: Any, x: Node, noise: Node, *options: Any) -> Node:
+    return rrelu(out[0], x, *options)
 
 
 @converts("clone contiguous alias detach lift_fresh_copy resolve_conj resolve_neg positive")
