@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.frameworks import Engine
 from graphq.frameworks.signature import Signature, flat_signature

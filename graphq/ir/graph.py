@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import networkx as nx
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.ir.drawing import graph_svg
 from graphq.ir.node import Node

@@ -7,7 +7,6 @@ overflows vanish once each panel has its inputs in an order of its own, and the 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -79,7 +78,7 @@ def reordered(values: Array, panel: int, steps: int) -> tuple[Array, Array]:
     padded = np.pad(values[..., :whole], ((0, 0), (0, -outputs % panel), (0, 0), (0, 0)))
     columns = np.ascontiguousarray(padded.reshape(-1, panel, taps * whole).swapaxes(1, 2))
     orders = np.tile(np.arange(SHUFFLED, dtype=UINT8), (columns.size // panel // SHUFFLED, 1))
-    _search(panel, steps)[0](columns.ctypes.data, orders.ctypes.data, len(orders))
+    _search(panel, steps)(columns.ctypes.data, orders.ctypes.data, len(orders))
     sources = orders + SHUFFLED * np.arange(len(orders))[:, None]
     moved = columns.reshape(-1, panel).take(sources, 0).reshape(columns.shape).swapaxes(1, 2)
     result = values.copy()
@@ -89,7 +88,7 @@ def reordered(values: Array, panel: int, steps: int) -> tuple[Array, Array]:
 
 
 @functools.cache
-def _search(panel: int, steps: int) -> tuple[Callable[[int, int, int], object], Library]:
+def _search(panel: int, steps: int) -> Callable[[int, int, int], object]:
     """Swaps two inputs of a stretch wherever that leaves fewer overflows."""
     f, bundle = Function(3), _BUNDLES[steps]
     with f.loop(0, f.parameters[2]) as stretch, f.loop(0, SHUFFLED * steps) as turn:
@@ -114,8 +113,7 @@ def _search(panel: int, steps: int) -> tuple[Callable[[int, int, int], object], 
                 left.set(after)
             with f.when(~better):
                 swap(other)
-    library = Library([f.source()], TARGETS["generic"])
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.addresses[0]), library
+    return Library([f.source()], TARGETS["generic"]).function(0, 3)
 
 
 def _count(columns: Sequence[Pointer], panel: int) -> Value:

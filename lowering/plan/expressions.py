@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from graphq.caching import cached_property
 from graphq.ir import Array
 from graphq.lowering.plan.views import View
 

@@ -154,15 +154,10 @@ class Scheduler:
     run: Callable[[int], int]
     serve: Callable[[int, int, int], int]
     yield_address: int
-    library: Library
 
 
 @functools.cache
 def scheduler() -> Scheduler:
     library = Library([_run(), _serve()], targets.TARGETS["generic"])
-    run, serve = (
-        ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(address)
-        for arity, address in zip((1, 3), library.addresses, strict=True)
-    )
     give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
-    return Scheduler(run, serve, give_way, library)
+    return Scheduler(library.function(0, 1), library.function(1, 3), give_way)

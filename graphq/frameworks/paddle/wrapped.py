@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import paddle
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.frameworks.paddle.calls import Call, filled
 from graphq.frameworks.plain import as_array

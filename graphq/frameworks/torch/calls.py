@@ -8,13 +8,13 @@ import enum
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
 import numpy as np
 import torch
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.frameworks.signature import Signature, Slot, slots
 from graphq.frameworks.torch.tensors import to_tensor

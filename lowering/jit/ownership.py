@@ -1,0 +1,102 @@
+"""Who frees LLVM's objects, and when.
+
+Left to itself llvmlite frees each one in ``__del__``, and the cycle collector calls those in any
+order: a context that goes before its module is a double free.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from llvmlite import binding as llvm
+
+_T = TypeVar("_T")
+
+# llvmlite's own lock, which it takes for each call, also on behalf of other packages.
+_LOCK = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
+
+_DROPPED: collections.deque[Owner] = collections.deque()
+
+
+class Owner:
+    """Frees its objects in the reverse of the order in which it was given them."""
+
+    def __init__(self) -> None:
+        self._objects: list[Any] = []
+
+    def __call__(self, made: _T) -> _T:
+        self._objects.append(made)
+        return made
+
+    def handed_over(self) -> object:
+        """Something that takes the objects over, and frees them when it is gone."""
+        heir = Owner()
+        heir._objects, self._objects = self._objects, []
+        # The collector does not see an array, so this one outlasts every ``__del__`` of a cycle
+        # that holds it, any of which may still run the code.
+        handle = np.empty(0)
+        # At exit a daemon thread may still be running it too.
+        weakref.finalize(handle, _drop, heir).atexit = False
+        return handle
+
+    def release(self) -> None:
+        try:
+            for made in reversed(self._objects):
+                made.close()
+        finally:  # after an interrupt, a leak is better than freeing twice
+            for made in self._objects:
+                made.detach()
+
+
+def with_owner(work: Callable[[Owner], _T]) -> _T:
+    """Runs ``work`` with LLVM to itself, and then frees what it gave to the owner.
+
+    Code that was dropped meanwhile, on any thread, is freed after that.
+    """
+    owner, nested = Owner(), _LOCK._is_owned()
+    try:
+        with _LOCK:
+            try:
+                return work(owner)
+            except BaseException as error:
+                # What was made but not yet given is in those frames, and must go first.
+                traceback.clear_frames(error.__traceback__)
+                raise
+            finally:
+                owner.release()
+    finally:
+        if not nested:
+            _unlock()
+            _release_dropped()
+
+
+def _drop(owner: Owner) -> None:
+    _DROPPED.append(owner)
+    if not _LOCK._is_owned():
+        _release_dropped()
+
+
+def _release_dropped() -> None:
+    """A collection can start under any lock, so this never waits; see ``with_owner``."""
+    try:
+        while _DROPPED and _LOCK.acquire(blocking=False):
+            while _DROPPED:
+                _DROPPED.popleft().release()
+            _LOCK.release()
+    finally:
+        _unlock()
+
+
+def _unlock() -> None:
+    """llvmlite takes and leaves the lock in Python, where an interrupt can leave it taken."""
+    while _LOCK._is_owned():
+        _LOCK.release()
