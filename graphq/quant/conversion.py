@@ -11,9 +11,10 @@ from graphq.ir import Graph, Node, ops
 from graphq.quant.batches import is_separable, pieces
 from graphq.quant.calibration import Calibrator
 from graphq.quant.config import QConfig
+from graphq.quant.distributions import distribution, output_range
 from graphq.quant.equalization import equalized
 from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_layer
-from graphq.quant.measurement import distribution, layer_errors
+from graphq.quant.measurement import layer_errors
 from graphq.quant.notes import LayerNote, Notes
 from graphq.quant.padding import has_zero_rows
 from graphq.quant.placement import Placement, is_imported
@@ -106,8 +107,8 @@ class Conversion:
             scales = "per table row" if node.op is ops.take else "imported"
             return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated)
         scheme = self.parts.schemes[node.inputs[0], node]
-        spread = distribution(scheme, self._seen[node].sample)
-        why, extremes = _WHY[scheme.name], self._extremes.get(node)
+        spread = distribution(scheme, self._seen[node])
+        why, extremes = _WHY[scheme.name], output_range(self._extremes.get(node), self._seen[node])
         return LayerNote(node.layer, why, scheme.name, alone, accumulated, *spread, extremes)
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:

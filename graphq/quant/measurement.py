@@ -13,10 +13,7 @@ import numpy as np
 
 from graphq.ir import Array, Graph, Node, ops, reference
 from graphq.ir.binding import bind_inputs
-from graphq.quant.notes import Histogram
-from graphq.quant.schemes import Scheme, Static
 
-_BINS = 48
 _HUGE = 1e30
 _EXACT_DB = 140.0  # float32's own precision
 
@@ -67,16 +64,3 @@ def layer_errors(
         for layer, value in zip(layers, near, strict=False)
     }
     return errors, decibels([exact[node] for node in source.outputs], near[len(layers) :])
-
-
-def distribution(scheme: Scheme, sample: Array) -> tuple[float, Histogram]:
-    """The share of ``sample`` that ``scheme`` clips, and its histogram."""
-    least, most = float(sample.min()), float(sample.max())
-    clipped, kept = 0.0, (least, most)
-    if isinstance(scheme, Static):
-        low, high = scheme.limits
-        outside = (sample < low - scheme.step / 2) | (sample > high + scheme.step / 2)
-        clipped, kept = float(outside.mean()), (float(low.min()), float(high.max()))
-    edges = min(least, kept[0], 0), max(most, kept[1], 0)
-    counts, bounds = np.histogram(sample.astype(np.float64), _BINS, edges)
-    return clipped, Histogram((float(bounds[0]), float(bounds[-1])), tuple(counts.tolist()), kept)
