@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +17,8 @@ from graphq.lowering.jit import targets
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
+from graphq.lowering.runtime import lending
+from graphq.lowering.runtime.expiry import EXPIRY, LARGE
 from graphq.lowering.runtime.plans import RegionPlan
 from graphq.lowering.runtime.region import Label, NativeRegion
 from graphq.lowering.runtime.threads import POOL
@@ -75,6 +79,7 @@ class Program:
             for stage in self._stages
             if isinstance(stage, Node) and stage.op is not ops.item and not fixed.is_fixed(stage)
         )
+        weakref.finalize(self, lending.drop_idle).atexit = False
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         return self._run(arrays, None)[0]
@@ -104,22 +109,26 @@ class Program:
             self._remember(self._inputs, key, sizes, lambda _: 0)
         threads = POOL.size
         values: dict[Node, Any] = dict(zip(self.graph.inputs, arrays, strict=True))
-        for stage, dead in zip(self._stages, self._dead_after, strict=True):
+        for number, (stage, dead) in enumerate(zip(self._stages, self._dead_after, strict=True)):
             if isinstance(stage, Node):
                 known = dict(sizes)
                 values[stage] = reference.values_of([stage], values, known)[0]
                 if any(map(str.isidentifier, known.keys() - sizes.keys())):
                     sizes = self._checked(known)
             else:
-                which = stage, threads, *sizes.values()
+                which = number, threads, *sizes.values()
                 if (plan := self._plans.get(which)) is None:
                     plan = stage.code.plan(dict(sizes), threads)
                     self._remember(self._plans, which, plan, lambda plan: plan.bytes_kept)
+                if plan.bytes_kept > LARGE:
+                    EXPIRY.renew(plan.address, functools.partial(self._plans.pop, which, None))
                 operands = [np.asarray(values[node], order="C") for node in stage.reads]
                 results = stage.code.run(plan, operands, seconds)
                 values.update(zip(stage.writes, results, strict=True))
+                del operands, results  # or they would outlive their last use
             for node in dead:
                 values.pop(node, None)
+        EXPIRY.count_call()
         return [_own(values[node], node) for node in self._outputs], sizes
 
     def _checked(self, known: dict[str, int]) -> dict[str, int]:

@@ -9,6 +9,8 @@ from graphq.ir.size import evaluate
 
 _SHORTEST_TASK = 3000
 """In vector instructions: about what handing a task to another core costs."""
+_LONGEST_TASK = 1 << 24
+"""A few milliseconds. An interrupt waits for the tasks that have begun."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,10 @@ class Grid:
         steps = -(-rows // self.step)
         if not batches * steps * columns:
             return 0, (1, 1, 0)
-        affordable = batches * rows * columns * cost // _SHORTEST_TASK
+        work = batches * rows * columns * cost
+        affordable = work // _SHORTEST_TASK
         rounds = min(affordable // threads, self.rounds if threads > 1 else 1)
+        rounds = max(rounds, work // (threads * _LONGEST_TASK))
         wanted = -(-(rounds * threads or max(affordable, 1)) // batches)
         row_blocks = -(-steps // most_steps)
         if bias > 0:

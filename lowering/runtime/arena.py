@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,14 @@ import numpy as np
 from graphq.errors import GraphqError
 from graphq.ir import UINT8, Array
 from graphq.lowering.kernels.kernel import ALIGNMENT, SLACK
+
+_word_at = ctypes.c_ssize_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address(array: Array) -> int:
+    """As ``PyArray_DATA``, whose place NumPy's ABI fixes. ``ctypes.data`` takes a microsecond."""
+    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def padded_size(size: int) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.ir import INT64, Array, Dim, reference
 from graphq.ir.size import evaluate, resolve
@@ -32,7 +33,7 @@ class RegionPlan:
     outputs: Sequence[tuple[tuple[int, ...], np.dtype[np.generic]]]
     kept: Sequence[Array]
 
-    @property
+    @cached_property
     def bytes_kept(self) -> int:
         return sum(array.nbytes for array in self.kept)
 

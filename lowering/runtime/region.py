@@ -18,12 +18,13 @@ from graphq.lowering.kernels import generated
 from graphq.lowering.kernels.kernel import Fault
 from graphq.lowering.plan.fusion import fused
 from graphq.lowering.plan.views import View
-from graphq.lowering.runtime import arena
+from graphq.lowering.runtime import arena, lending
 from graphq.lowering.runtime.plans import Planner, RegionPlan
 from graphq.lowering.runtime.scheduler import STEP_WORDS, Call, Plan, scheduler
 from graphq.lowering.runtime.threads import POOL
 
 _FIRST_EXTERNAL = len(Call)
+_ARENA, _PLAN, _POOL, _PAUSED = Call.ARENA, Call.PLAN, Call.POOL, Call.PAUSED  # quicker to look up
 _FAULTS = {
     Fault.INDEX: INDEX_OUT_OF_RANGE,
     Fault.NAN: (
@@ -44,18 +45,23 @@ class Label:
 
 
 class _Workspace:
-    """The memory of one call. A region keeps as many as it has had callers at once."""
+    """The table of one call. A region keeps as many as it has had callers at once."""
 
     def __init__(self, externals: int) -> None:
         self.words = np.zeros(len(Call) + externals, INT64)
         self.table, self.address = self.words.data, self.words.ctypes.data
         self.table[Call.YIELD] = scheduler().yield_address
-        self.arena = arena.allocate(0)
+        self.table[Call.CLOCK] = scheduler().clock_address
+        self._borrowed: lending.Block | None = None
 
     def reserve(self, size: int) -> None:
-        self.arena = arena.allocate(0)  # the old one goes first
-        self.arena = arena.allocate(size)
-        self.table[Call.ARENA] = self.arena.ctypes.data
+        self._borrowed = lending.borrow(size)
+        self.table[_ARENA] = self._borrowed.address
+
+    def release(self, used: int) -> None:
+        block, self._borrowed = self._borrowed, None
+        if block:
+            lending.give_back(block, used)
 
 
 class NativeRegion:
@@ -81,36 +87,43 @@ class NativeRegion:
             space = self._idle.pop()
         except IndexError:
             space = _Workspace(self._externals)
-        if len(space.arena) < plan.arena_bytes:
-            space.reserve(plan.arena_bytes)
-        outputs = [arena.new_array(shape, dtype) for shape, dtype in plan.outputs]
-        table = space.table
-        for word, array in enumerate((*arrays, *outputs), _FIRST_EXTERNAL):
-            table[word] = array.ctypes.data
-        lock = POOL.lock
-        shared = plan.threads > 1 and lock.acquire(blocking=False)
         try:
-            table[Call.POOL] = POOL.wake(plan.threads) if shared else 0
+            space.reserve(plan.arena_bytes)
+            outputs = [arena.new_array(shape, dtype) for shape, dtype in plan.outputs]
+            table = space.table
+            for word, array in enumerate((*arrays, *outputs), _FIRST_EXTERNAL):
+                table[word] = arena.address(array)
             if seconds is None:
-                table[Call.PLAN] = plan.address
-                faults = self._run(space.address)
+                faults = self._finish(space, plan.address, plan.threads)
             else:
                 faults = self._timed(plan, space, seconds)
-        finally:
-            if shared:
-                lock.release()
+        finally:  # an exception's traceback may be kept for long, and must not keep the arena
+            space.release(plan.arena_bytes)
         self._idle.append(space)
         if faults:
             raise GraphqError(next(text for fault, text in _FAULTS.items() if faults & fault))
         return outputs if self._axes is None else list(map(np.transpose, outputs, self._axes))
 
+    def _finish(self, space: _Workspace, plan: int, threads: int) -> int:
+        """Runs the plan at that address to its end, and gives the faults."""
+        table = space.table
+        table[_PLAN], table[_POOL] = plan, 0
+        while True:
+            if threads > 1:
+                workers = POOL.workers
+                workers.wake(threads - 1)
+                table[_POOL] = workers.address
+            faults = self._run(space.address)
+            if not table[_PAUSED]:
+                return faults
+
     def _timed(self, plan: RegionPlan, space: _Workspace, seconds: list[float]) -> int:
         head, steps = plan.table[1 : Plan.KERNEL], plan.table[Plan.KERNEL :]
         singles = [np.concatenate([[1], head, step]) for step in steps.reshape(-1, STEP_WORDS)]
+        POOL.workers.wake(plan.threads - 1)  # starting them is no kernel's time
         faults = 0
         for address in [single.ctypes.data for single in singles]:
-            space.table[Call.PLAN] = address
             start = time.perf_counter()
-            faults |= self._run(space.address)
+            faults |= self._finish(space, address, plan.threads)
             seconds.append(time.perf_counter() - start)
         return faults

@@ -2,42 +2,85 @@
 
 from __future__ import annotations
 
-import atexit
-import functools
-import math
 import os
 import queue
 import threading
-from pathlib import Path
+import time
+from collections.abc import Callable
 
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.lowering.runtime.scheduler import LINE, Scheduler, scheduler
+from graphq.lowering.runtime.cores import allowed_cpus, run_on, usable_cores
+from graphq.lowering.runtime.scheduler import POOL_WORDS, scheduler
 
 MOST_THREADS = 1024
+_RETRY_SECONDS = 1.0
 
-_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+def started(work: Callable[[], None], name: str) -> threading.Thread | None:
+    """A daemon thread, or None if the system has no more to give."""
+    try:
+        thread = threading.Thread(target=work, name=name, daemon=True)
+        thread.start()
+    except (RuntimeError, MemoryError):
+        return None
+    return thread
 
 
-@functools.cache
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs that the process's affinity, and its container's quota, allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for names in _QUOTA_FILES:
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdigit():
-                return min(cores or 1, math.ceil(int(quota) / int(period)))
-    return cores or 1
+class Workers:
+    """Threads that spin for a moment after a call, then sleep until the next.
+
+    One call has them at a time, and another that comes meanwhile runs on its own thread alone.
+    Generated code settles which, so that no interrupt can come between taking and leaving them.
+    """
+
+    def __init__(self) -> None:
+        self._shared = np.zeros(POOL_WORDS, np.int64)
+        self.address = self._shared.ctypes.data
+        self._threads: list[threading.Thread] = []
+        self._alarms: list[queue.SimpleQueue[None]] = []
+        self._starting = threading.RLock()  # a signal handler may call a model too
+        self._retry_at = 0.0
+        self._stopped = False
+
+    def wake(self, count: int) -> None:
+        """Get ``count`` of them going, or as many as can start."""
+        if len(self._threads) < count and time.monotonic() >= self._retry_at:
+            self._start(count)
+        # A worker that is still awake gets one too, as it may be on its way to sleep.
+        for alarm in self._alarms[:count]:
+            if alarm.empty():
+                alarm.put(None)
+
+    def stop(self) -> None:
+        self._stopped = True
+        for alarm in self._alarms:
+            alarm.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _start(self, count: int) -> None:
+        cpus = allowed_cpus()
+        with self._starting:
+            while len(self._threads) < count:
+                if (thread := started(lambda: self._serve(cpus), "graphq")) is None:
+                    self._retry_at = time.monotonic() + _RETRY_SECONDS
+                    return
+                self._threads.append(thread)
+
+    def _serve(self, cpus: set[int]) -> None:
+        run_on(cpus)
+        # Two workers of one number would share scratch memory. Here no interrupt can confuse it.
+        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._alarms.append(alarm)
+        number, native = self._alarms.index(alarm) + 1, scheduler()
+        while not self._stopped:
+            native.serve(self.address, number, native.yield_address)
+            alarm.get()
 
 
 class ThreadPool:
-    """Workers spin for a moment after a call, then sleep until the next.
-
-    One call has the pool at a time. Another that comes meanwhile runs on its own thread alone.
-    """
-
     def __init__(self) -> None:
         self.wanted: int | None = None
         self.reset()
@@ -45,49 +88,19 @@ class ThreadPool:
     def reset(self) -> None:
         """Start with no workers, as the child of a fork must."""
         usable_cores.cache_clear()
-        self.lock = threading.Lock()
-        self._shared = np.zeros(3 * LINE, np.int64)
-        self._address = self._shared.ctypes.data
-        self._workers: list[threading.Thread] = []
-        self._alarms: list[queue.SimpleQueue[bool]] = []
+        self.workers = Workers()
 
     @property
     def size(self) -> int:
         return self.wanted or usable_cores()
 
-    def wake(self, threads: int) -> int:
-        """Get ``threads - 1`` workers going, and give the pool's address. Hold ``lock`` first."""
-        while len(self._workers) < threads - 1:
-            self._alarms.append(queue.SimpleQueue())
-            job = (scheduler(), len(self._alarms), self._alarms[-1])
-            worker = threading.Thread(target=self._serve, args=job, name="graphq", daemon=True)
-            worker.start()
-            self._workers.append(worker)
-        # A worker that is still awake gets one too, as it may be on its way to sleep.
-        for alarm in self._alarms[: threads - 1]:
-            if alarm.empty():
-                alarm.put(True)
-        return self._address
-
-    def _serve(self, native: Scheduler, number: int, alarm: queue.SimpleQueue[bool]) -> None:
-        awake = True
-        while awake:
-            native.serve(self._address, number, native.yield_address)
-            awake = alarm.get()
-
     def stop(self) -> None:
-        """No worker may still be in generated code when the interpreter frees it."""
-        with self.lock:
-            for alarm in self._alarms:
-                alarm.put(False)
-            for worker in self._workers:
-                worker.join()
-            self._workers, self._alarms = [], []
+        stopping, self.workers = self.workers, Workers()
+        stopping.stop()
 
 
 POOL = ThreadPool()
 os.register_at_fork(after_in_child=POOL.reset)
-atexit.register(POOL.stop)
 
 
 def set_num_threads(count: int) -> None:
@@ -99,6 +112,6 @@ def set_num_threads(count: int) -> None:
         raise GraphqError(
             f"set_num_threads got {count!r}; give a whole number from 1 to {MOST_THREADS}."
         )
-    if count < POOL.size:
+    before, POOL.wanted = POOL.size, int(count)
+    if count < before:
         POOL.stop()
-    POOL.wanted = int(count)

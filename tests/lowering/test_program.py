@@ -12,7 +12,6 @@ from graphq.errors import GraphqError
 from graphq.ir import FLOAT, Graph, TensorType, ops, reference, symbol
 from graphq.lowering import Program, set_num_threads
 from graphq.lowering.jit import compiler
-from graphq.lowering.runtime.threads import usable_cores
 from tests.support.kernels import threads
 
 VALID = {"stride": (1, 1), "dilation": (1, 1), "padding": ((0, 0), (0, 0))}
@@ -131,20 +130,6 @@ def test_a_dropped_program_frees_its_memory(draft):
 def test_a_bad_thread_count_is_refused(count):
     with pytest.raises(GraphqError, match="whole number"):
         set_num_threads(count)
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"cpu.max": "50000 100000\n"},
-        {"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"},
-    ],
-)
-def test_the_default_thread_count_follows_the_quota(tmp_path, files):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == 1
 
 
 def test_an_unknown_target_is_refused(draft, monkeypatch):

@@ -11,21 +11,26 @@ import graphq
 from graphq.ir import FLOAT, Graph, TensorType, ops, symbol
 from graphq.lowering import Program
 
-def linear(width=64, factor=1.0):
-    '''Gives ``factor * width`` everywhere for rows of ones.'''
-    x = ops.input_(name="x", type=TensorType(FLOAT, (symbol("rows"), width)))
+def linear(width=64, factor=1.0, depth=1):
+    '''Gives ``(factor * width) ** depth`` everywhere for rows of ones.'''
+    x = y = ops.input_(name="x", type=TensorType(FLOAT, (symbol("rows"), width)))
     weight = np.full((width, width), factor, np.float32)
-    return Graph((x,), (ops.linear(x, weight, np.zeros(width, np.float32)),))
+    for _ in range(depth):
+        y = ops.linear(y, weight, np.zeros(width, np.float32))
+    return Graph((x,), (y,))
 
 def ones(rows, width=64):
     return [np.ones((rows, width), np.float32)]
 """
 
 
-def run_script(script, *, prelude=_PRELUDE, **environment):
-    """What the script printed. glibc fills freed memory, so that a use after free shows."""
+def run_script(script, *, prelude=_PRELUDE, before="", after="", **environment):
+    """What the script printed. glibc fills freed memory, so that a use after free shows.
+
+    ``before`` and ``after`` are code to run around the prelude.
+    """
     done = subprocess.run(
-        [sys.executable, "-c", prelude + textwrap.dedent(script)],
+        [sys.executable, "-c", before + prelude + after + textwrap.dedent(script)],
         env={**os.environ, "MALLOC_PERTURB_": "165", **environment},
         capture_output=True,
         text=True,
