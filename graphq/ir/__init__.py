@@ -4,6 +4,7 @@ from graphq.ir import ops
 from graphq.ir.graph import Graph, ancestors, expanded, in_layer, rewired
 from graphq.ir.node import (
     BOOL,
+    DOUBLE,
     FLOAT,
     INT8,
     INT32,

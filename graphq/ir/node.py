@@ -17,8 +17,8 @@ from graphq.ir.size import Dim, Guard, Shape, Size, never_negative
 Array: TypeAlias = NDArray[Any]
 Operand: TypeAlias = "Node | Array | np.generic | float | Size"
 
-FLOAT, INT32, INT64, BOOL, UINT8, INT8 = (
-    np.dtype(name) for name in ("float32", "int32", "int64", "bool", "uint8", "int8")
+FLOAT, DOUBLE, INT32, INT64, BOOL, UINT8, INT8 = (
+    np.dtype(name) for name in ("float32", "float64", "int32", "int64", "bool", "uint8", "int8")
 )
 
 OPS: dict[str, Op] = {}

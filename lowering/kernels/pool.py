@@ -10,6 +10,7 @@ from graphq.ir.size import ceil_div, product
 from graphq.lowering.jit.values import Index, Value, literal, maximum, minimum
 from graphq.lowering.kernels.kernel import Kernel
 from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity
+from graphq.lowering.kernels.summing import runs
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import parts
 from graphq.lowering.plan.groups import Group
@@ -40,10 +41,13 @@ def pool(k: Kernel, group: Group) -> None:
             start = identity(name, source.dtype)
             total = k.variable(literal(k, start, source.dtype, span.lanes))
             with ExitStack() as loops:
-                taps = {
-                    axis: loops.enter_context(k.loop(window.start, window.stop, window.step))
-                    for axis, window in windows.items()
-                }
+                taps = {}
+                for axis, window in windows.items():
+                    first, stop = window.start, window.stop
+                    if "axis" in group.attrs:
+                        first, count = loops.enter_context(runs(k, name, total, stop))
+                        stop = first + count
+                    taps[axis] = loops.enter_context(k.loop(first, stop, window.step))
                 value = Point(inputs, 0, span, {**at, **taps}).value(source)
                 total.set(combiner(name)(total.get(), value))
             finish(frame, group, row, span, _result(k, name, total.get(), windows))

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from graphq.ir import FLOAT, INT32, Dim
 from graphq.lowering.jit.math import across
 from graphq.lowering.jit.memory import Pointer, lane_mask
-from graphq.lowering.jit.values import Index, Value, literal, where
+from graphq.lowering.jit.values import DOUBLE, Index, Value, literal, where
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.maps import row_cost, span_width
 from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity
+from graphq.lowering.kernels.summing import runs
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import REDUCTIONS, Expr, parts
 from graphq.lowering.plan.groups import Group
@@ -62,21 +63,23 @@ class _Row:
                 full.append((view, expr))
             else:
                 self.scalars.store(view, self.scalars.value(expr))
-        for point in self._pass([expr for _, expr in full]) if full else ():
-            for view, expr in full:
-                point.store(view, point.value(expr))
+        if full:
+            self._compute_scalars([expr for _, expr in full])
+            for point in self._points(0, self.k.size(self.width)):
+                for view, expr in full:
+                    point.store(view, point.value(expr))
 
     def _needed(self, roots: Sequence[Expr]) -> list[Expr]:
         return parts(roots, lambda expr: expr in self.kept or expr in self.scalars.values)
 
-    def _pass(self, roots: Sequence[Expr]) -> Iterator[Point]:
+    def _compute_scalars(self, roots: Sequence[Expr]) -> None:
         for expr in self._needed(roots):
             if expr not in self.varying:
                 self.scalars.value(expr)
+
+    def _points(self, start: Index, count: Index) -> Iterator[Point]:
         kept = dict(self.kept)
-        for span in self.k.spans(
-            0, self.k.size(self.width), span_width(self.k, self.group, self.frame)
-        ):
+        for span in self.k.spans(start, count, span_width(self.k, self.group, self.frame)):
             values = {expr: (place + span.start).load(span.lanes) for expr, place in kept.items()}
             uniform = {e: v for e, v in self.scalars.values.items() if e not in self.varying}
             yield Point(self.frame, self.row, span, values={**uniform, **values})
@@ -98,27 +101,30 @@ class _Row:
             dtype, start = INT32, 0
         lanes = span_width(k, self.group, self.frame)
         total = k.variable(literal(k, start, dtype, lanes))
-        for point in self._pass([operand]):
-            span = point.span
-            value = point.value(operand).stretched(span.lanes).view(dtype)
-            if span.count is not None:
-                value = where(lane_mask(k, span.lanes, span.count), value, start)
-            total.set(combine(total.get(), value.resized(lanes, start)))
-            for expr, place in keep.items():
-                (place + span.start).store(point.value(expr))
+        self._compute_scalars([operand])
+        with runs(k, reduction.op, total, k.size(self.width), lanes) as run:
+            for point in self._points(*run):
+                span = point.span
+                value = point.value(operand).stretched(span.lanes).view(dtype)
+                if span.count is not None:
+                    value = where(lane_mask(k, span.lanes, span.count), value, start)
+                total.set(combine(total.get(), value.resized(lanes, start)))
+                for expr, place in keep.items():
+                    (place + span.start).store(point.value(expr))
         self.kept.update(keep)
         return across(total.get(), combine).view(reduction.dtype)
 
 
 def scan(k: Kernel, group: Group) -> None:
-    """A running sum along one axis."""
+    """A running sum along one axis. That of floats is held in double, as torch holds it."""
     x, axis = group.operand_view(0), group.axis
     assert axis is not None
-    frame = Frame.along(k, group.shape, axis)
+    frame, dtype = Frame.along(k, group.shape, axis), x.buffer.dtype
+    held = DOUBLE if dtype == FLOAT else dtype
     task = k.task(Grid(1, frame.rows, 8 * group.shape[axis]))
     with k.loop(*task.rows) as row:
-        total = k.variable(literal(k, 0, x.buffer.dtype))
+        total = k.variable(literal(k, 0, held))
         with k.loop(0, k.size(group.shape[axis])) as position:
             span = Span(position, 1)
-            total.set(total.get() + Point(frame, row, span).load(x))
-            finish(frame, group, row, span, total.get())
+            total.set(total.get() + Point(frame, row, span).load(x).cast(held))
+            finish(frame, group, row, span, total.get().cast(dtype))

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.formats.onnx import qdq
 from graphq.formats.onnx.builder import Builder
-from graphq.ir import FLOAT, INT64, OPS, Node, ops
+from graphq.ir import DOUBLE, FLOAT, INT64, OPS, Node, ops
 
 _SAME = {
     "absolute": "Abs",
@@ -161,6 +161,13 @@ def _arange(b: Builder, node: Node) -> str:
     return b("Range", b.const(0, INT64), b.scalar(node.attrs["count"]), b.const(1, INT64))
 
 
+def _cumsum(b: Builder, node: Node) -> str:
+    x, axis = b[node.inputs[0]], b.const(np.int64(node.attrs["axis"]))
+    if node.dtype != FLOAT:
+        return b("CumSum", x, axis)
+    return b.cast(b("CumSum", b.cast(x, DOUBLE), axis), FLOAT)
+
+
 def _power(b: Builder, node: Node) -> str:
     return b("Pow", b[node.inputs[0]], b.const(node.attrs["exponent"], node.dtype))
 
@@ -174,7 +181,7 @@ SPELLINGS: dict[str, Callable[[Builder, Node], str]] = {
     "clip": _clip,
     "conv": _conv,
     "conv_transpose": _windowed("ConvTranspose"),
-    "cumsum": lambda b, node: b("CumSum", b[node.inputs[0]], b.const(np.int64(node.attrs["axis"]))),
+    "cumsum": _cumsum,
     "dequantize": qdq.dequantize,
     "expand": lambda b, node: b("Expand", b[node.inputs[0]], b.shape(node.shape)),
     "floor_div": lambda b, node: b.floor_div(*(b[operand] for operand in node.inputs)),

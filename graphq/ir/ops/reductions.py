@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from graphq.ir.node import INT64, Needs, Node, TensorType, composite, primitive
+from graphq.ir.node import DOUBLE, INT64, Array, Needs, Node, TensorType, composite, primitive
 from graphq.ir.size import product
 
 
@@ -21,7 +23,11 @@ def _reduced(needs: Needs, x: TensorType, axes: tuple[int, ...], least: int) -> 
     return TensorType(x.dtype, tuple(1 if i in axes else size for i, size in enumerate(x.shape)))
 
 
-@primitive(lambda x, *, axes: x.sum(axes, np.float64 if x.dtype.kind == "f" else None, None, True))
+def _accumulator(x: Array) -> np.dtype[Any] | None:
+    return DOUBLE if x.dtype.kind == "f" else None
+
+
+@primitive(lambda x, *, axes: x.sum(axes, _accumulator(x), None, True))
 def reduce_sum(needs: Needs, x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
     return _reduced(needs, x, axes, 0)
 
@@ -52,7 +58,7 @@ def argmax(needs: Needs, x: TensorType, *, axis: int) -> TensorType:
     return TensorType(INT64, _reduced(needs, x, (axis,), 1).shape)
 
 
-@primitive(lambda x, *, axis: x.cumsum(axis))
+@primitive(lambda x, *, axis: x.cumsum(axis, _accumulator(x)))
 def cumsum(needs: Needs, x: TensorType, *, axis: int) -> TensorType:
     _reduced(needs, x, (axis,), 0)
     return x
