@@ -120,7 +120,7 @@ def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _SAME_NAME = """
     add sub mul div maximum minimum neg absolute floor ceil sqrt rsqrt exp log sin cos tanh erf less
-    less_equal logical_and logical_or logical_not where relu sigmoid matmul
+    less_equal logical_and logical_or logical_not where relu sigmoid matmul expm1 log1p
 """
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -138,6 +138,8 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "elu": lambda x, *, alpha: F.elu(x, alpha),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "power": lambda x, *, exponent: x**exponent,
+    "exponential": lambda x, *, base: base**x,
+    "logarithm": lambda x, *, base: x.log10() if base == 10 else x.log2() / math.log2(base),
     "size": lambda *, value, device: torch.full((), value, dtype=torch.int64, device=device),
     "arange": lambda *, count, device: torch.arange(count, device=device),
     "item": lambda results, *, index, type: results[index],

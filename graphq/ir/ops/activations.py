@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from graphq.ir.node import Needs, Node, Op, TensorType, keyword_defaults, register
+import numpy as np
+
+from graphq.ir.node import Array, Needs, Node, Op, TensorType, const, keyword_defaults, register
 from graphq.ir.ops.elementwise import (
     absolute,
     erf,
@@ -21,12 +23,13 @@ from graphq.ir.ops.elementwise import (
     log,
     maximum,
     minimum,
+    rint,
     sqrt,
-    tanh,
     where,
 )
 
 _LARGEST_MULTIPLIED_POWER = 8
+_EXACT_BASES = range(2, 257)
 
 
 def expression_op(expand: Callable[..., Node]) -> Op:
@@ -69,8 +72,49 @@ def leaky_relu(x: Node, *, slope: float = 0.01) -> Node:
 
 
 @_builtin
+def expm1(x: Node) -> Node:
+    """Near zero, where the subtraction would cancel, a series is nearer."""
+    edge = (120 * float(np.finfo(x.dtype).eps)) ** 0.2
+    series = x * (x * (x * (x * (1 / 24) + 1 / 6) + 0.5) + 1)
+    return where(less(absolute(x), edge), series, exp(x) - 1)
+
+
+@_builtin
+def log1p(x: Node) -> Node:
+    """The second term puts back what rounding took from ``1 + x``."""
+    total = x + 1
+    lost = where(less(absolute(x), 1), x - (total - 1), 0)
+    return log(total) + lost / maximum(total, 0.5)
+
+
+@_builtin
+def exponential(x: Node, *, base: int) -> Node:
+    """``base ** x``. The whole part of the exponent is multiplied out, which keeps it exact."""
+    rest, whole = absolute(x), const(1, x.dtype)
+    for bit in reversed(range(_largest_exponent(x, base).bit_length())):
+        has_bit = less_equal(2**bit, rest)
+        whole = where(has_bit, whole * float(base ** (2**bit)), whole)
+        rest = where(has_bit, rest - 2**bit, rest)
+    size = whole * exp(rest * math.log(base))
+    return where(less(x, 0), 1 / size, size)
+
+
+@_builtin
+def logarithm(x: Node, *, base: int) -> Node:
+    """Taken from the nearest power of ``base``, so that a power itself gives a whole number."""
+    limit, scale = _largest_exponent(x, base), 1 / math.log(base)
+    whole = clip(rint(log(x) * scale), low=-limit, high=limit)
+    return whole + log(x / exponential(whole, base=base)) * scale
+
+
+def _largest_exponent(x: Node, base: int) -> int:
+    """Of the powers of ``base`` whose inverses too are normal numbers."""
+    return int(-np.finfo(x.dtype).minexp / math.log2(base))
+
+
+@_builtin
 def elu(x: Node, *, alpha: float = 1.0) -> Node:
-    return where(less(x, 0), (exp(x) - 1) * alpha, x)
+    return where(less(x, 0), expm1(x) * alpha, x)
 
 
 @_builtin
@@ -95,12 +139,15 @@ def silu(x: Node) -> Node:
 
 @_builtin
 def softplus(x: Node) -> Node:
-    return maximum(x, 0) + log(1 + exp(-absolute(x)))
+    return maximum(x, 0) + log1p(exp(-absolute(x)))
 
 
 @_builtin
 def mish(x: Node) -> Node:
-    return x * tanh(softplus(x))
+    """``x * tanh(softplus(x))`` with one exponential. From 20 on, the factor is 1."""
+    grown = exp(minimum(x, 20))
+    top = grown * (grown + 2)
+    return x * (top / (top + 2))
 
 
 @_builtin
@@ -136,3 +183,10 @@ def power(x: Node, *, exponent: float) -> Node:
     if exponent > _LARGEST_MULTIPLIED_POWER:
         return power(x * x, exponent=exponent // 2) * (x if exponent % 2 else 1)
     return math.prod([x] * (int(exponent) - 1), start=x)
+
+
+def raised(base: Array, exponent: Node) -> Node:
+    """Positive constants to the power of a node."""
+    if base.size == 1 and base.ndim <= exponent.rank and base.item() in _EXACT_BASES:
+        return exponential(exponent, base=int(base.item()))
+    return exp(exponent * np.log(base))

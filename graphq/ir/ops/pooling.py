@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir.node import FLOAT, INT64, Array, Needs, Node, TensorType, composite, primitive
+from graphq.ir.node import FLOAT, INT64, Array, Needs, Node, TensorType, composite, const, primitive
 from graphq.ir.ops import sources
-from graphq.ir.ops.elementwise import cast, floor, maximum, minimum
+from graphq.ir.ops.elementwise import cast, equal, floor, maximum, minimum, where
 from graphq.ir.ops.movement import Padding, reshaped, take
 from graphq.ir.ops.windows import Ints, taps, trailing, window_counts
 from graphq.ir.size import Dim, Shape, larger, smaller
+
+_COORDINATES = (
+    *("asymmetric", "asymmetric_or_whole", "align_corners"),
+    *("half_pixel", "half_pixel_or_first", "half_pixel_or_same"),
+)
+_SMALL_RESULT = 128  # in height plus width; torch has another kernel for larger ones
 
 
 def _check_overlap(needs: Needs, window: Ints, padding: Padding, dilation: Ints) -> None:
@@ -125,24 +131,39 @@ def _cubic_weights(t: Node) -> list[Node]:
     return [far[0], *near, far[1]]
 
 
+def _step(old: Dim, new: Dim, size: Shape, coordinates: str, factor: float | None) -> Node:
+    """How far the source position moves from one result to the next."""
+    if coordinates == "align_corners":
+        return _as_float(old - 1) / _as_float(larger(new - 1, 1))
+    step = const(1 / factor) if factor else _as_float(old) / _as_float(new)
+    if coordinates == "half_pixel_or_first":
+        return _as_float(smaller(new - 1, 1)) * step
+    if coordinates == "half_pixel_or_same":
+        return where(_is_zero(new - old), 1, step)
+    if coordinates == "asymmetric_or_whole":
+        whole = where(_is_zero(new - old), 1, where(_is_zero(new - 2 * old), 0.5, step))
+        return where(_is_zero(larger(sum(size) - _SMALL_RESULT, 0)), whole, step)
+    return step
+
+
+def _is_zero(value: Dim) -> Node:
+    return equal(sources.size(value=value), 0)
+
+
 def _samples(
-    old: Dim, new: Dim, mode: str, coordinates: str, factor: float | None
+    old: Dim, new: Dim, mode: str, coordinates: str, step: Node
 ) -> list[tuple[Node, Node | None]]:
     """Along one axis: the source index of each result, and its weight, for each tap."""
     position = cast(sources.arange(count=new), dtype=FLOAT)
-    if coordinates == "align_corners":
-        position = position * (_as_float(old - 1) / _as_float(larger(new - 1, 1)))
-    else:
-        step = 1 / factor if factor else _as_float(old) / _as_float(new)
-        if coordinates == "half_pixel_or_first":
-            step = _as_float(smaller(new - 1, 1)) * step
-        position = position * step if coordinates == "asymmetric" else (position + 0.5) * step - 0.5
+    centred = coordinates.startswith("half_pixel")
+    position = (position + 0.5) * step - 0.5 if centred else position * step
 
     def index(value: Node) -> Node:
         return minimum(maximum(cast(value, dtype=INT64), 0), old - 1)
 
     if mode == "nearest":
-        return [(index(floor(position if coordinates == "asymmetric" else position + 0.5)), None)]
+        rounds = not coordinates.startswith("asymmetric")
+        return [(index(floor(position + 0.5 if rounds else position)), None)]
     first = floor(position)
     t = position - first
     if mode == "linear":
@@ -154,8 +175,8 @@ def _resize(
     x: Node, *, size: Shape, mode: str, coordinates: str, factors: tuple[float, ...] | None
 ) -> Node:
     axes = [
-        _samples(old, new, mode, coordinates, factors[i] if factors else None)
-        for i, (old, new) in enumerate(zip(x.shape[2:], size, strict=True))
+        _samples(old, new, mode, coordinates, _step(old, new, size, coordinates, factor))
+        for old, new, factor in zip(x.shape[2:], size, factors or [None] * len(size), strict=True)
     ]
 
     def blend(source: Node, axis: int) -> Node:
@@ -184,10 +205,11 @@ def resize(
     """``factors``, where given, map coordinates in place of the ratio of the sizes.
 
     Of an axis that shrinks to 1, ``half_pixel`` takes the middle and ``half_pixel_or_first`` the
-    start, as Paddle does.
+    start, as Paddle does. As torch does, ``half_pixel_or_same`` ignores the factor of an axis that
+    keeps its size, and ``asymmetric_or_whole`` that of one which keeps or doubles it, if the result
+    is small.
     """
     needs.that(mode in ("nearest", "linear", "cubic"), f"unknown mode {mode!r}")
-    known = coordinates in ("asymmetric", "half_pixel", "half_pixel_or_first", "align_corners")
-    needs.that(known, f"unknown coordinates {coordinates!r}")
+    needs.that(coordinates in _COORDINATES, f"unknown coordinates {coordinates!r}")
     needs.that(factors is None or len(factors) == len(size), "it needs a factor for each axis")
     return _resized(needs, x, size)

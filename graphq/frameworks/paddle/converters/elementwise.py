@@ -23,12 +23,14 @@ _SAME: dict[str, Op] = {
     "equal": ops.equal,
     "erf": ops.erf,
     "exp": ops.exp,
+    "expm1": ops.expm1,
     "floor": ops.floor,
     "floor_divide": ops.floor_div,
     "hardswish": ops.hardswish,
     "less_equal": ops.less_equal,
     "less_than": ops.less,
     "log": ops.log,
+    "log1p": ops.log1p,
     "logical_and bitwise_and": ops.logical_and,
     "logical_not bitwise_not": ops.logical_not,
     "logical_or bitwise_or": ops.logical_or,
@@ -52,11 +54,9 @@ for _names, _op in _SAME.items():
 _EXPRESSIONS: dict[str, Callable[..., Node]] = {
     "add_n": lambda terms: functools.reduce(ops.add, terms),
     "celu": lambda x, *, alpha: ops.elu(x / alpha) * alpha,
-    "expm1": lambda x: ops.exp(x) - 1,
     "hardshrink": lambda x, *, threshold: ops.where(ops.less(threshold, ops.absolute(x)), x, 0),
-    "log1p": lambda x: ops.log(x + 1),
-    "log2": lambda x: ops.log(x) / math.log(2),
-    "log10": lambda x: ops.log(x) / math.log(10),
+    "log2": lambda x: ops.logarithm(x, base=2),
+    "log10": lambda x: ops.logarithm(x, base=10),
     "logical_xor": lambda a, b: ops.logical_not(ops.equal(cast(a, BOOL), cast(b, BOOL))),
     "logsigmoid": lambda x: -ops.softplus(-x),
     "not_equal": lambda a, b: ops.logical_not(ops.equal(a, b)),
@@ -112,7 +112,7 @@ def _round(x: Node, *, decimals: int = 0) -> Node:
 @converts("pow elementwise_pow", ops.power)
 def _power(x: Node, exponent: Node | None = None, *, y: float = 1) -> Node:
     if exponent and x.is_const and (x.value > 0).all() and x.dtype == FLOAT:
-        return ops.exp(exponent * np.log(x.value))
+        return ops.raised(x.value, exponent)
     require(not exponent or exponent.rank <= x.rank)
     return ops.power(x, exponent=number(exponent) if exponent else y)
 

@@ -190,6 +190,11 @@ def _resized(out: TensorType, x: Node, mode: str, coordinates: str, factors: Seq
         require(exact)
         return x
     given = None if exact else tuple(map(float, factors))
+    if given and any(factor > 1 and factor % 1 for factor in given):
+        if (mode, coordinates) == ("linear", "half_pixel"):
+            coordinates = "half_pixel_or_same"
+        elif (mode, coordinates, x.rank) == ("nearest", "asymmetric", 4):
+            coordinates = "asymmetric_or_whole"
     return ops.resize(x, size=size, mode=mode, coordinates=coordinates, factors=given)
 
 

@@ -122,25 +122,18 @@ def _power(x: Node, exponent: Any) -> Node:
         require(exponent in (1, 2, 3))
         return math.prod([x] * (int(exponent) - 1), start=x)
     require(x.dtype == FLOAT and x.is_const and (x.value > 0).all())
-    return ops.exp(typed(exponent, FLOAT) * np.log(x.value))
+    return ops.raised(x.value, typed(exponent, x.dtype))
 
 
 def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
     if input_scale == 1:
         return _times(ops.elu(x, alpha=float(alpha)), scale)
-    return _times(ops.where(ops.less(x, 0), (ops.exp(x * input_scale) - 1) * alpha, x), scale)
+    return _times(ops.where(ops.less(x, 0), ops.expm1(x * input_scale) * alpha, x), scale)
 
 
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     smooth = _times(ops.softplus(_times(x, beta)), 1 / beta)
     return smooth if threshold >= 20 else ops.where(ops.less(threshold, x * beta), x, smooth)
-
-
-def _log1p(x: Node) -> Node:
-    """Dividing by the rounded increment cancels the rounding of ``1 + x``."""
-    total = x + 1
-    ratio = ops.where(ops.less(x, 1), x / (total - 1), typed(1, FLOAT))
-    return ops.where(ops.equal(total, 1), x, ops.log(total) * ratio)
 
 
 def _is_nan(x: Node) -> Node:
@@ -170,7 +163,7 @@ for _names, _op in {
         op.name: op
         for op in (
             *(ops.sqrt, ops.rsqrt, ops.exp, ops.log, ops.sin, ops.cos, ops.tanh, ops.erf),
-            *(ops.relu, ops.silu, ops.mish, ops.hardswish, ops.hardsigmoid),
+            *(ops.relu, ops.silu, ops.mish, ops.hardswish, ops.hardsigmoid, ops.log1p, ops.expm1),
         )
     },
 }.items():
@@ -185,10 +178,9 @@ _UNARY: list[tuple[str, Op | None, Formula]] = [
     ("reciprocal", ops.div, lambda x: 1 / x),
     ("square", ops.power, lambda x: _power(x, 2)),
     ("pow", ops.power, _power),
-    ("log2", None, lambda x: ops.log(x) * (1 / math.log(2))),
-    ("log10", None, lambda x: ops.log(x) * (1 / math.log(10))),
-    ("log1p", None, _log1p),
-    ("exp2", None, lambda x: ops.exp(x * math.log(2))),
+    ("log2", ops.logarithm, lambda x: ops.logarithm(x, base=2)),
+    ("log10", ops.logarithm, lambda x: ops.logarithm(x, base=10)),
+    ("exp2", ops.exponential, lambda x: ops.exponential(x, base=2)),
     ("clamp clip clamp_min", ops.clip, _clamp),
     ("clamp_max", ops.clip, lambda x, high: _clamp(x, None, high)),
     ("hardtanh", ops.clip, lambda x, low=-1, high=1: _clamp(x, low, high)),

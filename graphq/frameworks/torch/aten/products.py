@@ -151,6 +151,10 @@ def _labels(equation: str, operands: Sequence[Node]) -> tuple[list[str], str]:
     return terms, result.replace("...", widest)
 
 
+def _long_axes(x: Node, labels: str) -> set[str]:
+    return {label for label, size in zip(labels, x.shape, strict=True) if size != 1}
+
+
 def _arranged(x: Node, labels: str, *groups: str) -> Node:
     """``x`` with one axis for each group of labels, summed over the labels in no group."""
     wanted = "".join(groups)
@@ -170,7 +174,9 @@ def einsum(out: TensorType, equation: str, operands: Sequence[Node], **options: 
         (a, first), b, second = left, operands[position], terms[position]
         needed = result + "".join(terms[position + 1 :])
         batch = "".join(c for c in first if c in second and c in needed)
-        inner = "".join(c for c in first if c in second and c not in needed)
+        # An axis that one operand broadcasts along is summed in the other alone.
+        shared = _long_axes(a, first) & _long_axes(b, second)
+        inner = "".join(c for c in first if c in shared and c not in needed)
         rows = "".join(c for c in first if c not in second and c in needed)
         columns = "".join(c for c in second if c not in first and c in needed)
         y = matmul(
