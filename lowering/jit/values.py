@@ -136,8 +136,8 @@ class Value:
             return self
         return self.new(f"call i1 @llvm.vector.reduce.or({self})", lanes=1)
 
-    def is_nan(self) -> Value:
-        return _binary("fcmp uno", self, 0, BOOL)
+    def is_not_finite(self) -> Value:
+        return _binary("fcmp ueq", abs(self), np.inf, BOOL)
 
     def equals(self, other: Number) -> Value:
         return _binary(self._by_kind("fcmp oeq", "icmp eq", "icmp eq"), self, other, BOOL)

@@ -176,8 +176,9 @@ class Point:
         if expr.op == "cast":
             return args[0].cast(expr.dtype)
         if expr.op == "to_bytes_checked":
-            k.fault(Fault.NAN, k.existing(self.span, args[0].is_nan()))
-            return k.target.to_bytes(minimum(args[0], 255), k.target.lanes)
+            steps, unscaled = args
+            k.fault(Fault.NAN, k.existing(self.span, unscaled.is_not_finite()))
+            return k.target.to_bytes(minimum(steps, 255), k.target.lanes)
         if expr.op == "to_bytes":
             return k.target.to_bytes(args[0], k.target.lanes)
         edge = expr.args[1].array if expr.op in _BOUNDS else None

@@ -103,12 +103,22 @@ class _Shortener:
             steps = _float("fma", self.plain(x), inverse, shift)
         while _is_idle_clamp(steps):
             steps = steps.args[0]
-        bounded = self._magnitude(steps) < _INT32_LIMIT
-        result = Expr("to_bytes" if bounded else "to_bytes_checked", (steps,), UINT8)
+        if self._magnitude(steps) < _INT32_LIMIT:
+            result = Expr("to_bytes", (steps,), UINT8)
+        else:
+            result = Expr("to_bytes_checked", (steps, self.plain(self._unscaled(x))), UINT8)
         if signed:
             centred = Expr("sub", (result, _constant(np.array(128), UINT8)), UINT8)
             return Expr("cast", (centred,), INT8)
         return result
+
+    def _unscaled(self, expr: Expr) -> Expr:
+        """``expr`` before its constant scales and shifts: finite if it is, and at hand anyway."""
+        if expr.op in ("add", "sub", "mul") and self._uses[expr] == 1:
+            for operand, other in (expr.args, expr.args[::-1]):
+                if other.array is not None and _is_finite(other):
+                    return self._unscaled(operand)
+        return expr
 
     def _scaled(self, expr: Expr, factor: Array, shift: Array) -> Expr:
         """``expr * factor + shift``."""

@@ -22,7 +22,8 @@ class Expr:
     - ``load`` reads ``view``, and ``constant`` is ``array``, which broadcasts;
     - ``anchor`` is what the main op of the kernel gives, and ``int8_sums`` the same for int8;
     - ``fma`` is ``a * b + c``;
-    - ``to_bytes`` rounds a bounded float to uint8, and ``to_bytes_checked`` any float.
+    - ``to_bytes`` rounds a bounded float to uint8, and ``to_bytes_checked`` any float. The latter
+      faults unless its second operand is finite: the first may overflow, and is then clipped.
     """
 
     op: str

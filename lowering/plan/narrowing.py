@@ -40,13 +40,39 @@ def quantized_early(node: Node, fixed: FixedValues, shared: Container[Node]) -> 
         if x in shared or not depth:
             return None
         if x.op is ops.max_pool and x.inputs[0].op is not ops.dequantize and is_by_channel(*wanted):
-            return x.with_inputs(quantized(x.inputs[0], wanted))
+            masked = _may_be_masked(x.inputs[0], fixed)
+            return None if masked else x.with_inputs(quantized(x.inputs[0], wanted))
         if x.op is ops.concat and (pieces := _pieces(x, wanted)):
             return x.with_inputs(*map(quantized, x.inputs, pieces))
         return None
 
     wanted = _parameters(node, fixed) if node.op is ops.quantize else None
     return (wanted and moved(node.inputs[0], wanted, _DEEPEST_HOIST)) or node
+
+
+def _may_be_masked(x: Node, fixed: FixedValues) -> bool:
+    """Whether ``x`` may hold minus infinity, which a max pool passes over and a quantize refuses.
+
+    Padding does not count, since no kernel quantizes it.
+    """
+    stack, seen = [x], {x}
+    while stack:
+        node = stack.pop()
+        if node.op in (ops.input_, ops.item, ops.log) or _is_infinite(node, fixed):
+            return True
+        is_floored = node.op is ops.maximum and any(
+            fixed.is_constant(bound) and not _is_infinite(bound, fixed) for bound in node.inputs
+        )
+        if not is_floored:
+            floats = {operand for operand in node.inputs if operand.dtype.kind == "f"} - seen
+            floats -= set(filter(fixed.is_fixed, floats) if node.op is ops.concat else ())
+            seen |= floats
+            stack += floats
+    return False
+
+
+def _is_infinite(node: Node, fixed: FixedValues) -> bool:
+    return fixed.is_constant(node) and not np.isfinite(fixed.value(node)).all()
 
 
 def dequantized_late(node: Node, fixed: FixedValues) -> Node:

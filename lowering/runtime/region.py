@@ -28,8 +28,8 @@ _ARENA, _PLAN, _POOL, _PAUSED = Call.ARENA, Call.PLAN, Call.POOL, Call.PAUSED  #
 _FAULTS = {
     Fault.INDEX: INDEX_OUT_OF_RANGE,
     Fault.NAN: (
-        "A NaN reached a quantized layer, and int8 cannot carry one; remove NaN and infinity from "
-        "the input, or check that the float model gives numbers for it."
+        "A NaN or an infinity reached a quantized layer, and int8 cannot carry either; remove them "
+        "from the input, or check that the float model gives finite numbers for it."
     ),
 }
 

@@ -112,16 +112,17 @@ def test_an_empty_batch_gives_an_empty_result(model):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_infinity_is_clipped_like_any_value_out_of_range(sign, model):
+def test_a_huge_value_is_clipped_like_any_value_out_of_range(sign, model):
     (x,), (y,) = inputs_for(CNN), inputs_for(CNN)
-    x[0, 1, 2, 3], y[0, 1, 2, 3] = sign * np.inf, sign * 1000
+    x[0, 1, 2, 3], y[0, 1, 2, 3] = sign * 3e38, sign * 1000
     np.testing.assert_array_equal(model(x), model(y))
 
 
-def test_nan_is_an_error_and_the_next_call_is_sound(model):
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_what_is_not_finite_is_an_error_and_the_next_call_is_sound(model, value):
     (x,), (y,) = inputs_for(CNN), inputs_for(CNN)
     wanted = model(x)
-    y[0, 1, 2, 3] = np.nan
+    y[0, 1, 2, 3] = value
     with pytest.raises(graphq.GraphqError, match="NaN"):
         model(y)
     np.testing.assert_array_equal(model(x), wanted)

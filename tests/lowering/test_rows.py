@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -135,12 +137,42 @@ def test_an_index_out_of_range_is_refused(draft, target, axis, bad):
         run_guarded(graph, [np.array([[0, 8, bad]])], target)
 
 
-def test_quantize_saturates_infinity_and_refuses_nan(draft, target):
-    x = draft.given(np.array([np.inf, -np.inf, 1e30, -1e30, 0.5, 1.5] * 11, FLOAT), free=(0,))
-    graph = draft.graph(ops.quantize(x, np.float32(1), np.uint8(0)))
+def test_quantize_saturates_huge_values(draft, target):
+    x = draft.given(np.array([3e38, -3e38, 1e30, -1e30, 0.125, 0.375] * 11, FLOAT), free=(0,))
+    graph = draft.graph(ops.quantize(x, np.float32(0.25), np.uint8(0)))
     assert run_guarded(graph, draft.arrays, target)[0].tolist() == [255, 0, 255, 0, 0, 2] * 11
-    with pytest.raises(GraphqError, match="NaN"):
-        run_guarded(graph, [np.array([1, np.nan], FLOAT)], target)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_quantize_refuses_nan_and_infinity(draft, target, by_row):
+    x = draft.floats(2, 70, free=(0, 1)) * 0.3 + 0.1
+    scale = ops.row_scale(x) if by_row else np.float32(0.1)
+    graph = draft.graph(ops.quantize(x, scale, np.uint8(128)))
+    for bad, at in itertools.product((np.nan, np.inf, -np.inf), (0, 69)):
+        values = np.ones((2, 70), FLOAT)
+        values[1, at] = bad
+        with pytest.raises(GraphqError, match="NaN or an infinity"):
+            run_guarded(graph, [values], target)
+
+
+def test_minus_infinity_that_never_reaches_a_quantize_is_allowed(draft, target):
+    x = draft.given(np.array([-np.inf, 3] * 20, FLOAT).reshape(1, 2, 20))
+    pooled = ops.max_pool(x, window=(2,), stride=(2,), padding=((0, 0),), dilation=(1,))
+    results = [ops.quantize(y, np.float32(1), np.uint8(0)) for y in (pooled, ops.relu(x))]
+    found = run_guarded(draft.graph(*results), draft.arrays, target)
+    assert [y.ravel().tolist() for y in found] == [[3] * 20, [0, 3] * 20]
+
+
+@pytest.mark.parametrize("free", [(), (0, 1)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_sum_does_not_drift(draft, target, axis, free):
+    values = np.full((300_001, 3) if axis == 0 else (3, 300_001), 0.1, FLOAT)
+    x = draft.given(values, free=free)
+    graph = draft.graph(ops.reduce_sum(x, axes=(axis,)), ops.cumsum(x, axis=axis))
+    total, running = run_guarded(graph, draft.arrays, target)
+    exact = values.cumsum(axis, float)
+    np.testing.assert_allclose(total, exact.max(), rtol=5e-6)
+    np.testing.assert_allclose(running, exact, rtol=1e-7)
 
 
 @pytest.mark.parametrize("result", ["floats", "bytes", "flags"])
