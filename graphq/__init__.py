@@ -1,5 +1,14 @@
 """graphq makes trained torch and Paddle models small and fast on CPUs."""
 
+import os
+import sys
+
+if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
+    raise ImportError(
+        "graphq runs on Linux and macOS. Windows is not supported, as its generated kernels, "
+        "threads and code cache need a POSIX system; use WSL or a Linux container."
+    )
+
 from graphq import patterns
 from graphq.api import convert, freeze, fuse, prepare, prepare_qat, quantize, trace
 from graphq.errors import GraphqError

@@ -6,8 +6,10 @@ order: a context that goes before its module is a double free.
 
 from __future__ import annotations
 
+import _thread
+import atexit
 import collections
-import os
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
@@ -16,13 +18,15 @@ from typing import Any, TypeVar
 import numpy as np
 from llvmlite import binding as llvm
 
+from graphq.forking import awaited_by_fork
+from graphq.lowering.jit.headroom import require_headroom
+
 _T = TypeVar("_T")
 
 # llvmlite's own lock, which it takes for each call, also on behalf of other packages.
-_LOCK = llvm.ffi.lib._lock._lock
-os.register_at_fork(
-    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
-)
+_LOCK = awaited_by_fork(llvm.ffi.lib._lock._lock)
+_LLVM_BYTES = 64 << 20
+"""Several times what compiling a large kernel takes."""
 
 _DROPPED: collections.deque[Owner] = collections.deque()
 
@@ -62,6 +66,48 @@ def with_owner(work: Callable[[Owner], _T]) -> _T:
 
     Code that was dropped meanwhile, on any thread, is freed after that.
     """
+    require_headroom(_LLVM_BYTES)
+    if threading.get_ident() == threading.main_thread().ident and not _LOCK._is_owned():
+        return _off_the_main_thread(lambda: _owning(work))
+    return _owning(work)
+
+
+def _off_the_main_thread(work: Callable[[], _T]) -> _T:
+    """Where no interrupt is raised: one inside llvmlite can make it free a string twice.
+
+    ``threading`` is not used, as an interrupt can leave its conditions taken.
+    """
+    results: list[_T] = []
+    errors: list[BaseException] = []
+    running = _thread.allocate_lock()
+    running.acquire()
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            running.release()
+
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # the system has no more threads
+        run()
+    running.acquire()
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+@atexit.register
+def _finish_work() -> None:
+    """After an interrupt it goes on, and must end before LLVM's globals are destroyed."""
+    with _LOCK:
+        pass
+
+
+def _owning(work: Callable[[Owner], _T]) -> _T:
     owner, nested = Owner(), _LOCK._is_owned()
     try:
         with _LOCK:
@@ -86,7 +132,7 @@ def _drop(owner: Owner) -> None:
 
 
 def _release_dropped() -> None:
-    """A collection can start under any lock, so this never waits; see ``with_owner``."""
+    """A collection can start under any lock, so this never waits; see ``_owning``."""
     try:
         while _DROPPED and _LOCK.acquire(blocking=False):
             while _DROPPED:

@@ -12,11 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
 from llvmlite import binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__
 
 from graphq.errors import GraphqError
 from graphq.ir import INT8, INT32, UINT8
+from graphq.lowering.jit.ownership import with_owner
 from graphq.lowering.jit.values import INT16, DType, Value, clamp, joined, maximum, type_text
 
 Dot: TypeAlias = Callable[[Value, Value, Value], Value]
@@ -191,14 +192,18 @@ TARGETS = {
 @functools.cache
 def host_features() -> dict[str, bool]:
     if is_x86():
-        return dict(llvm.get_host_cpu_features())
-    # LLVM does not report Arm's dot product instructions, and NumPy does.
-    simd = np.show_config("dicts")["SIMD Extensions"]
-    return {"dotprod": "ASIMDDP" in [*simd.get("baseline", ()), *simd.get("found", ())]}
+        return dict(with_owner(lambda _: llvm.get_host_cpu_features()))
+    if platform.machine() not in ("aarch64", "arm64"):
+        raise GraphqError(
+            f"graphq has no kernels for {platform.machine()}; run it on x86-64 or 64-bit Arm."
+        )
+    # LLVM does not report Arm's dot product instructions, and NumPy asks the system for them.
+    # LLVM also takes a core's name to mean scalable vectors, which a system may have turned off.
+    return {"dotprod": __cpu_features__.get("ASIMDDP", False), "sve": False, "sme": False}
 
 
 def is_x86() -> bool:
-    return platform.machine() == "x86_64"
+    return platform.machine() in ("x86_64", "amd64")
 
 
 def supported() -> list[Target]:

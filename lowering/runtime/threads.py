@@ -11,16 +11,19 @@ from collections.abc import Callable
 import numpy as np
 
 from graphq.errors import GraphqError
+from graphq.lowering.jit.headroom import require_headroom
 from graphq.lowering.runtime.cores import allowed_cpus, run_on, usable_cores
 from graphq.lowering.runtime.scheduler import POOL_WORDS, scheduler
 
 MOST_THREADS = 1024
 _RETRY_SECONDS = 1.0
+_THREAD_BYTES = 32 << 20
 
 
 def started(work: Callable[[], None], name: str) -> threading.Thread | None:
     """A daemon thread, or None if the system has no more to give."""
     try:
+        require_headroom(_THREAD_BYTES)  # start waits forever for one that dies on its way up
         thread = threading.Thread(target=work, name=name, daemon=True)
         thread.start()
     except (RuntimeError, MemoryError):

@@ -42,6 +42,12 @@ def test_code_for_another_cpu_or_version_is_not_used(warm):
         assert compiles(*warm) == 1
 
 
+def test_code_for_another_system_is_not_used(warm):
+    triple = compiler.llvm.get_default_triple() + "1"
+    with mock.patch.object(compiler.llvm, "get_default_triple", return_value=triple):
+        assert compiles(*warm) == 1
+
+
 @pytest.mark.parametrize(
     "damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:99] + b"?" + b[100:]]
 )
