@@ -179,10 +179,11 @@ def _resize(
 ) -> Tensor:
     rank = len(size)
     name = {"nearest": "nearest", "linear": _LINEAR[rank], "cubic": "bicubic"}[mode]
-    if coordinates == "half_pixel" and (factors or all(isinstance(n, int) and n > 1 for n in size)):
-        coordinates = "half_pixel_or_first"
-    needed = {"nearest": "asymmetric", "cubic": "half_pixel_or_first"}.get(mode, coordinates)
-    usual = coordinates == needed != "half_pixel"
+    centred = "half_pixel_or_first" if rank == 2 else "half_pixel"
+    if "half" in coordinates and (factors or all(isinstance(n, int) and n > 1 for n in size)):
+        coordinates = centred
+    known = {"nearest": ["asymmetric"], "cubic": [centred]}
+    usual = coordinates in known.get(mode, ["asymmetric", "align_corners", centred])
     whole = not any(factor % 1 for factor in factors or ())
     if not (usual and whole and rank in {"nearest": (2, 3), "cubic": (2,)}.get(mode, _LINEAR)):
         return NotImplemented

@@ -21,6 +21,7 @@ from graphq.errors import GraphqError
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.converters import CONVERTERS
 from graphq.frameworks.paddle.parameters import DTYPES, read_bytes, read_parameters
+from graphq.frameworks.paddle.translation import translated
 from graphq.ir import Array, TensorType
 
 _SUFFIXES = (".json", ".pdmodel")
@@ -173,7 +174,7 @@ def from_legacy(data: bytes, label: str) -> tuple[Any, dict[str, TensorType | No
     if not (desc.IsInitialized() and desc.blocks and desc.blocks[0].ops):
         raise GraphqError(f"{label} is not a Paddle program, or is damaged; {_SAVE_AGAIN}.")
     try:
-        program = paddle.pir.translate_to_pir(core.ProgramDesc(data))
+        program = translated(data)
     except Exception as error:
         raise GraphqError(f"Paddle cannot read {label}: {pir.summary(error)}.") from error
     expected: dict[str, TensorType | None] = {}

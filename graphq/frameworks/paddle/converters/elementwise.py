@@ -36,7 +36,6 @@ _SAME: dict[str, Op] = {
     "logical_or bitwise_or": ops.logical_or,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
-    "mish": ops.mish,
     "multiply": ops.mul,
     "relu": ops.relu,
     "rsqrt": ops.rsqrt,
@@ -53,8 +52,7 @@ for _names, _op in _SAME.items():
 
 _EXPRESSIONS: dict[str, Callable[..., Node]] = {
     "add_n": lambda terms: functools.reduce(ops.add, terms),
-    "celu": lambda x, *, alpha: ops.elu(x / alpha) * alpha,
-    "hardshrink": lambda x, *, threshold: ops.where(ops.less(threshold, ops.absolute(x)), x, 0),
+    "hardshrink": lambda x, *, threshold: ops.where(ops.less(ops.absolute(x), threshold), 0, x),
     "log2": lambda x: ops.logarithm(x, base=2),
     "log10": lambda x: ops.logarithm(x, base=10),
     "logical_xor": lambda a, b: ops.logical_not(ops.equal(cast(a, BOOL), cast(b, BOOL))),
@@ -174,6 +172,18 @@ def _softplus(x: Node, *, beta: float, threshold: float) -> Node:
     y = ops.softplus(x) if beta == 1 else ops.softplus(x * beta) / beta
     # From 17 on, softplus is the identity in float32.
     return y if threshold >= 17 else ops.where(ops.less(threshold, x * beta), x, y)
+
+
+@converts("celu")
+def _celu(x: Node, *, alpha: float) -> Node:
+    require(alpha > 0)
+    return ops.elu(x / alpha) * alpha
+
+
+@converts("mish", ops.mish)
+def _mish(x: Node, *, lambda_: float) -> Node:
+    require(lambda_ >= 17)  # the threshold of its softplus
+    return ops.mish(x)
 
 
 @converts("prelu", ops.prelu)

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphq.frameworks.paddle.converters.elementwise import cast
 from graphq.frameworks.paddle.converters.sizes import array, constant
 from graphq.frameworks.paddle.converters.table import converts, require
+from graphq.frameworks.paddle.converters.views import view
 from graphq.ir import FLOAT, INT8, Array, Node, const, ops
 from graphq.ir.ops.quantization import SMALLEST_SCALE
 
@@ -39,8 +41,7 @@ def _levels(x: Node, step: Array, low: int, top: int, round_type: int) -> tuple[
     return ops.quantize(x, step, _MIDDLE), const(_MIDDLE)
 
 
-def _simulated(x: Node, scale: Array, bits: int, round_type: int, axis: int = -1) -> Node:
-    top = _top(bits)
+def _simulated(x: Node, scale: Array, top: int, round_type: int, axis: int = -1) -> Node:
     step = _step(scale, top, x.rank, axis)
     levels, zero = _levels(x, step, -top if round_type == _TIES_AWAY else -top - 1, top, round_type)
     return ops.dequantize(levels, step, zero)
@@ -49,7 +50,7 @@ def _simulated(x: Node, scale: Array, bits: int, round_type: int, axis: int = -1
 @converts("fake_quantize_dequantize_abs_max", ops.quantize)
 def _abs_max(x: Node, *, bit_length: int, round_type: int = _TIES_AWAY) -> Node:
     if (weight := constant(x)) is not None:
-        return _simulated(x, np.abs(weight).max(), bit_length, round_type)
+        return _simulated(x, np.abs(weight).max(), _top(bit_length), round_type)
     largest = ops.reshaped(ops.reduce_max(ops.absolute(x), axes=tuple(range(x.rank))), ())
     step = ops.maximum(largest / _top(bit_length), SMALLEST_SCALE)
     return ops.dequantize(ops.quantize(x, step, _MIDDLE), step, _MIDDLE)
@@ -58,14 +59,14 @@ def _abs_max(x: Node, *, bit_length: int, round_type: int = _TIES_AWAY) -> Node:
 @converts("fake_channel_wise_quantize_dequantize_abs_max", ops.quantize)
 def _channel_wise(x: Node, *, bit_length: int, quant_axis: int, round_type: int = 1) -> Node:
     others = tuple(axis for axis in range(x.rank) if axis != quant_axis)
-    return _simulated(x, np.abs(array(x)).max(others), bit_length, round_type, quant_axis)
+    return _simulated(x, np.abs(array(x)).max(others), _top(bit_length), round_type, quant_axis)
 
 
 @converts("fake_quantize_dequantize_moving_average_abs_max", ops.quantize)
 def _moving_average(
     x: Node, scale: Node, *state: Node | None, bit_length: int, round_type: int = _TIES_AWAY
 ) -> Node:
-    return _simulated(x, array(scale), bit_length, round_type)
+    return _simulated(x, array(scale), _top(bit_length), round_type)
 
 
 converts("moving_average_abs_max_scale")(lambda x, *state: x)
@@ -77,14 +78,15 @@ def _quantize_linear(
     scale: Node,
     *state: Node | None,
     quant_axis: int,
-    bit_length: int,
+    qmax: int,
     round_type: int = 0,
     only_observer: bool = False,
 ) -> Node:
-    """Paddle's result is whole numbers in float32."""
+    """Paddle's result is whole numbers in float32. It reads neither ``bit_length`` nor ``qmin``."""
     if only_observer:
         return x
-    y = _simulated(x, array(scale), bit_length, round_type, quant_axis)
+    require(1 <= qmax <= 127)
+    y = _simulated(x, array(scale), qmax, round_type, quant_axis)
     return ops.dequantize(y.inputs[0], const(1.0), y.inputs[2])
 
 
@@ -94,12 +96,16 @@ def _dequantize_linear(
     scale: Node,
     *state: Node | None,
     quant_axis: int,
-    bit_length: int,
+    qmax: int,
     only_observer: bool = False,
 ) -> Node:
+    """Never left to Paddle, whose op of this name in PIR quantizes."""
     if only_observer:
         return x
-    return _scaled(x, _step(array(scale), _top(bit_length), x.rank, quant_axis))
+    if (fixed := constant(scale)) is not None:
+        return _scaled(x, _step(fixed, qmax, x.rank, quant_axis))
+    shape = [-1 if axis == quant_axis else 1 for axis in range(x.rank)]
+    return cast(x, FLOAT) * view(scale / qmax, shape)
 
 
 def _scaled(x: Node, step: Array) -> Node:

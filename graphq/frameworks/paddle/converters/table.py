@@ -25,7 +25,8 @@ class Converter:
     means: tuple[Op, ...]
 
     def __call__(self, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Node | list[Node]:
-        return self.function(*operands, **{key: attrs[key] for key in self.keywords & attrs.keys()})
+        names = {keyword: keyword.removesuffix("_") for keyword in self.keywords}  # `lambda_`
+        return self.function(*operands, **{k: attrs[n] for k, n in names.items() if n in attrs})
 
 
 CONVERTERS: dict[str, Converter] = {}

@@ -143,10 +143,17 @@ def _pool(
 
 def _scaled(size: Dim, factor: float) -> Dim:
     if isinstance(size, int):
-        return int(np.float32(size) * np.float32(factor))
+        return int(size * factor)
     ratio = Fraction(factor)
     require(ratio.denominator <= 256)  # any finer, and Paddle's float product rounds
     return size * ratio.numerator // ratio.denominator
+
+
+def _may_copy(shape: Shape, size: Shape, factors: Sequence[float]) -> bool:
+    """Whether some input keeps every size, so that Paddle copies it, yet the factors move it."""
+    axes = zip(shape, size, factors, strict=True)
+    kept = all(old == new if isinstance(old, int) else 1 <= f < 2 for old, new, f in axes)
+    return kept and any(1 < factor < 1.5 for factor in factors)
 
 
 @converts("nearest_interp linear_interp bilinear_interp trilinear_interp", ops.resize)
@@ -166,21 +173,27 @@ def _resize(
     align_corners: bool,
     align_mode: int,
 ) -> Node:
+    require(data_format != "AnyLayout")  # here Paddle takes it for channels last
     shape = spatial(x, data_format)
     given = list(scale) if scale_tensor is None else array(scale_tensor).reshape(-1).tolist()
-    factors = None
+    factors = tuple(given * len(shape))[: len(shape)] if given and given[0] > 0 else None
     if source := size_tensor or out_size:
         size = sizes(source)
-    elif given and given[0] > 0:
-        factors = tuple(given * len(shape))[: len(shape)]
+        # Factors place the samples even so.
+        require(not factors or size == tuple(map(_scaled, shape, factors)))
+    elif factors:
         size = tuple(map(_scaled, shape, factors))
     else:
         size = (out_d, out_h, out_w)[-len(shape) :]
     mode = {"nearest": "nearest", "bicubic": "cubic"}.get(interp_method, "linear")
     centred = mode == "cubic" or (mode == "linear" and align_mode == 0)
-    unaligned = "half_pixel_or_first" if centred else "asymmetric"
+    half_pixel = "half_pixel_or_first" if len(shape) == 2 else "half_pixel"
+    unaligned = half_pixel if centred else "asymmetric"
     coordinates = "align_corners" if align_corners else unaligned
     if align_corners or not factors or all(factor % 1 == 0 for factor in factors):
         factors = None
+    if size == shape:
+        return x
+    require(not factors or not _may_copy(shape, size, factors))
     resize = partial(ops.resize, size=size, mode=mode, coordinates=coordinates, factors=factors)
     return channels_first(x, data_format, resize)
