@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphq.frameworks.paddle.converters.elementwise import cast
-from graphq.frameworks.paddle.converters.sizes import constant, number, scalar, sizes
+from graphq.frameworks.paddle.converters.sizes import array, constant, number, scalar, sizes
 from graphq.frameworks.paddle.converters.table import converts, require
 from graphq.frameworks.paddle.converters.views import view
-from graphq.ir import INT32, INT64, Dim, Node, Shape, const, ops
+from graphq.ir import INT32, INT64, Array, Dim, Node, Shape, const, ops
 from graphq.ir.size import ceil_div, larger, product
 
 _DType = np.dtype[Any]
@@ -79,13 +80,23 @@ converts("numel", ops.size)(lambda x: scalar(product(x.shape)))
 @converts("arange range_v2", ops.arange)
 def _arange(start: Node, end: Node, step: Node, *, dtype: _DType) -> Node:
     if all(constant(bound) is not None for bound in (start, end, step)):
-        return const(np.arange(number(start), number(end), number(step)).astype(dtype), dtype)
+        return const(_steps(*(array(x).astype(dtype).flat[0] for x in (start, end, step))), dtype)
     first, last, stride = map(_whole, (start, end, step))
     require(isinstance(stride, int) and stride)
     span = last - first if number(step) > 0 else first - last
     index = ops.arange(count=larger(ceil_div(span, abs(int(number(step)))), 0))
     index = index if stride == 1 else index * stride
     return cast(index if first == 0 else index + first, dtype)
+
+
+def _steps(start: Any, end: Any, step: Any) -> Array:
+    """Paddle counts the steps, and adds them up one by one, in the result's own precision."""
+    require(step)
+    is_float = isinstance(step, np.floating)
+    count = math.ceil((end - start) / step) if is_float else -((start - end) // step)
+    steps = np.full(max(count, 0), step)
+    steps[:1] = start
+    return np.cumsum(steps, dtype=steps.dtype)
 
 
 def _whole(bound: Node) -> Dim:
