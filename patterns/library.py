@@ -42,9 +42,6 @@ DEFAULT = RuleSet(
 )
 """What ``fuse`` and ``quantize`` run."""
 
-FOR_PADDLE = RuleSet(weights.merge_biases)
-"""Paddle adds each bias in an op of its own. Before calibration, this would skew the ranges."""
-
 PASSES: Mapping[str, RuleSet] = MappingProxyType(
     {
         "drop_dead_ops": RuleSet(),

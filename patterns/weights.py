@@ -15,6 +15,7 @@ from graphq.patterns.channels import (
     per_output_channel,
     weight_op,
 )
+from graphq.patterns.ranges import require_harmless_factor, require_harmless_shift
 from graphq.rewrite import Pattern, RuleSet, const, op, require, rule, scalar, value
 
 x = value.x
@@ -61,9 +62,10 @@ def fold_output_scale(
 def fold_input_scale(
     x: Node, scaled: Node, layer: Node, weight: Array, scale: Array = _ONE, divisor: Array = _ONE
 ) -> Node:
-    """A constant factor before a weight op moves into its weights."""
+    """A constant factor before a weight op moves into its weights, if alike in all channels."""
     require(x.type == scaled.type, "the factor must not broadcast the input")
     scale = per_channel(scale / divisor, x, channel_axis(layer))
+    require_harmless_factor(scale)
     return layer.with_inputs(x, weight * per_input_channel(scale, layer), layer.inputs[2])
 
 
@@ -93,9 +95,10 @@ def fold_input_shift(
     shift: Array = _ZERO,
     offset: Array = _ZERO,
 ) -> Node:
-    """A constant added before a weight op without padding joins its bias."""
+    """A shift from an activation to an unpadded weight op joins the bias, unless it centres."""
     require(x.type == shifted.type, "the constant must not broadcast the input")
     shift = per_channel(shift - offset, x, channel_axis(layer))
+    require_harmless_shift(x, shift)
     return layer.with_inputs(x, layer.inputs[1], bias + _response(layer, weight, shift))
 
 
@@ -103,16 +106,19 @@ def fold_input_shift(
 def fold_input_batch_norm(
     x: Node, layer: Node, weight: Array, bias: Array, scale: Array, shift: Array
 ) -> Node:
-    """A batch norm before a weight op without padding moves into its weights."""
+    """A batch norm before an unpadded weight op moves in, if its factor and shift both could."""
     require(channel_axis(layer) == 1, "the norm must be along the layer's input channels")
+    require_harmless_factor(scale)
+    require_harmless_shift(x, shift / scale)
     scaled = weight * per_input_channel(scale, layer)
     return layer.with_inputs(x, scaled, bias + _response(layer, weight, shift))
 
 
 @rule(weight_op(x * scalar.scale + scalar.shift).named("layer"))
 def fold_scale_past_shift(x: Node, layer: Node, weight: Array, scale: float, shift: float) -> Node:
-    """Where padding keeps a shift out of a weight op, the factor before it still moves in."""
+    """Where a shift stays out of a weight op, the factor before it still moves in."""
     require(abs(shift) < abs(scale) * _LARGEST_MOVED_SHIFT, "the shift must not dwarf the factor")
+    require_harmless_factor(np.asarray(scale))
     return layer.with_inputs(x + shift / scale, weight * scale, layer.inputs[2])
 
 
@@ -142,19 +148,6 @@ def merge_pointwise_convolutions(
     require(extra <= min(apart, _MOST_EXTRA_WORK), "the pair must not be a low-rank factorisation")
     matrix = second.reshape(second.shape[:2])
     return layer.with_inputs(x, np.tensordot(matrix, first, 1), matrix @ first_bias + second_bias)
-
-
-_BIASED = op.conv(x, const._, const.first_bias.where(np.any, "not be zero")).named("first")
-
-
-@rule(_unpadded(_BIASED))
-def merge_biases(
-    x: Node, first: Node, first_bias: Array, layer: Node, weight: Array, bias: Array
-) -> Node:
-    """A convolution's bias joins that of the unpadded one that it feeds."""
-    require(layer.op is first.op, "both must be convolutions")
-    bare = first.with_inputs(x, first.inputs[1], np.zeros_like(first_bias))
-    return layer.with_inputs(bare, layer.inputs[1], bias + _response(layer, weight, first_bias))
 
 
 @rule(op.matmul(x, const.weight).named("product"))

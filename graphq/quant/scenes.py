@@ -11,6 +11,7 @@ import numpy as np
 from graphq.ir import FLOAT, Array
 
 _PATCHES = 300
+_UNLIKE = 4  # the whole picture's spread over one channel's
 _MOST_COLOURS, _SMALLEST_SIDE = 4, 24
 
 
@@ -30,4 +31,15 @@ def scene(like: Array, seed: int) -> Array:
         top, left = random.integers(0, sides - extent + 1)
         colour = 1.1 * random.normal() + 0.5 * random.normal(size=(like.shape[1], 1, 1))
         result[..., top : top + height, left : left + width] = colour.clip(-2.5, 2.5)
-    return np.asarray((result * like.std() + like.mean()).clip(like.min(), like.max()))
+    axes = _alike_axes(like)
+    mean, spread, low, high = (
+        summary(like, axes, keepdims=True) for summary in (np.mean, np.std, np.min, np.max)
+    )
+    return np.asarray((result * spread + mean).clip(low, high))
+
+
+def _alike_axes(like: Array) -> tuple[int, ...]:
+    """Colours share a range. Raw bands, such as a height and a temperature, each have their own."""
+    spreads = like.std((0, 2, 3))
+    unlike = ((spreads > 0) & (spreads * _UNLIKE < like.std())).any()
+    return (0, 2, 3) if unlike else (0, 1, 2, 3)

@@ -5,7 +5,6 @@ import pytest
 
 from graphq.ir import const, ops, symbol
 from graphq.patterns import PASSES
-from graphq.patterns.library import FOR_PADDLE
 from tests.support.graphs import (
     batch_norm,
     conv,
@@ -66,14 +65,33 @@ def test_factors_and_shifts_after_a_layer_fold(layer):
 
 
 @each_layer
-def test_a_factor_before_a_layer_folds_whatever_the_padding(layer):
-    assert len(ops_after(layer(IMAGE * normal(4, 1, 1) / 3))) == 1
+def test_an_even_factor_before_a_layer_folds_whatever_the_padding(layer):
+    nearly_even = np.float32([0.229, 0.224, 0.225, 0.226]).reshape(4, 1, 1)
+    assert len(ops_after(layer(IMAGE * -3 / nearly_even))) == 1
+
+
+@pytest.mark.parametrize("factors", [[1, 1, 1, 2], [1, 1, 1, -1], [1, 1, 1, 0], [1e30] * 4])
+def test_a_factor_that_may_help_quantization_stays(factors):
+    assert ops_after(linear(ROWS * np.float32(factors))) == ["mul", "linear"]
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])
-def test_a_shift_or_a_batch_norm_before_an_unpadded_convolution_folds(groups):
-    for x in (IMAGE * 2 + normal(4, 1, 1), IMAGE - 1, batch_norm(IMAGE)):
-        assert ops_after(conv(x, 8, padding=0, groups=groups)) == ["conv"]
+def test_a_shift_that_cannot_centre_an_unpadded_convolutions_input_folds(groups):
+    raised = abs(normal(4))
+    for x in (
+        ops.relu(IMAGE) * 2 + raised.reshape(4, 1, 1),
+        ops.hardswish(IMAGE) * 0.5 - 0.01,
+        ops.batch_norm(ops.relu(IMAGE), np.full(4, 2, np.float32), raised),
+    ):
+        assert ops_after(conv(x, 8, padding=0, groups=groups))[1:] == ["conv"]
+
+
+def test_a_shift_that_may_centre_a_layers_input_stays():
+    assert ops_after(linear((ROWS - 2015) / 3)) == ["sub", "linear"]
+    assert ops_after(linear(ROWS + 0.01)) == ["add", "linear"]
+    assert ops_after(linear(ops.relu(ROWS) - 0.01)) == ["relu", "sub", "linear"]
+    assert ops_after(linear(ops.gelu(ROWS) - 1)) == ["gelu", "sub", "linear"]
+    assert ops_after(conv(batch_norm(IMAGE), padding=0)) == ["batch_norm", "conv"]
 
 
 @each_layer
@@ -109,15 +127,9 @@ def test_pointwise_convolutions_merge_unless_they_are_a_low_rank_factorisation()
         assert ops_after(pair(IMAGE, 8, 4, **options)) == ["conv", "conv"]
 
 
-@pytest.mark.parametrize("padding", [0, 1])
-def test_for_paddle_a_bias_moves_on_to_an_unpadded_convolution(padding):
-    graph = rewritten(conv(conv(IMAGE), padding=padding, groups=2), rules=FOR_PADDLE)
-    assert graph.outputs[0].inputs[0].inputs[2].value.any() == bool(padding)
-
-
 def test_a_product_with_a_constant_matrix_is_a_linear_op():
     for shape in [(4, 3), (1, 4, 3)]:
-        assert ops_after(ops.matmul(ROWS + 1, normal(*shape)) + normal(3)) == ["linear"]
+        assert ops_after(ops.matmul(ROWS * 2, normal(*shape)) + normal(3)) == ["linear"]
     assert ops_after(ops.matmul(given(2, 3, 4), normal(2, 4, 3))) == ["matmul"]
 
 

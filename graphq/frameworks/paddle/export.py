@@ -21,8 +21,6 @@ from graphq.frameworks.paddle.parameters import parameter_bytes
 from graphq.frameworks.paddle.saved import parameter_values
 from graphq.frameworks.paddle.zero_points import has_int8_kernel, is_per_tensor, without_zero_points
 from graphq.ir import FLOAT, INT8, Array, Graph, Node, ops
-from graphq.patterns.library import FOR_PADDLE
-from graphq.rewrite import rewrite
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
 _TOP = 127
@@ -39,7 +37,6 @@ def export_program(
     """What to write for ``path``, a .json or a .pdmodel: the parameters, then the program."""
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
-    graph = rewrite(graph, FOR_PADDLE).graph
     graph = _without_mirrored_products(without_zero_points(graph)) if legacy else graph
     program = paddle.pir.Program()
     with pir.building(program):
