@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from graphq.errors import GraphqError
+from graphq.forking import NO_FORK
 from graphq.ir import Array, Graph
 
 
@@ -95,7 +96,8 @@ def framework_of(model: Any) -> Any:
 def framework(name: str) -> Any:
     """graphq's package for ``"torch"`` or ``"paddle"``."""
     try:
-        return importlib.import_module(f"graphq.frameworks.{name}")
+        with NO_FORK:
+            return importlib.import_module(f"graphq.frameworks.{name}")
     except ModuleNotFoundError as error:
         if error.name != name:
             raise

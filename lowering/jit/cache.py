@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 MOST_BYTES = 256 << 20
@@ -39,10 +38,12 @@ class CodeCache:
         if not self._usable:
             return
         self._grew = True
+        # Not by tempfile, whose lock the child of a fork may find taken.
+        partial = self._folder / os.urandom(16).hex()
         with contextlib.suppress(OSError):
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.write(_digest(key, code) + code)
-            os.replace(file.name, self._folder / key)
+            partial.touch(0o600)
+            partial.write_bytes(_digest(key, code) + code)
+            partial.replace(self._folder / key)
 
     def trim(self) -> None:
         """Drop the oldest files past the size limit."""

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-import threading
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.base import core
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
+from graphq.forking import NO_FORK, innermost_lock
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.saved import from_json
 from graphq.ir import Array, TensorType
@@ -38,7 +41,8 @@ class SubProgram:
 
     @cached_property
     def program(self) -> Any:
-        program = from_json(self.json, f"The host op {self.name!r}")
+        with NO_FORK:
+            program = from_json(self.json, f"The host op {self.name!r}")
         for op in itertools.chain(*map(pir.nested, program.global_block().ops)):
             dialect, _, name = op.name().partition(".")
             if dialect not in _DIALECTS or any(f"_{w}_" in f"_{name}_" for w in _REACHING_OUT):
@@ -56,9 +60,13 @@ class SubProgram:
     def _ops(self, name: str) -> list[Any]:
         return [op for op in self.program.global_block().ops if op.name() == name]
 
-    @cached_property
+    @property
     def _runner(self) -> _Runner:
-        return _Runner(self.program, [op.attrs()["name"] for op in self._ops("pd_op.data")])
+        if (runner := _RUNNERS.get(self)) is None:
+            inputs = [op.attrs()["name"] for op in self._ops("pd_op.data")]
+            with NO_FORK:
+                runner = _RUNNERS.setdefault(self, _Runner(self.program, inputs))
+        return runner
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         try:
@@ -95,7 +103,7 @@ class _Runner:
         self.place.set_place(paddle.CPUPlace())
         self.plan = core.Plan([core.Job("default")], {"default": program.clone()})
         self.executor = core.StandaloneExecutor(self.place, self.plan, self.scope)
-        self.inputs, self.lock = inputs, threading.Lock()
+        self.inputs, self.lock = inputs, innermost_lock()
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         with self.lock:
@@ -103,6 +111,18 @@ class _Runner:
                 tensor = self.scope.var(name).get_tensor()
                 tensor.set(np.asarray(array, order="C"), paddle.CPUPlace())
             return [np.array(y) for y in self.executor.run(self.inputs, False)._move_to_list()]
+
+
+_RUNNERS: weakref.WeakKeyDictionary[SubProgram, _Runner] = weakref.WeakKeyDictionary()
+
+
+def _abandon_runners() -> None:
+    """An executor's threads stay in the parent. Running or freeing it here would wait for them."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_RUNNERS.values()]))
+    _RUNNERS.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_runners)
 
 
 def _copy(op: Any, mapping: Any) -> None:

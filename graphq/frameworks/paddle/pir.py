@@ -16,9 +16,11 @@ import paddle
 from paddle.base import core, framework
 
 from graphq.errors import GraphqError
+from graphq.forking import awaited_by_fork
 from graphq.ir import Array, Dim, TensorType
 
-_BUILDING = threading.RLock()  # Paddle has one current program for the whole process
+# Paddle has one current program for the whole process.
+_BUILDING = awaited_by_fork(threading.RLock())
 _BOOKKEEPING = {"op_callstack", "persistable", "place", "stop_gradient", "struct_name"}
 
 

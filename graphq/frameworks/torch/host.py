@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch._library.custom_ops import OPDEFS
 from torch.utils._pytree import tree_leaves
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.frameworks.torch.sizes import Inexpressible
 from graphq.frameworks.torch.tensors import TORCH_DTYPES, graph_dtype, to_array, to_tensor
