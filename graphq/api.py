@@ -9,12 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphq import frameworks, pipeline, qat
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import Graph
 from graphq.patterns.loading import RuleSource
 from graphq.quant.selection import Key, QConfigs
 
 
+@explains_no_memory
 def quantize(
     model: Any,
     example_inputs: Any,
@@ -52,6 +53,7 @@ def quantize(
     return pipeline.converted(preparation, evaluate, max_drop or 0)
 
 
+@explains_no_memory
 def prepare(
     model: Any,
     example_inputs: Any,
@@ -68,6 +70,7 @@ def prepare(
     return prepared
 
 
+@explains_no_memory
 def prepare_qat(
     model: Any,
     example_inputs: Any,
@@ -94,6 +97,7 @@ def freeze(model: Any, *, ranges: bool = True, batch_norm: bool = True) -> None:
     training.simulation.freeze(ranges, batch_norm)
 
 
+@explains_no_memory
 def convert(
     prepared: Any,
     *others: Any,
@@ -119,6 +123,7 @@ def convert(
     return pipeline.converted(preparation, evaluate, max_drop or 0)
 
 
+@explains_no_memory
 def fuse(
     model: Any,
     example_inputs: Any,
@@ -142,6 +147,7 @@ def fuse(
     return pipeline.fused(model, example_inputs, rules)
 
 
+@explains_no_memory
 def trace(model: Any, example_inputs: Any) -> Graph:
     """The model's graph, before any rewrite. Print it to read it."""
     qat.refuse_trained(model)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphq.errors import explains_no_memory
 from graphq.ir import Array, Dim, Graph, Guard, Node, ops, reference
 from graphq.ir.binding import bind_inputs, check_guards
 from graphq.ir.size import evaluate, product, symbols
@@ -55,6 +56,7 @@ class Program:
     Results are contiguous unless ``any_layout``, which gives them as the kernels left them.
     """
 
+    @explains_no_memory
     def __init__(
         self, graph: Graph, target: targets.Target | None = None, any_layout: bool = False
     ) -> None:
@@ -84,6 +86,7 @@ class Program:
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         return self._run(arrays, None)[0]
 
+    @explains_no_memory
     def profile(self, arrays: Sequence[Array]) -> list[Timing]:
         """One run, with each kernel timed on its own."""
         seconds: list[float] = []

@@ -28,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(error.format_message(), error.exit_code)
     except (GraphqError, OSError) as error:
         _fail(str(error), 1)
+    except MemoryError:
+        _fail("There is not enough memory; use smaller inputs.", 1)
     except click.Abort:
         _fail("Interrupted.", _INTERRUPTED)
 

@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.formats import atomic, document
 from graphq.formats.document import Document
 from graphq.formats.engine import Engine
@@ -19,6 +19,7 @@ from graphq.ir import Graph
 PADDLE_SUFFIXES = (".json", ".pdmodel")
 
 
+@explains_no_memory
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write ``model`` as a .graphq file. Until that is whole, ``path`` keeps what it held."""
     if _path(path).suffix.lower() in (".onnx", *PADDLE_SUFFIXES):
@@ -31,6 +32,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     atomic.write({Path(path): pieces})
 
 
+@explains_no_memory
 def load(path: str | os.PathLike[str]) -> Plain:
     """The model in a .graphq file. It takes NumPy arrays, or either framework's tensors."""
     contents = read(path)
@@ -51,6 +53,7 @@ def read(path: str | os.PathLike[str]) -> Document:
         raise GraphqError(f"Cannot load {path}. {error}") from error.__cause__
 
 
+@explains_no_memory
 def export(
     model: Any,
     path: str | os.PathLike[str],

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphq.caching import cached_property
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks import Engine
 from graphq.frameworks.signature import Signature, flat_signature
 from graphq.ir import Array, Graph
@@ -29,6 +29,7 @@ class Plain:
         self._engine = engine
         self._signature = signature
 
+    @explains_no_memory
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.flatten(args, kwargs)
         results = self._engine([as_array(value) for value in given])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import INT8, Graph, Node, const, ops, reference
 from graphq.ir.size import evaluate, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
@@ -24,6 +24,7 @@ _TIMED_RUNS = 5
 _UNSHOWN = (ops.input_, ops.dequantize)
 
 
+@explains_no_memory
 def report(model: Any) -> Report:
     """What became of each layer of a quantized, fused or loaded model.
 

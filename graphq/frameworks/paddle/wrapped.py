@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from graphq.caching import cached_property
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks.paddle.calls import Call, filled
 from graphq.frameworks.plain import as_array
 from graphq.frameworks.signature import Signature, Slot
@@ -66,6 +66,7 @@ class QuantizedLayer(StandIn):
         super().__init__(interface)
         self._engine = engine
 
+    @explains_no_memory
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arrays = [_array(x) for x in self._interface.inputs(args, kwargs)]
         return self._interface.outputs([_tensor(y) for y in self._engine(arrays)])

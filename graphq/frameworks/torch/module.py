@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks import Engine
 from graphq.frameworks.signature import Signature, Slot
 from graphq.frameworks.torch.calls import Call, filled
@@ -65,6 +65,7 @@ class Runner:
     def __signature__(self) -> inspect.Signature:
         return self.interface.call.parameters
 
+    @explains_no_memory
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.interface.call
         leaves = call.leaves(args, kwargs)
