@@ -11,7 +11,7 @@ from typing import Any
 from graphq import frameworks, pipeline, qat
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import Graph
-from graphq.patterns.loading import RuleSource
+from graphq.patterns.loading import RuleSource, chosen
 from graphq.quant.selection import Key, QConfigs
 
 
@@ -120,7 +120,7 @@ def convert(
         raise GraphqError(
             "The prepared model has seen no data; call it on some real batches before convert."
         )
-    return pipeline.converted(preparation, evaluate, max_drop or 0)
+    return pipeline.converted(pipeline.resumed(preparation), evaluate, max_drop or 0)
 
 
 @explains_no_memory
@@ -144,7 +144,8 @@ def fuse(
         return frameworks.framework_of(model).fuse_layers(model, example_inputs, layers, inplace)
     if inplace:
         raise GraphqError("inplace=True needs layers=; without them, fuse builds a new model.")
-    return pipeline.fused(model, example_inputs, rules)
+    rule_set = chosen(rules)
+    return pipeline.fused(frameworks.trace(model, example_inputs), rule_set)
 
 
 @explains_no_memory

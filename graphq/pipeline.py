@@ -5,13 +5,16 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphq import frameworks
+from graphq.assessment import Examples, with_fidelity, with_speed
+from graphq.check.inputs import sample
 from graphq.errors import GraphqError
 from graphq.formats import Engine
-from graphq.frameworks import Traced
+from graphq.frameworks import Traced, Untraceable
+from graphq.frameworks.original import Original, Runner
 from graphq.ir import Array, Graph, Node, ops
 from graphq.patterns.loading import RuleSource, chosen
 from graphq.quant.calibration import Calibrator
@@ -21,10 +24,13 @@ from graphq.quant.placement import is_imported
 from graphq.quant.selection import Key, Layers, Marks, QConfigs, choose
 from graphq.quant.tuning import fewest_in_float, harms
 from graphq.report import outline
-from graphq.rewrite import Rewritten, rewrite
+from graphq.rewrite import RuleSet
+from graphq.trials import Trials
+from graphq.verification import Verified, verified
 
 _log = logging.getLogger("graphq")
 _UNTRACED = "it is outside the parts of the model that could be traced"
+_KEPT_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,15 @@ class Piece:
 
 @dataclass(frozen=True)
 class Preparation:
-    """A model as one piece under the path ``""``, or as the ``parts`` of it that can be traced."""
+    """A model as one piece under the path ``""``, or as the ``parts`` of it that can be traced.
+
+    ``seen`` holds a few of the calibration batches of a model in parts.
+    """
 
     pieces: Mapping[str, Piece]
-    parts: Any = None
+    original: Original | None
+    parts: frameworks.Parts | None = None
+    seen: list[Sequence[Array]] = field(default_factory=list)
 
     def model(self, engines: Iterable[frameworks.Engine]) -> Any:
         """A model like the user's, with an engine for each piece."""
@@ -60,47 +71,106 @@ class Preparation:
 def prepared(
     model: Any, example: Any, qconfig: QConfigs, skip: Collection[Key], rules: RuleSource
 ) -> tuple[Preparation, Callable[[Any], object]]:
-    """The model traced and rewritten, and a function that calibrates it on one batch."""
+    """The model traced, rewritten and checked, and a function that calibrates it on one batch."""
     rule_set = chosen(rules)
-    parts: frameworks.Parts | None
     try:
         whole = frameworks.trace(model, example)
-    except frameworks.Untraceable as error:
-        parts = frameworks.parts(model, example, error)
-        traces, types, arrays = parts.traced, parts.layers, None
-    else:
-        parts, traces, types, arrays = None, {"": whole}, whole.layers, whole.arrays(example)
+        piece, original = _pieces(whole, {"": whole}, qconfig, skip, rule_set)("")
+    except Untraceable as error:
+        preparation = _in_parts(model, example, error, qconfig, skip, rule_set)
+        return preparation, _parts_observer(preparation)
+    arrays = whole.arrays
+    return Preparation({"": piece}, original), lambda batch: piece.calibrator(arrays(batch))
+
+
+def _pieces(
+    owner: Traced | frameworks.Parts,
+    traces: Mapping[str, Traced],
+    qconfig: QConfigs,
+    skip: Collection[Key],
+    rules: RuleSet,
+) -> Callable[[str], tuple[Piece, Original]]:
+    """What makes the piece at a path."""
     names = {name for t in traces.values() for n in t.graph.nodes for name in (n.layer, *n.fused)}
-    marks = _marks(parts or whole, traces.values(), qconfig)
-    layers = choose(Layers.of(names, types), qconfig, skip, marks)
+    marks = _marks(owner, traces.values(), qconfig)
+    layers = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
 
-    def piece(traced: Traced) -> Piece:
-        result = rewrite(traced.graph, rule_set, inputs=arrays, group=lambda n: layers[n.layer])
+    def piece(path: str) -> tuple[Piece, Original]:
+        traced = traces[path]
         outputs = frozenset(getattr(traced, "quantized_outputs", ()))
-        notes = replace(_notes(traced, result, arrays), messages=(parts.reason,) if parts else ())
-        return Piece(Calibrator(result.graph, layers, outputs), traced.wrap, notes)
 
-    preparation = Preparation({path: piece(traced) for path, traced in traces.items()}, parts)
-    if parts is None:
-        return preparation, lambda batch: preparation.pieces[""].calibrator(whole.arrays(batch))
-    observing = preparation.observing()
-    return preparation, lambda batch: parts.run(observing, batch)
+        def build(graph: Graph) -> tuple[Calibrator, Runner]:
+            calibrator = Calibrator(graph, layers, outputs, holds_out=traced is owner)
+            return calibrator, calibrator.answers
+
+        result = verified(traced, rules, build, lambda node: layers[node.layer])
+        return Piece(result.model, traced.wrap, _notes(traced, result)), result.original
+
+    return piece
 
 
-def fused(model: Any, example: Any, rules: RuleSource) -> Any:
+def _in_parts(
+    model: Any,
+    example: Any,
+    error: Untraceable,
+    qconfig: QConfigs,
+    skip: Collection[Key],
+    rules: RuleSet,
+) -> Preparation:
+    """A part that fails its check gives way to the parts inside it."""
+    refused: set[str] = set()
+    while True:
+        parts = frameworks.parts(model, example, error, refused)
+        make, pieces = _pieces(parts, parts.traced, qconfig, skip, rules), {}
+        for path in parts.traced:
+            try:
+                piece, _ = make(path)
+            except Untraceable:
+                refused.add(path)
+                continue
+            messages = (parts.reason, *piece.notes.messages)
+            notes = replace(piece.notes, messages=messages, calls=parts.calls[path])
+            pieces[path] = replace(piece, notes=notes)
+        if len(pieces) == len(parts.traced):
+            return Preparation(pieces, parts.original, parts.emptied())
+
+
+def _parts_observer(preparation: Preparation) -> Callable[[Any], None]:
+    """The model's state carries on from batch to batch, unless it does not suit the next one."""
+    parts = preparation.parts
+    assert parts is not None
+    runner = parts.runner(preparation.observing())
+
+    def observe(batch: Any) -> None:
+        nonlocal runner
+        arrays = parts.arrays(batch)
+        try:
+            runner(arrays)
+        except GraphqError:
+            (runner := parts.runner(preparation.observing()))(arrays)
+        if len(preparation.seen) < _KEPT_BATCHES:
+            preparation.seen.append([array.copy() for array in arrays])
+
+    return observe
+
+
+def fused(traced: Traced, rules: RuleSet) -> Any:
     """The model after the float rewrites."""
-    rule_set = chosen(rules)
-    traced = frameworks.trace(model, example)
-    arrays = None if example is None else traced.arrays(example)
-    result = rewrite(traced.graph, rule_set, inputs=arrays)
-    emitted = traced.emit(result.graph)
-    vars(emitted)["_notes"] = _notes(traced, result, arrays)
-    return emitted
+
+    def build(graph: Graph) -> tuple[Any, Runner]:
+        emitted = traced.emit(graph)
+        return emitted, emitted.on_arrays
+
+    result = verified(traced, rules, build)
+    for message in result.messages:
+        _log.warning("graphq: %s", message)
+    vars(result.model)["_notes"] = _notes(traced, result)
+    return result.model
 
 
-def _notes(traced: Traced, result: Rewritten, arrays: Sequence[Array] | None) -> Notes:
-    shapes = tuple(array.shape for array in arrays or ())
-    return Notes(rules=dict(result.counts), shapes=shapes, before=outline(traced.graph))
+def _notes(traced: Traced, result: Verified[Any]) -> Notes:
+    shapes = tuple(array.shape for array in result.original.example or ())
+    return Notes((), dict(result.counts), shapes, None, result.messages, outline(traced.graph))
 
 
 def _marks(owner: Any, traces: Iterable[Traced], qconfig: QConfigs) -> Marks:
@@ -135,6 +205,19 @@ def merged(first: Preparation, others: Sequence[Preparation]) -> Preparation:
     return replace(first, pieces=pieces)
 
 
+def resumed(preparation: Preparation) -> Preparation:
+    """Without the user's model, if that has been changed since, as by more training."""
+    if preparation.original is None or preparation.parts is not None:
+        return preparation
+    calibrator = preparation.pieces[""].calibrator
+    try:
+        trials = Trials(preparation.original, calibrator.graph)
+        is_same = not trials.fault(calibrator.answers, calibrator.graph)
+    except GraphqError:
+        is_same = False
+    return preparation if is_same else replace(preparation, original=None)
+
+
 def converted(
     preparation: Preparation, evaluate: Callable[[Any], float] | None = None, max_drop: float = 0
 ) -> Any:
@@ -145,18 +228,46 @@ def converted(
     tuned: tuple[str, ...] = ()
     if evaluate is not None:
         in_float, tuned = _tuned(preparation, conversions, evaluate, max_drop)
-    engines: list[tuple[Engine, tuple[str, ...]]] = []
+    engines, notes = [], []
     for piece, conversion in zip(pieces, conversions, strict=True):
         graph, found = conversion.finished(in_float)
-        messages = (*piece.notes.messages, *found.messages, *tuned)
         layers = _with_merged(found.layers, conversion.placement.choices, piece.notes.before)
-        if preparation.parts is not None and not engines:
-            layers += tuple(LayerNote(name, _UNTRACED) for name in preparation.parts.left)
-        notes = replace(piece.notes, layers=layers, sqnr_db=found.sqnr_db, messages=messages)
-        engines.append((Engine(graph, notes), messages))
-    for message in dict.fromkeys(message for _, messages in engines for message in messages):
+        messages = (*piece.notes.messages, *found.messages, *tuned)
+        engines.append(Engine(graph))
+        notes.append(replace(piece.notes, layers=layers, messages=messages))
+    notes[0] = _assessed(notes[0], preparation, pieces[0].calibrator, conversions[0], engines)
+    for engine, own in zip(engines, notes, strict=True):
+        engine.notes = own
+    for message in dict.fromkeys(message for own in notes for message in own.messages):
         _log.log(logging.INFO if message in tuned else logging.WARNING, "graphq: %s", message)
-    return preparation.model(engine for engine, _ in engines)
+    return preparation.model(engines)
+
+
+def _assessed(
+    notes: Notes,
+    preparation: Preparation,
+    calibrator: Calibrator,
+    conversion: Conversion,
+    engines: Sequence[Engine],
+) -> Notes:
+    """The first piece's ``notes``, with what is known of the whole model."""
+    original, parts, graph = preparation.original, preparation.parts, None
+    if parts is None:
+        # The float graph has been checked against the model, so it can stand in for a lost one.
+        original = original or Original("the model", lambda: calibrator.answers, None)
+        batches = calibrator.kept[: 1 if calibrator.bare else None]
+        seen = [sample(calibrator.graph, x) for x in batches]
+        seen = [example for batch in seen for example in calibrator.examples_of(batch)]
+        examples = Examples(conversion.held_out, seen, graph := calibrator.graph)
+    else:
+        left = (LayerNote(name, _UNTRACED, multiply_adds=n) for name, n in parts.left.items())
+        notes = replace(notes, layers=(*notes.layers, *left))
+        if original is None or original.example is None:
+            return notes
+        examples = Examples((), preparation.seen or [original.example])
+    model = preparation.model(engines)
+    runner = engines[0] if parts is None else parts.runner(model)
+    return with_speed(with_fidelity(notes, original, runner, examples), original, model, graph)
 
 
 def _with_merged(

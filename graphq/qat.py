@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphq import frameworks
+from graphq.check.fidelity import decibels
 from graphq.errors import GraphqError
 from graphq.formats import Engine
 from graphq.frameworks import Traced
@@ -19,7 +20,6 @@ from graphq.patterns.loading import RuleSource, chosen
 from graphq.quant import qat_conversion
 from graphq.quant.batches import is_separable, pieces
 from graphq.quant.config import QConfig
-from graphq.quant.measurement import decibels
 from graphq.quant.notes import Notes
 from graphq.quant.qat_backend import Backend
 from graphq.quant.qat_graph import UNSIMULATED, Deployed, deployed

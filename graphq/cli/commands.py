@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from graphq import api, lowering
+from graphq import api, lowering, pipeline
 from graphq.cli import facts, models, options
 from graphq.cli.data import Batches
 from graphq.cli.images import Images
@@ -19,10 +19,9 @@ from graphq.patterns import DEFAULT, PASSES, load_rules, rewrite
 from graphq.patterns.loading import chosen
 from graphq.quant.config import QConfig
 from graphq.quant.config_file import read_qconfig
-from graphq.quant.notes import Notes
 from graphq.report import report
 from graphq.report.gather import describe
-from graphq.report.inputs import Shapes, stand_ins, usual_shapes
+from graphq.report.inputs import Shapes, usual_shapes
 from graphq.report.text import counted, printable, size_text, summary
 from graphq.version import __version__
 
@@ -107,19 +106,17 @@ def optimize(
     source = models.open_source(model)
     models.check_output(output, source, overwrite)
     traced = source.trace()
-    shapes = tuple(usual_shapes(traced.graph))
-    arrays = stand_ins(traced.graph, shapes) if check else None
-    result = rewrite(traced.graph, rule_set.checked() if check else rule_set, inputs=arrays)
-    size = models.write(traced.emit(result.graph), output, overwrite)
+    fused = pipeline.fused(traced, rule_set.checked() if check else rule_set)
+    size, graph, counts = models.write(fused, output, overwrite), fused._graph, fused._notes.rules
     if page:
-        describe(result.graph, Notes(rules=result.counts, before=traced.graph)).save(page)
-    before, after = (sum(facts.op_counts(g).values()) for g in (traced.graph, result.graph))
+        describe(graph, replace(fused._notes, shapes=(), before=traced.graph)).save(page)
+    before, after = (sum(facts.op_counts(g).values()) for g in (traced.graph, graph))
     found = {"output": str(output), "file_bytes": size, "ops_before": before, "ops_after": after}
     lines = [
-        f"Rules applied: {counted(result.counts) or 'none'}.",
+        f"Rules applied: {counted(counts) or 'none'}.",
         f"Wrote {output}: {size_text(size)}, {after} ops where there were {before}.",
     ]
-    _show(as_json, {**found, "rules": dict(result.counts)}, lines)
+    _show(as_json, {**found, "rules": dict(counts)}, lines)
 
 
 @command.command()

@@ -45,6 +45,10 @@ def report_facts(report: Report) -> dict[str, Any]:
     return {
         "int8_fraction": report.int8_fraction,
         "sqnr_db": finite(report.sqnr_db),
+        "worst_sqnr_db": finite(report.worst_sqnr_db),
+        "measured_on": report.measured_on,
+        "float_seconds": report.float_seconds,
+        "speed_up": report.speed_up,
         "weight_bytes": report.weight_bytes,
         "host_ops": report.host_ops,
         "rules": report.rules,

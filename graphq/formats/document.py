@@ -36,7 +36,7 @@ class Document:
         data = {
             **write_graph(self.graph, writer),
             "signature": self.signature and write_signature(self.signature),
-            "notes": writer.write(self.notes and replace(self.notes, before=None)),
+            "notes": writer.write(self.notes and replace(self.notes, before=None, speed=None)),
             "sizes": writer.sizes.entries,
         }
         text = json.dumps(data, separators=(",", ":"), allow_nan=False)
@@ -71,7 +71,9 @@ def _parse(text: str, tensors: Mapping[str, Array], aside: Sequence[HostCall]) -
         reader = Reader(SizeReader(data["sizes"]), tensors, aside)
         graph = read_graph(data, reader)
         signature = data["signature"] and read_signature(data["signature"], graph, reader)
-        notes = data["notes"] and reader.read({**data["notes"], "before": None}, Notes)
+        notes = data["notes"] and reader.read(
+            {**data["notes"], "before": None, "speed": None}, Notes
+        )
     except _MALFORMED as error:
         raise GraphqError(f"Its graph is malformed ({type(error).__name__}: {error}).") from error
     if notes and notes.shapes:

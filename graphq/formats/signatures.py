@@ -20,6 +20,7 @@ def write_signature(signature: Signature) -> dict[str, Any]:
         "positional": list(signature.positional),
         "arguments": {name: _write(tree) for name, tree in signature.arguments.items()},
         "result": _write(signature.result),
+        **({"updates": list(signature.updates)} if signature.updates else {}),
     }
 
 
@@ -29,9 +30,14 @@ def read_signature(data: dict[str, Any], graph: Graph, reader: Reader) -> Signat
     result = _read(data["result"], 1)
     taken = sorted(index for index, _ in slots(arguments))
     require(taken == list(range(len(graph.inputs))), "Each input needs one place in the arguments")
+    updates = reader.read(data.get("updates", []), tuple[int, ...])
+    results = len(graph.outputs) - len(updates)
     given = {index for index, _ in slots(result)}
-    require(given == set(range(len(graph.outputs))), "Each output needs a place in the result")
-    return Signature(reader.read(data["positional"], tuple[str, ...]), arguments, result)
+    fits = results >= 0 and given == set(range(results))
+    require(fits, "Each output needs a place in the result")
+    for index, new in zip(updates, graph.outputs[results:], strict=True):
+        require(index in taken and graph.inputs[index].rank == new.rank, "An update has no input")
+    return Signature(reader.read(data["positional"], tuple[str, ...]), arguments, result, updates)
 
 
 def _write(tree: Any) -> Any:

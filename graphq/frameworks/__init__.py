@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from graphq.errors import GraphqError
 from graphq.forking import NO_FORK
+from graphq.frameworks.original import Original, Runner
 from graphq.ir import Array, Graph
 
 
@@ -32,14 +33,25 @@ class Traced(Protocol):
     def layers(self) -> Mapping[str, type]:
         """The class of each layer, by its dotted path. A saved program has none."""
 
+    @property
+    def original(self) -> Original | None:
+        """The model that the graph was traced from. A pickle leaves it behind."""
+
     def arrays(self, batch: Any) -> list[Array]:
         """The graph's inputs for an example or a calibration batch, without any labels."""
 
-    def wrap(self, engine: Engine) -> Any:
-        """A model that is called like the user's and runs ``engine``, kept as its ``_engine``."""
+    @property
+    def wrap(self) -> Callable[[Engine], Any]:
+        """Makes a model that is called like the user's and runs an engine, kept as ``_engine``.
+
+        It holds neither the graph nor the user's model.
+        """
 
     def emit(self, graph: Graph) -> Any:
-        """``graph`` as a float model of the user's kind, with the graph kept as its ``_graph``."""
+        """``graph`` as a float model of the user's kind, with the graph kept as its ``_graph``.
+
+        Its ``on_arrays`` is an ``Engine``.
+        """
 
 
 class Parts(Protocol):
@@ -53,18 +65,32 @@ class Parts(Protocol):
     def layers(self) -> Mapping[str, type]: ...
 
     @property
-    def left(self) -> tuple[str, ...]:
-        """The layers with weights that are in no part."""
+    def calls(self) -> Mapping[str, int]:
+        """How often the example calls each part."""
+
+    @property
+    def left(self) -> Mapping[str, int]:
+        """The layers with weights that are in no part, with their multiply-adds on the example."""
 
     @property
     def reason(self) -> str:
         """What happened, for the user."""
 
+    @property
+    def original(self) -> Original | None:
+        """The whole model, on the tensors of its inputs and results."""
+
+    def arrays(self, batch: Any) -> list[Array]:
+        """Those inputs for a calibration batch, without its labels."""
+
     def assemble(self, modules: Mapping[str, Any]) -> Any:
         """A copy of the user's model with ``modules`` in the place of the parts."""
 
-    def run(self, assembled: Any, batch: Any) -> None:
-        """Call ``assembled`` on a calibration batch, without its labels."""
+    def runner(self, assembled: Any) -> Runner:
+        """Calls ``assembled`` itself, so any state of its own moves on."""
+
+    def emptied(self) -> Parts:
+        """Without what was ``traced``, which holds a copy of the weights."""
 
 
 def trace(model: Any, example_inputs: Any) -> Traced:
@@ -73,9 +99,11 @@ def trace(model: Any, example_inputs: Any) -> Traced:
     return traced
 
 
-def parts(model: Any, example_inputs: Any, error: Untraceable) -> Parts:
-    """What can be traced of a model for which ``trace`` raised ``error``."""
-    found: Parts = framework_of(model).parts(model, example_inputs, error)
+def parts(
+    model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str] = ()
+) -> Parts:
+    """What can be traced of a model that raised ``error``, but for the paths ``refused``."""
+    found: Parts = framework_of(model).parts(model, example_inputs, error, refused)
     return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy as np
 from graphq.caching import cached_property
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks import Engine
-from graphq.frameworks.signature import Signature, flat_signature
+from graphq.frameworks.original import Original
+from graphq.frameworks.signature import Signature, flat_signature, write_back
 from graphq.ir import Array, Graph
 from graphq.lowering import Program
 
@@ -34,7 +36,10 @@ class Plain:
         given = self._signature.flatten(args, kwargs)
         results = self._engine([as_array(value) for value in given])
         restore = _maker(given[0]) if given else np.asarray
-        return self._signature.unflatten([restore(result) for result in results])
+        results = [restore(result) for result in results]
+        if self._signature.updates:
+            write_back(given, results, self._signature.updates)
+        return self._signature.unflatten(results)
 
     def __repr__(self) -> str:
         return f"<graphq model of ({', '.join(self._signature.arguments)})>"
@@ -46,6 +51,9 @@ class FloatPlain(Plain):
     def __init__(self, graph: Graph, signature: Signature, sources: Sequence[Path] = ()) -> None:
         super().__init__(_LazyEngine(graph), signature, sources)
         self._graph = graph
+
+    def on_arrays(self, arrays: Sequence[Array]) -> list[Array]:
+        return self._engine(arrays)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class TracedProgram:
 
     graph: Graph
     sources: Sequence[Path] = ()
+    original: Original | None = None
 
     @property
     def layers(self) -> Mapping[str, type]:
@@ -86,8 +95,9 @@ class TracedProgram:
     def arrays(self, batch: Any) -> list[Array]:
         return named_arrays(self.names, batch)
 
-    def wrap(self, engine: Engine) -> Plain:
-        return Plain(engine, self.signature, self.sources)
+    @property
+    def wrap(self) -> Callable[[Engine], Plain]:
+        return partial(Plain, signature=self.signature, sources=self.sources)
 
     def emit(self, graph: Graph) -> FloatPlain:
         return FloatPlain(graph, self.signature, self.sources)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphq.errors import GraphqError
 
 
@@ -55,12 +57,14 @@ def fields(values: Mapping[str, Any]) -> Fields:
 class Signature:
     """``arguments``, by parameter name, and ``result`` hold a ``Slot`` for each tensor.
 
-    ``positional`` names the parameters that can be given by position, in order.
+    ``positional`` names the parameters that can be given by position, in order. The model
+    overwrites the inputs at ``updates``, and their new values are the graph's last outputs.
     """
 
     positional: tuple[str, ...]
     arguments: Mapping[str, Any]
     result: Any
+    updates: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "positional", tuple(self.positional))
@@ -90,6 +94,16 @@ class Signature:
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """The model's result, from the graph's outputs."""
         return _filled(self.result, leaves)
+
+
+def write_back(inputs: Sequence[Any], outputs: Sequence[Any], updates: Sequence[int]) -> None:
+    """Overwrite the caller's arrays or tensors with the last ``outputs``, as the model would."""
+    for index, new in zip(updates, outputs[len(outputs) - len(updates) :], strict=True):
+        old = inputs[index]
+        if not isinstance(old, np.ndarray | np.generic):
+            old.detach()[...] = new
+        elif old.flags.writeable:
+            np.copyto(np.asarray(old), np.asarray(new), "unsafe")
 
 
 def flat_signature(names: Sequence[str], outputs: int) -> Signature:

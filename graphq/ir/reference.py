@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,29 @@ def run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
 
 
 def values_of(nodes: Sequence[Node], given: Mapping[Node, Any], known: dict[str, int]) -> list[Any]:
-    """The values of ``nodes``, from those ``given``. Others are dropped after their last use."""
+    """The values of ``nodes``, from those ``given``."""
+    return list(each_value(nodes, given, known))
+
+
+def each_value(
+    nodes: Sequence[Node], given: Mapping[Node, Any], known: dict[str, int]
+) -> Iterator[Any]:
+    """The same one by one, each worked out when it is asked for and dropped after its last use."""
     # Host ops go first, since a node may need a size that one of them finds and none of its data.
     hosts = [node for node in ancestors(nodes, stop=given) if node.op.name == "host"]
     order = ancestors([*hosts, *nodes], stop=given)
     uses = Counter([*nodes, *(operand for node in order for operand in node.inputs)])
-    values = dict(given)
-    for node in order:
-        values[node] = compute(node, [values[operand] for operand in node.inputs], known)
-        for operand in node.inputs:
-            uses[operand] -= 1
-            if not uses[operand]:
-                del values[operand]
-    return [values[node] for node in nodes]
+    values, waiting = dict(given), iter(order)
+
+    def used(node: Node) -> Any:
+        uses[node] -= 1
+        return values[node] if uses[node] else values.pop(node)
+
+    for wanted in nodes:
+        while wanted not in values:
+            node = next(waiting)
+            values[node] = compute(node, [used(operand) for operand in node.inputs], known)
+        yield used(wanted)
 
 
 def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:

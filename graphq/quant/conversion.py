@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from graphq.ir import Graph, Node, ops
-from graphq.quant.batches import is_separable, pieces
 from graphq.quant.calibration import Calibrator
 from graphq.quant.config import QConfig
 from graphq.quant.distributions import distribution, output_range
@@ -24,7 +23,6 @@ from graphq.quant.statistics import Statistics
 from graphq.quant.tables import int8_table
 
 _ENOUGH_EXAMPLES = 8
-_POOR_DB = 12
 _WHY = {
     "per tensor": "one fixed scale for its input",
     "per channel": "a fixed scale for each input channel",
@@ -38,6 +36,7 @@ class Conversion:
     """Scales and int8 weights are worked out once, so that ops can go back to float cheaply."""
 
     def __init__(self, calibrator: Calibrator) -> None:
+        calibrator, self.held_out = calibrator.settled()
         self.calibrator = calibrator = equalized(calibrator)
         self._seen: dict[Node, Statistics] = {}
         self._extremes = dict(
@@ -86,17 +85,14 @@ class Conversion:
         """The same, with each layer's error measured."""
         placement = self.placement.without(in_float)
         source, (graph, images) = placement.graph, insert(placement, self.parts)
-        errors: dict[Node, tuple[float | None, float | None]] = {}
-        overall = None
-        if kept := self.calibrator.kept:
-            arrays = pieces(kept[0], 1)[0] if is_separable(source) else kept[0]
-            errors, overall = layer_errors(source, graph, images, list(placement.choices), arrays)
+        examples = [*self.held_out, *self.calibrator.kept]
+        example = examples and self.calibrator.examples_of(examples[0])[0]
+        errors = layer_errors(source, images, list(placement.choices), example) if example else {}
         notes = [
             self._note(node, choice, *errors.get(node, (None, None)))
             for node, choice in placement.choices.items()
         ]
-        messages = (*self._little_data(placement), *_poor_result(overall))
-        return graph, Notes(tuple(notes), sqnr_db=overall, messages=messages)
+        return graph, Notes(tuple(notes), messages=self._little_data(placement))
 
     def _note(
         self, node: Node, choice: QConfig | str, alone: float | None, accumulated: float | None
@@ -121,13 +117,3 @@ class Conversion:
             f"Ranges were estimated from {source}; for better accuracy, pass about 100 real "
             "inputs as calibration=.",
         )
-
-
-def _poor_result(sqnr_db: float | None) -> tuple[str, ...]:
-    if sqnr_db is None or sqnr_db >= _POOR_DB:
-        return ()
-    return (
-        f"On a calibration example the int8 result is {10 ** (-sqnr_db / 20):.0%} off the float "
-        "one. Check the model's accuracy; evaluate= and max_drop= return the most harmful layers "
-        "to float.",
-    )

@@ -25,6 +25,7 @@ class LayerNote:
     everything before it too. ``clipped`` is the share of its input's values outside their range.
     ``output_range`` holds each output channel's least and greatest value, for a portable conv.
     ``merged`` names the other layers whose weights this op holds, such as a key and a value.
+    ``multiply_adds`` is noted for a layer that is in no graph.
     """
 
     name: str
@@ -36,11 +37,25 @@ class LayerNote:
     histogram: Histogram | None = None
     output_range: Array | None = field(default=None, compare=False)
     merged: tuple[str, ...] = ()
+    multiply_adds: int | None = None
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One call of the float model and one of its quantized form, on inputs of ``shapes``."""
+
+    float_seconds: float
+    seconds: float
+    shapes: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
 class Notes:
-    """``rules`` counts the rewrites made, and ``shapes`` are those of the example's inputs."""
+    """``rules`` counts the rewrites made, and ``shapes`` are those of the example's inputs.
+
+    The two ratios are of the whole model against the user's, on the inputs ``measured_on``. A part
+    of a model has so many ``calls`` for one of the whole. No file holds ``before`` or ``speed``.
+    """
 
     layers: tuple[LayerNote, ...] = ()
     rules: Mapping[str, int] = field(default_factory=dict)
@@ -48,3 +63,7 @@ class Notes:
     sqnr_db: float | None = None
     messages: tuple[str, ...] = ()
     before: Graph | None = None
+    worst_sqnr_db: float | None = None
+    measured_on: str = ""
+    calls: int = 1
+    speed: Speed | None = None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 
-from graphq.ir import Graph, Node, Shape, ops
+from graphq.check.inputs import MASK
+from graphq.ir import Array, Graph, Node, Shape, ops, reference
 from graphq.quant.placement import MOVES, Site
 
 
@@ -27,6 +29,16 @@ def visibilities(graph: Graph) -> dict[Shape, Node]:
         for positions, found in masks.items()
         if None not in found
     }
+
+
+def real_positions(
+    graph: Graph, visible: Mapping[Shape, Node], arrays: Sequence[Array]
+) -> dict[Shape, Array]:
+    """By (batch, length): which positions of ``arrays`` are no padding, given ``visibilities``."""
+    if not visible:
+        return {}
+    highest = reference.run(graph.with_outputs(visible.values()), arrays)
+    return {size: values[:, 0, 0] > MASK for size, values in zip(visible, highest, strict=True)}
 
 
 def has_zero_rows(site: Site) -> bool:

@@ -7,12 +7,12 @@ import math
 
 import numpy as np
 
+from graphq.check.inputs import MASK
 from graphq.ir import FLOAT, Array
 from graphq.quant.observers import Observer, fresh
 
 _SAMPLE_VALUES = 2**18
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
-MASK = -9e3  # the mildest mask in common use is -10,000
 
 
 def as_rows(values: Array, axis: int) -> Array:

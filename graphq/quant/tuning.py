@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphq.check.fidelity import decibels
 from graphq.errors import GraphqError
 from graphq.ir import BOOL, Array, Graph, Node, TensorType, ancestors, ops, rewired
 from graphq.lowering import Program
 from graphq.quant.config import QConfig
 from graphq.quant.conversion import Conversion
 from graphq.quant.insertion import insert
-from graphq.quant.measurement import decibels
 from graphq.quant.placement import is_imported
 
 _PRUNING_CALLS = 4

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphq.errors import GraphqError, explains_no_memory
+from graphq.frameworks.work import weight_work
 from graphq.ir import INT8, Graph, Node, const, ops, reference
-from graphq.ir.size import evaluate, symbol_name, symbols
+from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
 from graphq.quant.notes import LayerNote, Notes
 from graphq.report.inputs import Shapes, stand_ins, usual_shapes
@@ -37,8 +38,8 @@ def report(model: Any) -> Report:
     # A model that could not be traced whole holds an engine in each of its parts.
     inner: Any = getattr(model, "modules", None) or getattr(model, "sublayers", tuple)
     engines = [getattr(part, "_engine", None) for part in inner()]
-    if parts := [_of_engine(engine) for engine in engines if hasattr(engine, "notes")]:
-        return _joined(parts, _untraced(model))
+    if engines := [engine for engine in engines if hasattr(engine, "notes")]:
+        return _joined(list(map(_of_engine, engines)), _untraced(model, engines))
     raise GraphqError(
         f"Cannot report on a {type(model).__name__}: give what graphq.quantize, convert, fuse or "
         "load returned."
@@ -49,16 +50,17 @@ def _of_engine(engine: Any) -> Report:
     return describe(engine.graph, engine.notes, engine.program)
 
 
-def _untraced(model: Any) -> tuple[Layer, ...]:
-    """The layers left outside every part. Their inputs are unknown, so each weight counts once."""
-    weights = {
-        name.rpartition(".")[0]: math.prod(parameter.shape)
-        for name, parameter in model.named_parameters()
-        if parameter.ndim >= 2
-    }
+def _untraced(model: Any, engines: Sequence[Any]) -> tuple[Layer, ...]:
+    """The layers outside every part. Where their work is not noted, each weight counts once."""
+    work: Counter[str] = Counter()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim >= 2:
+            work[name.rpartition(".")[0]] += math.prod(parameter.shape)
+    notes = [note for engine in engines if engine.notes for note in engine.notes.layers]
+    noted = {note.name: note.multiply_adds for note in notes if note.multiply_adds is not None}
     return tuple(
-        Layer(name, "untraced", "float", "it could not be traced", multiply_adds=count)
-        for name, count in weights.items()
+        Layer(name, "untraced", "float", "it could not be traced", multiply_adds=noted.get(name, n))
+        for name, n in work.items()
     )
 
 
@@ -92,6 +94,9 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
             time = seconds.get(kernel) if kernel and kernel not in shown else None
             layers += _rows(_layer(node, note, kernel, time, known), note.merged)
             shown.add(kernel)
+        elif node.op is ops.host and (work := _host_work(node, known)):
+            name, why = node.attrs["call"].name, "it runs in its framework, as a host op"
+            layers.append(Layer(node.layer, name, "float", why, multiply_adds=work))
     weights = {id(node.value): node.value.nbytes for node in graph.nodes if node.is_const}
     host_ops = tuple(node.attrs["call"].name for node in graph.nodes if node.op is ops.host)
     in_numpy = counted(
@@ -99,7 +104,7 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
     )
     slow = (f"These ops have no kernel, and run in NumPy: {in_numpy}.",) if in_numpy else ()
     return Report(
-        layers=tuple(layers),
+        layers=tuple(replace(x, multiply_adds=x.multiply_adds * notes.calls) for x in layers),
         other_kernels=tuple(
             _other_kernel(kernel, seconds.get(kernel)) for kernel in kernels if kernel not in shown
         ),
@@ -108,10 +113,13 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
         messages=(*notes.messages, *slow),
         shapes=notes.shapes,
         sqnr_db=notes.sqnr_db,
-        seconds=sum(seconds.values()) if seconds else None,
+        seconds=notes.calls * sum(seconds.values()) if seconds else None,
         weight_bytes=sum(weights.values()),
         _before=(notes.before,) if notes.before else (),
         _after=(graph,),
+        worst_sqnr_db=notes.worst_sqnr_db,
+        measured_on=notes.measured_on,
+        speed=notes.speed,
     )
 
 
@@ -143,6 +151,23 @@ def _sizes(graph: Graph, shapes: Shapes) -> dict[str, int]:
         with contextlib.suppress(GraphqError):
             reference.values_of([n for n in graph.nodes if n.op is ops.item], given, known)
     return dict.fromkeys(needed, 1) | known
+
+
+def _host_work(node: Node, known: dict[str, int]) -> int:
+    """A host op's weights are its float constants of two axes or more."""
+
+    def shapes(tensors: Iterable[Any]) -> list[tuple[int, ...]]:
+        floats = [x.shape for x in tensors if x.dtype.kind == "f"]
+        unknown = {name: 1 for shape in floats for size in shape for name in symbols(size)}
+        return [resolve(shape, unknown | known) for shape in floats]
+
+    inputs = shapes(x for x in node.inputs if not x.is_const)
+    outputs = shapes(node.attrs["results"])
+    weights = shapes(x for x in node.inputs if x.is_const and x.rank >= 2)
+    # A lone constant with the input's own last axes is an operand of an elementwise op.
+    if len(weights) == 1 and inputs[:1] == outputs[:1] and inputs:
+        weights = [x for x in weights if x != inputs[0][-len(x) :] or len(set(x)) == 1]
+    return weight_work(weights, inputs, outputs)
 
 
 def _is_lookup(node: Node) -> bool:
@@ -222,6 +247,7 @@ def _joined(parts: Sequence[Report], untraced: tuple[Layer, ...]) -> Report:
     def every(field: str) -> tuple[Any, ...]:
         return tuple(item for part in parts for item in getattr(part, field))
 
+    whole = max(parts, key=lambda part: part.sqnr_db is not None or part.speed is not None)
     return Report(
         layers=every("layers") + untraced,
         other_kernels=every("other_kernels"),
@@ -229,9 +255,12 @@ def _joined(parts: Sequence[Report], untraced: tuple[Layer, ...]) -> Report:
         rules=dict(sum((Counter(part.rules) for part in parts), Counter[str]())),
         messages=tuple(dict.fromkeys(every("messages"))),
         shapes=(),
-        sqnr_db=None,
+        sqnr_db=whole.sqnr_db if whole.measured_on else None,
         seconds=sum(part.seconds or 0 for part in parts) or None,
         weight_bytes=sum(part.weight_bytes for part in parts),
         _before=every("_before"),
         _after=every("_after"),
+        worst_sqnr_db=whole.worst_sqnr_db,
+        measured_on=whole.measured_on,
+        speed=whole.speed,
     )

@@ -6,17 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphq.ir import Array, Graph
+from graphq.ir import Array, Graph, Node
 from graphq.ir.size import resolve, symbols
 
 Shapes = Sequence[tuple[int, ...]]
 _SIDE, _LENGTH = 224, 128
 
 
-def usual_shapes(graph: Graph) -> Shapes:
-    """A batch of one, with a common size for any other axis that is free."""
+def usual_shapes(graph: Graph, side: int | None = None, last: int | None = None) -> Shapes:
+    """A batch of one, with a common size for any other axis that is free, or the sizes given."""
+
+    def usual(node: Node, axis: int) -> int:
+        return (axis == node.rank - 1 and last) or side or (_SIDE if node.rank >= 4 else _LENGTH)
+
     known = {
-        name: 1 if axis == 0 else _SIDE if node.rank >= 4 else _LENGTH
+        name: usual(node, axis) if axis else 1
         for node in graph.inputs
         for axis, size in enumerate(node.shape)
         for name in symbols(size)

@@ -11,12 +11,12 @@ from typing import Literal
 
 from graphq.errors import GraphqError
 from graphq.ir import Graph
-from graphq.quant.notes import Histogram
+from graphq.quant.notes import Histogram, Speed
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution, linear layer or embedding. A figure that was not measured is None.
+    """A layer or host op with weights. A figure that was not measured is None.
 
     ``alone_db`` and ``accumulated_db`` are its output's signal-to-noise ratio against float, with
     only this layer in int8 and with all before it too. ``clipped`` is the share of its input's
@@ -50,7 +50,11 @@ class Kernel:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Times and multiply-adds are for inputs of ``shapes``, which are the example's."""
+    """Times and multiply-adds are for inputs of ``shapes``, which are the example's.
+
+    ``sqnr_db`` and ``worst_sqnr_db`` are the output's signal-to-noise ratio against the user's own
+    model, for a typical and for the worst of the inputs that it was ``measured_on``.
+    """
 
     layers: tuple[Layer, ...]
     other_kernels: tuple[Kernel, ...]
@@ -63,6 +67,19 @@ class Report:
     weight_bytes: int
     _before: tuple[Graph, ...]
     _after: tuple[Graph, ...]
+    worst_sqnr_db: float | None = None
+    measured_on: str = ""
+    speed: Speed | None = None
+
+    @property
+    def float_seconds(self) -> float | None:
+        """One call of the user's own model, timed when it was quantized in this process."""
+        return None if self.speed is None else self.speed.float_seconds
+
+    @property
+    def speed_up(self) -> float | None:
+        """How many times as long that took as a call of the quantized model."""
+        return None if self.speed is None else self.speed.float_seconds / self.speed.seconds
 
     @property
     def int8_fraction(self) -> float:

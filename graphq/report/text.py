@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from graphq.quant.notes import Speed
 from graphq.report.model import Layer, Report
 
 
@@ -53,6 +54,23 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
+def fidelity(report: Report) -> str:
+    if report.worst_sqnr_db is None:
+        return f"{decibels(report.sqnr_db)} dB"
+    return (
+        f"{decibels(report.sqnr_db)} dB typically and {decibels(report.worst_sqnr_db)} dB at "
+        f"worst, on {printable(report.measured_on)}"
+    )
+
+
+def speed(timed: Speed) -> str:
+    shapes = ", ".join("x".join(map(str, shape)) for shape in timed.shapes)
+    return (
+        f"{timed.float_seconds / timed.seconds:.2f} times, {milliseconds(timed.seconds)} ms "
+        f"against {milliseconds(timed.float_seconds)} ms for {shapes}"
+    )
+
+
 def summary(report: Report) -> list[str]:
     int8 = sum(layer.precision == "int8" for layer in report.layers)
     lines = [
@@ -60,7 +78,9 @@ def summary(report: Report) -> list[str]:
         f"multiply-adds in int8; weights take {size_text(report.weight_bytes)}."
     ]
     if report.sqnr_db is not None:
-        lines.append(f"Output against float: {decibels(report.sqnr_db)} dB.")
+        lines.append(f"Output against float: {fidelity(report)}.")
+    if report.speed is not None:
+        lines.append(f"Speed against float: {speed(report.speed)}.")
     lines.append(f"Host ops: {printable(counted(report.host_ops)) or 'none'}.")
     return lines
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphq.errors import GraphqError
@@ -32,17 +32,20 @@ def rewrite(
     *,
     inputs: Sequence[Array] | None = None,
     group: Group | None = None,
+    other_inputs: Sequence[Sequence[Array]] = (),
+    allows: Callable[[str, str], bool] | None = None,
 ) -> Rewritten:
     """Apply ``rules`` until none matches. ``graph`` stays as it is.
 
-    Checked rules are run on ``inputs``. Weight ops for which ``group`` differs are never merged.
+    Checked rules are run on ``inputs`` and ``other_inputs``. Weight ops for which ``group`` differs
+    are never merged. ``allows`` is asked before each rewrite, with the rule's name and the layer.
     """
     rules = RuleSet(rules)
-    checker = None
+    checkers = []
     if any(map(rules.is_checked, rules)):
         if inputs is None:
             raise GraphqError("Checked rules need values to run on; pass inputs=[array, ...].")
-        checker = Checker(graph, inputs)
+        checkers = [Checker(graph, arrays) for arrays in (inputs, *other_inputs)]
     space = Workspace(graph)
     agenda = Agenda(rules, space)
     space.changed = agenda.wake
@@ -50,12 +53,12 @@ def rewrite(
     lineages: dict[Node, tuple[str, ...]] = {}
     for rule, variants, node in agenda:
         for attempt in attempts(rule, variants, node, space, group):
-            if attempt.refusal:
+            if attempt.refusal or (allows and not allows(rule.name, _layer(attempt.match))):
                 continue
             pairs, made = _admit(attempt, space)
             if not pairs:
                 continue
-            if checker and rules.is_checked(rule):
+            for checker in checkers if rules.is_checked(rule) else ():
                 checker.compare(attempt.match, attempt.replacements)
             sizes = learnt_sizes(attempt.match, attempt.replacements, space)
             dead = space.replace(pairs)
@@ -66,18 +69,22 @@ def rewrite(
             for changed in (*made, node):
                 if changed in space.readers:
                     agenda.wake(changed)
-            if checker:
+            for checker in checkers:
                 checker.forget(dead)
             counts[rule.name] += 1
             break
     return Rewritten(space.finished(), {r.name: counts[r.name] for r in rules if counts[r.name]})
 
 
+def _layer(match: Match) -> str:
+    return next((node.layer for node in (*match.outputs, *match.nodes) if node.layer), "")
+
+
 def _admit(attempt: Attempt, space: Workspace) -> tuple[list[tuple[Node, Node]], list[Node]]:
     """Put the replacements in the workspace: the (old, new) pairs, and the ops that are new."""
     match = attempt.match
     failure = f"Rule {match.rule.name!r} failed in {place(match.outputs[0])}"
-    layer = next((node.layer for node in (*match.outputs, *match.nodes) if node.layer), "")
+    layer = _layer(match)
     done: dict[Node, Node] = {}
     made: dict[Node, None] = {}
     for node in ancestors(attempt.replacements, stop=space.readers):

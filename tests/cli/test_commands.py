@@ -63,7 +63,7 @@ def test_optimize_runs_only_the_named_passes(cli, program):
     assert "batch_norm" not in cli("inspect", "out", "--json")["ops"]
 
 
-def test_a_rules_file_is_run_and_check_names_a_wrong_rule(cli, program):
+def test_a_rules_file_is_run_and_a_wrong_rule_is_named(cli, program):
     Path("mine.py").write_text(
         "from graphq.patterns import op, rule, value\n"
         "@rule(op.relu(value.x))\n"
@@ -72,7 +72,8 @@ def test_a_rules_file_is_run_and_check_names_a_wrong_rule(cli, program):
     )
     arguments = ("optimize", program, "-o", "m.graphq", "--rules", "mine.py")
     cli(*arguments, "--check", fails="drop_relu")
-    assert cli(*arguments, "--json")["rules"]["drop_relu"] == 1
+    cli(*arguments, fails="drop_relu")
+    assert not Path("m.graphq").exists()
 
 
 @BOTH

@@ -275,7 +275,8 @@ def test_the_reported_errors_are_the_real_ones():
     last, only_last = report.layers[1], in_one_step(model, data, skip=["0"])
     assert last.accumulated_db == pytest.approx(sqnr(model, quantized, data[0]), abs=0.3)
     assert last.alone_db == pytest.approx(sqnr(model, only_last, data[0]), abs=0.3)
-    assert report.sqnr_db == last.accumulated_db < last.alone_db
+    assert last.accumulated_db < last.alone_db
+    assert report.sqnr_db == pytest.approx(sqnr(model, quantized, torch.randn(4, 64, 16)), abs=3)
 
 
 def test_the_result_does_not_keep_the_float_weights_alive():

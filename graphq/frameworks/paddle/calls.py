@@ -60,6 +60,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     positional: tuple[str, ...]
+    updates: tuple[int, ...] = ()
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -70,7 +71,7 @@ class Call:
         return [path for _, path in sorted(slots(self.arguments))]
 
     def signature(self, result: Any) -> Signature:
-        return Signature(self.positional, self.arguments, result)
+        return Signature(self.positional, self.arguments, result, self.updates)
 
     def apply(self, layer: Any, tensors: list[Any]) -> Any:
         return layer(*filled(self.args, tensors), **filled(dict(self.kwargs), tensors))

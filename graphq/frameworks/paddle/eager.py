@@ -3,46 +3,84 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator
+from paddle.base.framework import EagerParamBase
+from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 
 from graphq.errors import GraphqError
+from graphq.frameworks.isolation import TURN
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.calls import Call, slotted
+from graphq.frameworks.twins import Twins
 from graphq.ir import Array
 
 _TOLERANCE = 1e-2  # of the output's norm: this looks for a wrong graph, not for rounding
 
 
+def _cloned(tensor: Any) -> Any:
+    if not tensor._is_initialized():
+        return tensor
+    new = tensor.detach().clone()
+    if isinstance(tensor, EagerParamBase):
+        new = EagerParamBase.from_tensor(new, name=tensor.name)
+    new.name, new.stop_gradient = tensor.name, tensor.stop_gradient  # a loaded program asks by name
+    return new
+
+
+def _bytes(tensor: Any) -> Array:
+    return np.asarray(tensor.numpy() if tensor._is_initialized() else 0)
+
+
+def _scramble(tensor: Any) -> None:
+    with inference():
+        new = tensor + 1000 if tensor.is_floating_point() else (tensor == 0).astype(tensor.dtype)
+        tensor.set_value(new)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.dygraph_function if issubclass(type(value), StaticFunction) else value
+
+
+TWINS = Twins(paddle.nn.Layer, paddle.Tensor, _cloned, _bytes, _scramble, unwrapped=_unwrapped)
+
+
 @contextmanager
-def borrowed(model: Any) -> Iterator[None]:
-    """``model`` in eval mode. Whatever is set on its layers meanwhile is undone afterwards."""
-    saved = [(vars(layer), dict(vars(layer))) for layer in model.sublayers(include_self=True)]
-    try:
-        for state, before in saved:
-            containers = {k: v for k, v in before.items() if isinstance(v, dict | list | set)}
-            state.update({key: copy.copy(value) for key, value in containers.items()})
-            state["training"] = False
-        with patch.object(ProgramTranslator(), "enable_to_static", False):
-            yield
-    finally:
-        for state, before in saved:
-            state.clear()
-            state.update(before)
+def own_python() -> Iterator[None]:
+    """``to_static`` leaves the model's code as it is, and no other thread traces."""
+    with TURN, patch.object(ProgramTranslator(), "enable_to_static", False):
+        yield
 
 
-def run(model: Any, call: Call, arrays: list[Array], data: str = "the example") -> list[Array]:
-    """The tensors that ``model`` returns in dynamic mode."""
+@contextmanager
+def inference() -> Iterator[None]:
+    with own_python(), pir.eager():
+        yield
+
+
+def twin(model: Any, same_weights: bool = False) -> Any:
+    """A private ``model`` in eval mode. With ``same_weights``, it must not change those."""
+    with inference():
+        new = TWINS.of(model, {id(p): p for p in model.parameters() if same_weights})
+    for layer in new.sublayers(include_self=True):
+        layer.training = False
+    return new
+
+
+def called(
+    model: Any, call: Call, arrays: Sequence[Array], data: str = "the example"
+) -> tuple[list[Array], list[Array]]:
+    """What ``model`` itself returns in dynamic mode, and its inputs as it leaves them."""
     try:
-        with borrowed(model), pir.eager():
-            _, outputs = slotted(call.apply(model, [paddle.to_tensor(x) for x in arrays]))
-            return [np.asarray(output) for output in outputs]
+        with inference():
+            tensors = [paddle.to_tensor(x) for x in arrays]
+            _, outputs = slotted(call.apply(model, tensors))
+            return list(map(np.array, outputs)), list(map(np.asarray, tensors))
     except GraphqError:
         raise
     except Exception as error:
@@ -50,6 +88,11 @@ def run(model: Any, call: Call, arrays: list[Array], data: str = "the example") 
             f"{type(model).__name__} itself fails on {data}: {pir.summary(error)}. Give inputs "
             "that it runs on."
         ) from error
+
+
+def run(model: Any, call: Call, arrays: Sequence[Array]) -> list[Array]:
+    """The tensors that ``model`` returns in eval mode."""
+    return called(twin(model), call, arrays)[0]
 
 
 def agree(found: list[Array], expected: list[Array], tolerance: float = _TOLERANCE) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.functional import Tensor
 from graphq.frameworks.paddle.interpreter import Interpreter
 from graphq.frameworks.paddle.wrapped import Interface, StandIn
-from graphq.ir import FLOAT, Graph, Node, const, ops
+from graphq.ir import FLOAT, Array, Graph, Node, const, ops
 
 _LEARNED = (
     *ops.WEIGHT_OPS,
@@ -80,13 +80,19 @@ class GraphLayer(StandIn):
             )
         )
 
+    def on_arrays(self, arrays: Sequence[Array]) -> list[Array]:
+        """The graph's outputs for its inputs."""
+        with pir.eager():
+            inputs = [paddle.to_tensor(x) for x in arrays]
+            return list(map(np.asarray, self._interpreter(inputs).run(self._tensors())))
+
     forward = _Forward()
 
 
 def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = layer._interface.inputs(args, kwargs)
     inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
-    return layer._interface.outputs(layer._interpreter(inputs).run(layer._tensors()))
+    return layer._interface.outputs(layer._interpreter(inputs).run(layer._tensors()), given)
 
 
 def _constants(graph: Graph) -> Iterator[tuple[Node, str, bool]]:

@@ -5,25 +5,27 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import paddle
 
+from graphq.check.inputs import sample
 from graphq.errors import GraphqError
 from graphq.frameworks import Engine, Untraceable
+from graphq.frameworks.original import Hosted, Original, nothing_hosted
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.calls import Call, example_call
 from graphq.frameworks.paddle.eager import agree, run
 from graphq.frameworks.paddle.emitted import GraphLayer
 from graphq.frameworks.paddle.marks import Marks, marks_of, quantized_outputs
+from graphq.frameworks.paddle.original import of_layer
 from graphq.frameworks.paddle.recording import record
 from graphq.frameworks.paddle.shapes import Types, example_sizes, settled, symbolic_types
 from graphq.frameworks.paddle.wrapped import Interface, QuantizedLayer
 from graphq.frameworks.signature import slots
 from graphq.ir import Array, Graph, Node, TensorType, reference
 from graphq.ir.binding import bind_inputs
-
-_CHECKED_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class TracedLayer:
 
     graph: Graph
     interface: Interface
+    original: Original | None = None
     layers: Mapping[str, type] = field(default_factory=dict)
     marks: Marks = field(default_factory=dict)
     quantized_outputs: Collection[str] = ()
@@ -39,8 +42,9 @@ class TracedLayer:
     def arrays(self, batch: Any) -> list[Array]:
         return self.interface.call.arrays(batch)
 
-    def wrap(self, engine: Engine) -> QuantizedLayer:
-        return QuantizedLayer(engine, self.interface)
+    @property
+    def wrap(self) -> Callable[[Engine], QuantizedLayer]:
+        return partial(QuantizedLayer, interface=self.interface)
 
     def emit(self, graph: Graph) -> GraphLayer:
         return GraphLayer(graph, self.interface)
@@ -54,13 +58,15 @@ def trace_layer(model: Any, example_inputs: Any) -> TracedLayer:
         raise GraphqError("This model is already quantized; give the float model.")
     if isinstance(model, GraphLayer):
         traced = TracedLayer(model._graph, model._interface)
-        bind_inputs(traced.graph, traced.arrays(example_inputs))
-        return traced
+        bind_inputs(traced.graph, arrays := traced.arrays(example_inputs))
+        return replace(
+            traced, original=of_layer(model, traced.interface.call, traced.graph, arrays)[0]
+        )
     return trace_call(model, *example_call(model, example_inputs))
 
 
 def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> TracedLayer:
-    run(model, call, arrays)  # first, so that no cache of the user's fills with static tensors
+    run(model, call, arrays)  # first, so that no global cache fills with static tensors
     failure = Exception()
     found: list[TracedLayer] = []
     for types in _candidates(call.names, arrays):
@@ -72,11 +78,19 @@ def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> T
             raise
         except Exception as error:  # the user's code may raise anything at a symbolic size
             failure = error
-    if found:
-        return max(found, key=lambda traced: _free(node.type for node in traced.graph.inputs))
-    raise Untraceable(
-        f"Paddle cannot turn {type(model).__name__} into one graph: {pir.summary(failure)}."
-    ) from failure
+    if not found:
+        raise Untraceable(
+            f"Paddle cannot turn {type(model).__name__} into one graph: {pir.summary(failure)}."
+        ) from failure
+    best = max(found, key=lambda traced: _free(node.type for node in traced.graph.inputs))
+    original, written = of_layer(model, best.interface.call, best.graph, arrays)
+    free = {node.attrs["name"]: node.type for node in best.graph.inputs}
+
+    def retrace(hosted: Hosted) -> Graph:
+        return _recorded(model, path, call, arrays, free, hosted).graph
+
+    interface = replace(best.interface, attributes=_plain_attributes(model, written))
+    return replace(best, interface=interface, original=replace(original, retrace=retrace))
 
 
 def _free(types: Iterable[TensorType]) -> int:
@@ -102,52 +116,49 @@ def _candidates(names: list[str], arrays: list[Array]) -> Iterator[Types]:
 
 
 def _attempt(model: Any, path: str, call: Call, arrays: list[Array], types: Types) -> TracedLayer:
+    """Static mode differs from dynamic mode in ways that Paddle does not report."""
+    traced = _recorded(model, path, call, arrays, types, nothing_hosted)
+    few = sample(traced.graph, arrays)
+    expected = run(model, call, few)
+    if agree(reference.run(traced.graph, few)[: len(expected)], expected):
+        return traced
+    is_random = not agree(run(model, call, few), expected)
+    if not is_random:
+        raise GraphqError("in static mode it gives another result than in dynamic mode")
+    return traced
+
+
+def _recorded(
+    model: Any, path: str, call: Call, arrays: list[Array], types: Types, hosted: Hosted
+) -> TracedLayer:
     recordings = []
 
     def build(inputs: list[Node]) -> Graph:
-        recordings.append(record(model, path, call, inputs, example_sizes(inputs, arrays)))
+        recordings.append(record(model, path, call, inputs, example_sizes(inputs, arrays), hosted))
         return recordings[-1].graph
 
     graph, last = settled(types, build), recordings[-1]
     if not graph.outputs:
         raise Untraceable(f"{type(model).__name__} returns no tensor.")
     bind_inputs(graph, arrays)
-    _check(model, call, graph, _first_rows(graph, arrays))
     keys = [key or "output" for _, key in sorted(slots(last.result))]
-    names = tuple(f"output_{key}" if key[0].isdigit() else key for key in keys)
+    names = [f"output_{key}" if key[0].isdigit() else key for key in keys]
+    names += [f"{call.names[index]}_updated" for index in last.updates]
     layers = dict(model.named_sublayers(path, include_self=True, remove_duplicate=False))
-    graph, outputs = quantized_outputs(replace(graph, output_names=names), layers, last.stubbed)
-    interface = Interface(call, last.result, _plain_attributes(model))
+    named = replace(graph, output_names=tuple(names))
+    graph, outputs = quantized_outputs(named, layers, last.stubbed)
+    interface = Interface(replace(call, updates=last.updates), last.result, {})
     classes = {name: type(layer) for name, layer in layers.items()}
-    return TracedLayer(graph, interface, classes, marks_of(layers), outputs)
+    return TracedLayer(graph, interface, None, classes, marks_of(layers), outputs)
 
 
-def _first_rows(graph: Graph, arrays: list[Array]) -> list[Array]:
-    pairs = zip(graph.inputs, arrays, strict=True)
-    cut = [x[:_CHECKED_ROWS] if x.ndim and not isinstance(n.shape[0], int) else x for n, x in pairs]
-    sole = len({node.shape[0] for node in graph.inputs if node.rank}) == 1
-    batch = {str(size) for size in graph.inputs[0].shape[:1]}
-    guards = (*graph.guards, *(guard for node in graph.nodes for guard in node.guards))
-    guarded = any(name in str(guard) for guard in guards for name in batch)
-    return cut if sole and not guarded else arrays
-
-
-def _check(model: Any, call: Call, graph: Graph, arrays: list[Array]) -> None:
-    """Static mode differs from dynamic mode in ways that Paddle does not report."""
-    expected = run(model, call, arrays)
-    if agree(reference.run(graph, arrays), expected):
-        return
-    is_random = not agree(run(model, call, arrays), expected)
-    if not is_random:
-        raise GraphqError("in static mode it gives another result than in dynamic mode")
-
-
-def _plain_attributes(model: Any) -> dict[str, Any]:
+def _plain_attributes(model: Any, written: Collection[str]) -> dict[str, Any]:
     """What callers may read off the model: its configuration and its public settings."""
     kept = (bool, int, float, str)
     return {
         name: value
         for name, value in vars(model).items()
         if (name == "config" or isinstance(value, kept)) and not name.startswith("_")
-        if name != "training" and inspect.getattr_static(paddle.nn.Layer, name, None) is None
+        if name not in ("training", *written)
+        if inspect.getattr_static(paddle.nn.Layer, name, None) is None
     }

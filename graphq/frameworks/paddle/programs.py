@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from graphq.errors import GraphqError
+from graphq.frameworks.original import Hosted, nothing_hosted
 from graphq.frameworks.paddle import pir
+from graphq.frameworks.paddle.original import of_program
 from graphq.frameworks.paddle.reader import Reader
 from graphq.frameworks.paddle.saved import Source
 from graphq.frameworks.paddle.shapes import example_sizes, settled, symbolic_types
@@ -38,8 +42,8 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
         )
     arrays = [] if example_inputs is None else named_arrays(list(declared), example_inputs)
 
-    def build(inputs: list[Node]) -> Graph:
-        reader = Reader(inputs, source.parameters, example_sizes(inputs, arrays))
+    def build(inputs: list[Node], hosted: Hosted = nothing_hosted) -> Graph:
+        reader = Reader(inputs, source.parameters, example_sizes(inputs, arrays), hosted=hosted)
         for op in program_ops:
             reader.read(op, layer_of(op))
         results = tuple(reader.node(value) for _, value in outputs)
@@ -55,7 +59,9 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
         ) from error
     if arrays:
         bind_inputs(graph, arrays)
-    return TracedProgram(graph, source.files)
+    original = of_program(source, [value for _, value in outputs], graph, arrays or None)
+    retrace = partial(build, list(graph.inputs))
+    return TracedProgram(graph, source.files, replace(original, retrace=retrace))
 
 
 def _in_order(program_ops: list[Any], names: tuple[str, ...]) -> list[Any]:

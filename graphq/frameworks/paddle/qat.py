@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from paddle.nn.layer.norm import _BatchNormBase
 
 from graphq.errors import GraphqError
 from graphq.frameworks.paddle.calls import example_call, mapped
-from graphq.frameworks.paddle.eager import by_path, copied, run
+from graphq.frameworks.paddle.eager import by_path, called, copied
 from graphq.frameworks.paddle.qat_parallel import (
     PARALLEL,
     Shard,
@@ -138,7 +139,23 @@ class _Paddle:
 
     def run(self, model: Any, example: Any, arrays: Sequence[Array] | None) -> list[Array]:
         call, own = example_call(model, example)
-        return run(model, call, list(own if arrays is None else arrays))
+        with _borrowed(model):
+            return called(model, call, own if arrays is None else arrays)[0]
+
+
+@contextmanager
+def _borrowed(model: Any) -> Iterator[None]:
+    """``model`` in eval mode, with changes undone after. A twin would not be simulated."""
+    saved = [(vars(layer), dict(vars(layer))) for layer in model.sublayers(include_self=True)]
+    try:
+        for state, before in saved:
+            state.update({k: v.copy() for k, v in before.items() if isinstance(v, dict | list)})
+            state["training"] = False
+        yield
+    finally:
+        for state, before in saved:
+            state.clear()
+            state.update(before)
 
 
 BACKEND = _Paddle()

@@ -10,6 +10,7 @@ import numpy as np
 from paddle.base import core
 
 from graphq.errors import GraphqError
+from graphq.frameworks.original import Hosted, nothing_hosted
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.converters import CONVERTERS, Operand
 from graphq.frameworks.paddle.converters.sizes import constant
@@ -38,8 +39,9 @@ class Reader:
         parameters: Mapping[str, Array],
         known: Mapping[str, int],
         growing: bool = False,
+        hosted: Hosted = nothing_hosted,
     ) -> None:
-        self.growing = growing
+        self.growing, self.hosted = growing, hosted
         self.inputs = {node.attrs["name"]: node for node in inputs}
         self.parameters = parameters
         self.known = dict(known)
@@ -102,6 +104,8 @@ class Reader:
         if converter is None or operands is None or not op.name().startswith("pd_op."):
             return []
         if any(_is_needed(value) for value in op.results()[1:]):
+            return []
+        if any(not x.is_const for x in _flat(operands)) and self.hosted(pir.short_name(op), layer):
             return []
         try:
             result = self._biased(op, operands) or converter(operands, pir.attributes(op))

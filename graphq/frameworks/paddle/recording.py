@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pkgutil
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,10 +24,12 @@ from paddle.utils import inplace_utils
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
+from graphq.frameworks.isolation import quiet
+from graphq.frameworks.original import Hosted
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.calls import Call, slotted
 from graphq.frameworks.paddle.converters.sizes import symbolic
-from graphq.frameworks.paddle.eager import borrowed
+from graphq.frameworks.paddle.eager import own_python, twin
 from graphq.frameworks.paddle.marks import STUBS, static_forward
 from graphq.frameworks.paddle.programs import layer_of
 from graphq.frameworks.paddle.reader import Reader
@@ -47,19 +48,23 @@ _WHY = (
 
 @dataclass(frozen=True)
 class Recording:
-    """``result`` has a slot for each output, and ``stubbed`` the stub that a node passed."""
+    """``result`` has a slot for each output, and ``stubbed`` the stub that a node passed.
+
+    The graph's last outputs are the new values of the inputs at ``updates``.
+    """
 
     graph: Graph
     result: Any
     stubbed: Mapping[Node, str]
+    updates: tuple[int, ...]
 
 
 def record(
-    model: Any, path: str, call: Call, inputs: list[Node], known: dict[str, int]
+    model: Any, path: str, call: Call, inputs: list[Node], known: dict[str, int], hosted: Hosted
 ) -> Recording:
     """``model``, which its parent knows as ``path``, on ``inputs``."""
-    recorder = _Recorder(inputs, known)
-    with borrowed(model), pir.building(recorder.program), recorder.listening():
+    recorder, model = _Recorder(inputs, known), twin(model, same_weights=True)
+    with own_python(), quiet(), pir.building(recorder.program), recorder.listening():
         values = [pir.data(node.attrs["name"], node.type) for node in inputs]
         for name, layer in model.named_sublayers(path, include_self=True):
             recorder.enter(name, layer)
@@ -67,12 +72,14 @@ def record(
         outputs = [recorder.as_value(leaf) for leaf in leaves]
         for index, value in enumerate(outputs):
             paddle._C_ops.fetch(value, f"output_{index}", index)
-    reader = Reader(inputs, recorder.parameters, known)
+    reader = Reader(inputs, recorder.parameters, known, hosted=hosted)
     for op, layer in recorder.ops():
         reader.read(op, layer or layer_of(op))
     guards = tuple(dict.fromkeys(recorder.guards))
+    updates = tuple(i for i, value in enumerate(values) if reader.node(value) is not inputs[i])
+    outputs += [values[index] for index in updates]
     graph = Graph(tuple(inputs), tuple(map(reader.node, outputs)), guards)
-    return Recording(graph, result, {reader.node(x): name for x, name in recorder.stubs})
+    return Recording(graph, result, {reader.node(x): name for x, name in recorder.stubs}, updates)
 
 
 class _Recorder:
@@ -156,7 +163,6 @@ class _Recorder:
                 stack.enter_context(patch.object(paddle._C_ops, name, op))
             stack.enter_context(to_static_mode_guard(True))
             stack.enter_context(paddle.pir.core.static_op_arg_cast_guard(self.as_value))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
             yield
 
     def _node(self, value: Any) -> Node:
@@ -192,6 +198,8 @@ class _Recorder:
 
     def _counted(self, op: Callable[..., Any], x: Any, axis: int, *count: int) -> Any:
         """``op`` has a result for each row, and aborts the process if their number is unknown."""
+        if not isinstance(x, Value):  # another thread's call
+            return op(x, axis, *count)
         shape = _STATIC_SHAPE.__get__(x := paddle.assign(x))
         shape[axis] = int(self._sizes(x)[axis])
         pir.set_shape(x, shape)

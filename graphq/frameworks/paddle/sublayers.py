@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import paddle
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
+from graphq.frameworks.original import Original, Runner
 from graphq.frameworks.paddle.calls import Call, call_of, example_call, mapped, slotted
-from graphq.frameworks.paddle.eager import agree, borrowed, by_path, copied, run
+from graphq.frameworks.paddle.eager import agree, by_path, called, copied, run, twin
+from graphq.frameworks.paddle.emitted import GraphLayer
 from graphq.frameworks.paddle.layers import TracedLayer, trace_call
 from graphq.frameworks.paddle.marks import Marks, marks_of
+from graphq.frameworks.paddle.original import of_whole, seeded
 from graphq.frameworks.plain import as_array
 from graphq.frameworks.subtrees import largest
+from graphq.frameworks.work import weight_work
+from graphq.ir import Array
 from graphq.ir.binding import bind_inputs
 
 
@@ -27,8 +32,10 @@ class Parts:
     model: Any
     call: Call
     traced: Mapping[str, TracedLayer]
-    left: tuple[str, ...]
+    calls: Mapping[str, int]
+    left: Mapping[str, int]
     reason: str
+    original: Original | None
 
     @property
     def layers(self) -> Mapping[str, type]:
@@ -38,65 +45,80 @@ class Parts:
     def marks(self) -> Marks:
         return marks_of(by_path(self.model))
 
+    def arrays(self, batch: Any) -> list[Array]:
+        return self.call.arrays(batch)
+
     def assemble(self, modules: Mapping[str, Any]) -> Any:
         assembled = copied(self.model, modules)
         for layer in assembled.sublayers(include_self=True):
             layer.training = False
         return assembled
 
-    def run(self, assembled: Any, batch: Any) -> None:
-        run(assembled, self.call, self.call.arrays(batch), "this batch")
+    def runner(self, assembled: Any) -> Runner:
+        return lambda arrays: called(assembled, self.call, arrays, "this input")[0]
+
+    def emptied(self) -> Parts:
+        return replace(self, traced={})
 
 
-def parts(model: Any, example_inputs: Any, error: Untraceable) -> Parts:
+def parts(model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]) -> Parts:
+    if not isinstance(model, paddle.nn.Layer) or isinstance(model, GraphLayer):
+        raise error
     call, arrays = example_call(model, example_inputs)
-    layers = by_path(model)
-    calls: dict[str, list[Any]] = defaultdict(list)
-    with borrowed(model):
-        for path, layer in layers.items():
-            _watch(layer, calls[path])
-        expected = run(model, call, arrays)
+    layers, watched = by_path(model), twin(model)
+    calls = {path: _Calls(layer) for path, layer in by_path(watched).items()}
+    with seeded():
+        expected, _ = called(watched, call, arrays)
 
     def can_stand_in(traced: Mapping[str, TracedLayer]) -> bool:
         floats = {path: part.emit(part.graph) for path, part in traced.items()}
         try:
-            return agree(run(copied(model, floats), call, arrays), expected)
+            with seeded():
+                return agree(run(copied(model, floats), call, arrays), expected)
         except GraphqError:
             return False
 
-    weighted = [
-        path
-        for path, layer in layers.items()
-        if any(weight.ndim >= 2 for weight in layer.parameters(include_sublayers=False))
-    ]
-    found = largest(
-        list(layers), weighted, lambda p: _traced(layers[p], p, calls[p]), can_stand_in, error
-    )
-    return Parts(model, call, *found)
+    def trace(path: str) -> TracedLayer | None:
+        if path in refused or calls[path].is_impure:
+            return None
+        return _traced(layers[path], path, calls[path].arguments)
+
+    weighted = [path for path, layer in layers.items() if _weights(layer)]
+    traced, left, reason = largest(list(layers), weighted, trace, can_stand_in, error)
+    counts = {path: len(calls[path].arguments) for path in traced}
+    work = {path: calls[path].work for path in left}
+    return Parts(model, call, traced, counts, work, reason, of_whole(model, call, arrays))
 
 
-def _watch(layer: Any, calls: list[Any]) -> None:
-    """Note the arguments of each call, or None if the layer overwrites them."""
-    forward = layer.forward
+class _Calls:
+    """Watches a twin's layer: the arguments of each call, and whether it overwrites them."""
 
-    def noted(_: Any, args: Any, kwargs: Any) -> None:
-        calls.append(mapped((args, kwargs), paddle.Tensor, paddle.Tensor.numpy))
+    def __init__(self, layer: Any) -> None:
+        self.arguments: list[Any] = []
+        self.is_impure, self.work = False, 0
+        layer.register_forward_pre_hook(self._note, prepend=True, with_kwargs=True)
+        vars(layer)["forward"] = partial(self._call, _weights(layer), layer.forward)
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def _note(self, _: Any, args: Any, kwargs: Any) -> None:
+        self.arguments.append(mapped((args, kwargs), paddle.Tensor, paddle.Tensor.numpy))
+
+    def _call(self, weights: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in slotted((args, kwargs))[1] if isinstance(x, paddle.Tensor)]
         before = [tensor.inplace_version for tensor in tensors]
         result = forward(*args, **kwargs)
-        if before != [tensor.inplace_version for tensor in tensors]:
-            calls.append(None)
+        self.is_impure |= before != [tensor.inplace_version for tensor in tensors]
+        floats = [tuple(x.shape) for x in tensors if x.is_floating_point()]
+        self.work += weight_work(weights, floats, [tuple(y.shape) for y in slotted(result)[1]])
         return result
 
-    layer.register_forward_pre_hook(noted, prepend=True, with_kwargs=True)
-    vars(layer)["forward"] = checked
+
+def _weights(layer: Any) -> list[tuple[int, ...]]:
+    return [tuple(x.shape) for x in layer.parameters(include_sublayers=False) if x.ndim >= 2]
 
 
 def _traced(layer: Any, path: str, calls: list[Any]) -> TracedLayer | None:
     """One graph must serve every call of the layer."""
-    if not calls or any(call is None for call in calls):
+    if not calls:
         return None
     try:
         traced = trace_call(layer, *call_of(layer, *calls[0]), path)

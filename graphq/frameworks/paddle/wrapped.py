@@ -13,7 +13,7 @@ from graphq.caching import cached_property
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks.paddle.calls import Call, filled
 from graphq.frameworks.plain import as_array
-from graphq.frameworks.signature import Signature, Slot
+from graphq.frameworks.signature import Signature, Slot, write_back
 from graphq.ir import Array
 
 _CPU = paddle.CPUPlace()
@@ -42,7 +42,10 @@ class Interface:
             return args
         return self.signature.flatten(args, kwargs)
 
-    def outputs(self, tensors: list[Any]) -> Any:
+    def outputs(self, tensors: list[Any], inputs: Any) -> Any:
+        if self.call.updates and paddle.in_dynamic_mode():
+            tensors = [y.clone() for y in tensors]  # one may be a view of an input's old value
+            write_back(inputs, tensors, self.call.updates)
         return tensors[0] if isinstance(self.result, Slot) else filled(self.result, tensors)
 
 
@@ -68,8 +71,9 @@ class QuantizedLayer(StandIn):
 
     @explains_no_memory
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        arrays = [_array(x) for x in self._interface.inputs(args, kwargs)]
-        return self._interface.outputs([_tensor(y) for y in self._engine(arrays)])
+        given = self._interface.inputs(args, kwargs)
+        results = self._engine([_array(x) for x in given])
+        return self._interface.outputs([_tensor(y) for y in results], given)
 
     def _state_dict_impl(
         self,

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
 from graphq.frameworks.torch.calls import Call
 from graphq.frameworks.torch.eager import run
 from graphq.frameworks.torch.exporting import ROOT, Exported, export, users_line
+from graphq.frameworks.torch.original import failure
 from graphq.frameworks.torch.programs import to_graph
 from graphq.frameworks.torch.symbolic import TooIntricate
 from graphq.frameworks.torch.tensors import described
@@ -110,11 +110,7 @@ def _check_example(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]
     try:
         run(model, call, tensors)
     except Exception as error:
-        given = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
-        raise GraphqError(
-            f"The model itself fails on the example ({given}){users_line(error)}: {error}. Check "
-            "the example's rank, channels and dtype."
-        ) from error
+        raise failure(error, tensors, "the example") from error
 
 
 def _reason(error: Exception) -> str:

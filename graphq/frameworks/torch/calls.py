@@ -125,13 +125,14 @@ class Call:
     implied: Mapping[str, Any]
     result: Any = None
     result_dtypes: tuple[torch.dtype, ...] = ()
+    updates: tuple[int, ...] = ()
 
     @cached_property
     def signature(self) -> Signature:
         names = [p.name for p in self.parameters.parameters.values() if p.kind in _POSITIONAL]
         names += [f"args_{i}" for i in range(len(self.args) - len(names))]
         arguments = dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
-        return Signature(tuple(names), arguments, self.result)
+        return Signature(tuple(names), arguments, self.result, self.updates)
 
     @cached_property
     def input_names(self) -> list[str]:

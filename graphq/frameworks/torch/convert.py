@@ -12,6 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphq.errors import GraphqError
+from graphq.frameworks.original import Hosted
 from graphq.frameworks.torch.aten import CONVERTERS
 from graphq.frameworks.torch.host import host_call
 from graphq.frameworks.torch.mutation import out_of_place, table_name
@@ -28,8 +29,8 @@ _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 class Conversion:
     """Walks fx graphs. A value is a node, a size, a tensor that no input affects, or plain."""
 
-    def __init__(self, sizes: Sizes, root: str, prefix: str) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: Sizes, root: str, prefix: str, hosted: Hosted) -> None:
+        self.sizes, self.hosted = sizes, hosted
         self.root, self.prefix = root, prefix
         self.guards: list[Guard] = []
         self.built: set[Node] = set()
@@ -101,7 +102,7 @@ class Conversion:
     def _converted(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> list[Any]:
         """The converter's results, or nothing where they would not be what torch gives."""
         converter, example = CONVERTERS.get(table_name(target)), node.meta["val"]
-        if converter is None:
+        if converter is None or self.hosted(table_name(target), self._layer(node)):
             return []
         try:
             types = [self.sizes.type_of(tensor) for tensor in _tensors(example)]

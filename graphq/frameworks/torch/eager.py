@@ -7,10 +7,12 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from graphq.errors import GraphqError
+from graphq.frameworks.isolation import TURN
 from graphq.frameworks.torch.calls import (
     Call,
     arguments_of,
@@ -19,6 +21,9 @@ from graphq.frameworks.torch.calls import (
     parameters_of,
     split,
 )
+from graphq.frameworks.torch.qat_imports import fix_scales
+from graphq.frameworks.twins import Twins
+from graphq.ir import Array
 
 
 def example_of(model: nn.Module, example_inputs: Any) -> tuple[Call, list[torch.Tensor]]:
@@ -55,11 +60,57 @@ def suited(tensors: Sequence[Any], model: nn.Module) -> list[torch.Tensor]:
     return [plain(tensor) for tensor in as_tensors(list(tensors))]
 
 
+def _cloned(tensor: torch.Tensor) -> torch.Tensor:
+    new = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter) and type(new) is torch.Tensor:
+        new = torch.Tensor._make_subclass(type(tensor), new, tensor.requires_grad)
+    vars(new).update(vars(tensor))
+    return new
+
+
+def _bytes(tensor: torch.Tensor) -> Array:
+    if type(tensor.detach()) is not torch.Tensor or tensor.is_meta or tensor.is_quantized:
+        return np.array([tensor._version])
+    data: Array = tensor.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy()
+    return data
+
+
+def _scramble(tensor: torch.Tensor) -> None:
+    with inference():
+        tensor.data = tensor + 1000 if tensor.is_floating_point() else (tensor == 0).to(tensor)
+
+
+TWINS = Twins(nn.Module, torch.Tensor, _cloned, _bytes, _scramble, (torch.jit.ScriptModule,))
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """No gradients and no autocast, whatever the caller has set, and no export under way."""
+    with TURN, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def twin(model: nn.Module, same_weights: bool = False) -> nn.Module:
+    """A private ``model`` in eval mode. With ``same_weights``, it must not change those."""
+    with inference():
+        new: nn.Module = TWINS.of(model, {id(p): p for p in model.parameters() if same_weights})
+        for module in new.modules():
+            module.training = False
+        fix_scales(new)
+    return new
+
+
+def called(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> Any:
+    """The result of ``model`` itself, which may change both it and ``tensors``."""
+    args, kwargs = filled((call.args, dict(call.kwargs)), tensors)
+    with inference():
+        return model(*args, **kwargs)
+
+
 def run(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> Any:
     """The model's result in eval mode. Neither it, the inputs nor the random state is changed."""
-    with borrowed(model), torch.random.fork_rng([]):
-        args, kwargs = filled((call.args, dict(call.kwargs)), [x.clone() for x in tensors])
-        return model(*args, **kwargs)
+    with inference(), torch.random.fork_rng([]):
+        return called(twin(model), call, [x.clone() for x in tensors])
 
 
 def same_results(a: Any, b: Any) -> bool:
@@ -72,32 +123,6 @@ def same_results(a: Any, b: Any) -> bool:
 
     ours, theirs = (as_tensors(split(result)[1]) for result in (a, b))
     return len(ours) == len(theirs) and all(map(close, ours, theirs))
-
-
-@contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """``model`` in eval mode, with changes to its attributes, hooks and buffers undone after."""
-    holders: list[Any] = [vars(module) for module in model.modules()]
-    holders += [v for state in holders for v in state.values() if _is_holder(v)]
-    saved = [list(holder.items() if isinstance(holder, dict) else holder) for holder in holders]
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
-            for module in model.modules():
-                module.training = False
-                for name, buffer in list(module._buffers.items()):
-                    module._buffers[name] = copies.get(id(buffer), buffer)
-            yield
-    finally:
-        for holder, contents in zip(holders, saved, strict=True):
-            holder.clear()
-            (holder.update if isinstance(holder, dict) else holder.extend)(contents)
-
-
-def _is_holder(value: Any) -> bool:
-    """Subclasses of other packages may be frozen."""
-    is_standard = type(value).__module__ in ("builtins", "collections")
-    return is_standard and isinstance(value, dict | list)
 
 
 def copied(model: nn.Module, replacements: Mapping[str, nn.Module] = {}) -> nn.Module:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphq.frameworks.signature import write_back
 from graphq.frameworks.torch.calls import filled
+from graphq.frameworks.torch.eager import inference
 from graphq.frameworks.torch.functions import FUNCTIONS
 from graphq.frameworks.torch.module import Interface, StandIn
 from graphq.frameworks.torch.tensors import (
@@ -77,6 +79,9 @@ class FloatModule(StandIn):
         call = self._interface.call
         leaves = call.leaves(args, kwargs)
         results = self.run([self._tensor(leaf, index) for index, leaf in enumerate(leaves)])
+        if call.updates:  # an output may be a view of an input's old value
+            results = [y.clone() for y in results]
+            write_back(leaves, [y.detach() for y in results], call.updates)
         if not isinstance(leaves[0], torch.Tensor):
             return filled(call.result, [to_array(y) for y in results])
         pairs = zip(results, call.result_dtypes, strict=True)
@@ -104,7 +109,8 @@ class FloatModule(StandIn):
 
     def on_arrays(self, arrays: Sequence[Array]) -> list[Array]:
         """``run`` as an engine."""
-        return [to_array(y) for y in self.run([to_tensor(x) for x in arrays])]
+        with inference():
+            return [to_array(y) for y in self.run([to_tensor(x) for x in arrays])]
 
     def compute(self, index: int, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """The value of ``self._steps[index]``."""

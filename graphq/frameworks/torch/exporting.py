@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import io
-import logging
 import os
 import re
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +19,12 @@ import torch
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 
+from graphq.frameworks.isolation import quiet
 from graphq.frameworks.signature import Slot
 from graphq.frameworks.torch.calls import PLAIN, Call, filled, mapped, split
-from graphq.frameworks.torch.eager import borrowed
+from graphq.frameworks.torch.eager import inference, twin
+from graphq.frameworks.torch.fast_paths import follow_fast_paths
 from graphq.frameworks.torch.mutation import functional
-from graphq.frameworks.torch.qat_imports import fix_scales
 from graphq.frameworks.torch.sizes import Inexpressible, is_shortcut
 from graphq.frameworks.torch.symbolic import symbolic_sizes
 
@@ -52,6 +50,10 @@ class Exported:
     branches: Sequence[tuple[sympy.Basic, str]] | None = None
 
 
+class _Failed(Exception):
+    """Carries an error past export, which would print its partial graph."""
+
+
 class _Flat(nn.Module):
     """The model, with its own hooks, from a list of tensors to a list of tensors."""
 
@@ -63,8 +65,11 @@ class _Flat(nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = self.call(tensors)
-        with _recording(tensors) as branches, symbolic_sizes(self.model):
-            result, outputs = split(self.model(*args, **kwargs))
+        try:
+            with _recording(tensors) as branches, symbolic_sizes(self.model):
+                result, outputs = split(self.model(*args, **kwargs))
+        except RuntimeError as error:
+            raise _Failed(error) from None
         self.notes(mapped(result, _checked), branches)
         return outputs
 
@@ -84,13 +89,16 @@ def export(
 ) -> Exported:
     """``free`` holds, for each tensor, the axes to keep symbolic where the model allows."""
     notes: list[Any] = []
-    flat = _Flat(model, call, lambda *found: notes.extend(found))
+    flat = _Flat(twin(model, same_weights=True), call, lambda *found: notes.extend(found))
+    follow_fast_paths(flat.model)
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
     # Otherwise export assumes that no size is 1, and a branch on that leaves no trace.
-    with borrowed(model), _quiet(), _uncollected(), shape_config.patch(backed_size_oblivious=True):
-        fix_scales(model)
+    with quiet(), inference(), _uncollected(), shape_config.patch(backed_size_oblivious=True):
         inputs = [tensor.clone() for tensor in tensors]
-        program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
+        try:
+            program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
+        except _Failed as failure:
+            raise failure.args[0] from None
         return Exported(functional(program, fresh=True), *notes[-2:])
 
 
@@ -131,18 +139,6 @@ def _uncollected() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """A failed export prints its partial graph, and failures here are expected and retried."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def users_line(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphq.frameworks.torch.calls import Call
-from graphq.frameworks.torch.eager import borrowed, run
+from graphq.frameworks.torch.eager import called, twin
 
 Marks = dict[str, dict[str, Any] | None]
 
@@ -38,10 +38,7 @@ def marks_of(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> M
     inside = _between_stubs(model, call, tensors)
     if not inside:
         return marks
-    return {
-        path: _inherited(marks, path) if module in inside else None
-        for path, module in modules.items()
-    }
+    return {path: _inherited(marks, path) if path in inside else None for path in modules}
 
 
 def _inherited(marks: Marks, path: str) -> dict[str, Any] | None:
@@ -113,11 +110,12 @@ class _Regions(TorchFunctionMode):
         return result
 
 
-def _between_stubs(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> set[nn.Module]:
-    regions = _Regions()
-    with borrowed(model), regions:
-        for module in model.modules():
-            module.register_forward_pre_hook(regions.enter, prepend=True)
-            module.register_forward_hook(regions.leave)
-        run(model, call, tensors)
-    return regions.layers
+def _between_stubs(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> set[str]:
+    regions, model = _Regions(), twin(model)
+    for module in model.modules():
+        module.register_forward_pre_hook(regions.enter, prepend=True)
+        module.register_forward_hook(regions.leave)
+    with regions:
+        called(model, call, [x.clone() for x in tensors])
+    paths = model.named_modules(remove_duplicate=False)
+    return {path for path, module in paths if module in regions.layers}

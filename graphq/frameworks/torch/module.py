@@ -14,7 +14,7 @@ from torch import nn
 
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks import Engine
-from graphq.frameworks.signature import Signature, Slot
+from graphq.frameworks.signature import Signature, Slot, write_back
 from graphq.frameworks.torch.calls import Call, filled
 from graphq.frameworks.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
@@ -82,6 +82,8 @@ class Runner:
             if self._casts or not leaves[0].is_cpu:
                 pairs: Any = zip(results, call.result_dtypes, strict=True)
                 results = [y.to(leaves[0].device, dtype) for y, dtype in pairs]
+        if call.updates:
+            write_back(leaves, results, call.updates)
         return results[0] if self._is_bare else filled(call.result, results)
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves
 
 from graphq.frameworks.torch.aten import CONVERTERS
@@ -35,9 +33,7 @@ def functional(program: ExportedProgram, fresh: bool) -> ExportedProgram:
     """
     graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
     writing = [graph for graph in graphs if any(map(_writes, graph.nodes))]
-    specs = program.graph_signature.input_specs
-    inputs = {spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT}
-    if all(fresh and _are_private(g, inputs if g is program.graph else ()) for g in writing):
+    if all(fresh and _are_private(graph) for graph in writing):
         return program
     return program.run_decompositions({})
 
@@ -52,11 +48,8 @@ def _storages(node: fx.Node) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in dense}
 
 
-def _are_private(graph: fx.Graph, inputs: Container[str]) -> bool:
-    """Whether no older view of what is overwritten is read afterwards, or outlives the graph.
-
-    The user's ``inputs`` do not count as outliving it: graphq leaves them as they are.
-    """
+def _are_private(graph: fx.Graph) -> bool:
+    """Whether no older view of what is overwritten is read afterwards, or outlives the graph."""
     order = {node: position for position, node in enumerate(graph.nodes)}
     views = defaultdict(list)
     for node in order:
@@ -64,7 +57,7 @@ def _are_private(graph: fx.Graph, inputs: Container[str]) -> bool:
             views[storage].append(node)
 
     def is_seen(view: fx.Node, writer: fx.Node) -> bool:
-        outlives = view.op != "call_function" and view.name not in inputs
+        outlives = view.op != "call_function"
         return outlives or any(order[reader] > order[writer] for reader in _readers(view))
 
     def is_private(writer: fx.Node) -> bool:

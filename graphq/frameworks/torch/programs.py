@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export.graph_signature import TensorArgument
 
+from graphq.frameworks.original import Hosted, nothing_hosted
 from graphq.frameworks.signature import slots
 from graphq.frameworks.torch.convert import Conversion, needed_by
 from graphq.frameworks.torch.exporting import Exported
@@ -18,11 +19,16 @@ from graphq.ir import Graph, Guard, Node, ops
 
 
 def to_graph(
-    exported: Exported, names: Sequence[str], shapes: Sequence[Any], root: str, prefix: str
+    exported: Exported,
+    names: Sequence[str],
+    shapes: Sequence[Any],
+    root: str,
+    prefix: str,
+    hosted: Hosted = nothing_hosted,
 ) -> Graph:
     """``shapes`` are the example's. Layer paths lose ``root`` and gain ``prefix``."""
     program, sizes = exported.program, Sizes()
-    conversion = Conversion(sizes, root, prefix)
+    conversion = Conversion(sizes, root, prefix, hosted)
     specs = program.graph_signature.input_specs
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     given = [x for x, spec in zip(examples, specs, strict=True) if is_user_tensor(spec)]
@@ -46,6 +52,7 @@ def to_graph(
     distinct = {str(guard): guard for guard in reversed(guards)}
     paths = [path or "output" for _, path in sorted(slots(exported.result))]
     paths = [f"output_{path}" if path[0].isdigit() else path for path in paths]
+    paths += [f"{names[index]}_updated" for index in updates(program)]
     return Graph(tuple(inputs), tuple(outputs), tuple(reversed(distinct.values())), tuple(paths))
 
 
@@ -54,10 +61,21 @@ def is_user_tensor(spec: Any) -> bool:
 
 
 def user_results(program: torch.export.ExportedProgram) -> list[fx.Node]:
-    results = zip(
-        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
-    )
-    return [x for x, spec in results if is_user_tensor(spec) and spec.kind.name == "USER_OUTPUT"]
+    """The tensors that it returns, then the new values of the inputs that it overwrites."""
+    nodes, specs = program.graph.output_node().args[0], program.graph_signature.output_specs
+    return [
+        node
+        for kind in ("USER_OUTPUT", "USER_INPUT_MUTATION")
+        for node, spec in zip(nodes, specs, strict=True)
+        if is_user_tensor(spec) and spec.kind.name == kind
+    ]
+
+
+def updates(program: torch.export.ExportedProgram) -> tuple[int, ...]:
+    """The inputs that it overwrites."""
+    signature = program.graph_signature
+    names = [spec.arg.name for spec in signature.input_specs if is_user_tensor(spec)]
+    return tuple(map(names.index, signature.user_inputs_to_mutate.values()))
 
 
 def _check_stateless(program: torch.export.ExportedProgram, results: Sequence[fx.Node]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from graphq.errors import GraphqError
 from graphq.frameworks.torch.calls import mapped, split
-from graphq.frameworks.torch.eager import copied, example_of, run
+from graphq.frameworks.torch.eager import called, copied, example_of, inference
 from graphq.frameworks.torch.tensors import to_array, to_tensor
 from graphq.ir import Array
 from graphq.quant.qat_backend import Layout
@@ -175,7 +176,27 @@ class _Torch:
         call, tensors = example_of(model, example)
         if arrays is not None:
             tensors = [to_tensor(a).to(like) for a, like in zip(arrays, tensors, strict=True)]
-        return [to_array(torch.as_tensor(x)) for x in split(run(model, call, tensors))[1]]
+        with inference(), _borrowed(model), torch.random.fork_rng([]):
+            result = called(model, call, [x.clone() for x in tensors])
+        return [to_array(torch.as_tensor(x)) for x in split(result)[1]]
+
+
+@contextlib.contextmanager
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    """``model`` in eval mode, with changes undone after. A twin would not be simulated."""
+    holders: list[Any] = [vars(module) for module in model.modules()]
+    holders += [v for state in holders for v in state.values() if type(v) in (dict, list)]
+    saved = [holder.copy() for holder in holders]
+    try:
+        copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+        for module in model.modules():
+            module.training = False
+            module._buffers.update({k: copies.get(id(v), v) for k, v in module._buffers.items()})
+        yield
+    finally:
+        for holder, contents in zip(holders, saved, strict=True):
+            holder.clear()
+            (holder.update if isinstance(holder, dict) else holder.extend)(contents)
 
 
 BACKEND = _Torch()

@@ -11,16 +11,19 @@ _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
 
 
 def fix_scales(model: nn.Module) -> None:
-    """Make each fake quantizer of a ``borrowed`` model use the scales that it has now.
+    """Make each fake quantizer of a twin use the scales that it has now.
 
     Their own ``forward`` branches on buffers' values, and would learn from the example.
     """
-    for module in model.modules():
-        # By name, since torch.ao.quantization is deprecated and may not be there to import.
-        is_fake = any(cls.__name__ == "FakeQuantizeBase" for cls in type(module).__mro__)
-        if is_fake and hasattr(module, "scale") and hasattr(module, "zero_point"):
-            trained = module.fake_quant_enabled.any() and not _is_blank(module)
-            vars(module)["forward"] = _fixed(module) if trained else _unchanged
+    for module in filter(is_fake_quantizer, model.modules()):
+        trained = module.fake_quant_enabled.any() and not _is_blank(module)
+        vars(module)["forward"] = _fixed(module) if trained else _unchanged
+
+
+def is_fake_quantizer(module: nn.Module) -> bool:
+    # By name, since torch.ao.quantization is deprecated and may not be there to import.
+    is_fake = any(cls.__name__ == "FakeQuantizeBase" for cls in type(module).__mro__)
+    return is_fake and hasattr(module, "scale") and hasattr(module, "zero_point")
 
 
 def _is_blank(module: Any) -> bool:

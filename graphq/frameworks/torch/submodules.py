@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,31 +13,47 @@ from torch import nn
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
+from graphq.frameworks.original import Original, Runner
 from graphq.frameworks.subtrees import largest
 from graphq.frameworks.torch.calls import Call, filled, split
 from graphq.frameworks.torch.eager import (
-    borrowed,
     call_of,
+    called,
     copied,
     example_of,
+    inference,
     run,
     same_results,
     suited,
+    twin,
 )
+from graphq.frameworks.torch.emit import FloatModule
 from graphq.frameworks.torch.marks import Marks, marks_of
+from graphq.frameworks.torch.original import Kinds, of_whole, results, seeded
+from graphq.frameworks.torch.tensors import to_array
 from graphq.frameworks.torch.tracing import Traced, layer_types, trace_module
+from graphq.frameworks.work import weight_work
+from graphq.ir import Array
 from graphq.ir.binding import bind_inputs
 
 
 @dataclass(frozen=True)
 class Parts:
+    """As ``graphq.frameworks.Parts``."""
+
     model: nn.Module
     call: Call
+    kinds: Kinds
     traced: Mapping[str, Traced]
     layers: Mapping[str, type]
     marks: Marks
-    left: tuple[str, ...]
+    calls: Mapping[str, int]
+    left: Mapping[str, int]
     reason: str
+    original: Original | None
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return list(map(to_array, suited(self.call.batch_leaves(batch), self.model)))
 
     def assemble(self, modules: Mapping[str, nn.Module]) -> nn.Module:
         assembled = copied(self.model, modules).requires_grad_(False)
@@ -44,16 +61,11 @@ class Parts:
             module.training = False
         return assembled
 
-    def run(self, assembled: nn.Module, batch: Any) -> None:
-        tensors = suited(self.call.batch_leaves(batch), self.model)
-        try:
-            run(assembled, self.call, tensors)
-        except GraphqError:
-            raise
-        except Exception as error:
-            raise GraphqError(
-                f"The model fails on it ({error}); make it like the example."
-            ) from error
+    def runner(self, assembled: nn.Module) -> Runner:
+        return partial(results, self.call, self.kinds, assembled)
+
+    def emptied(self) -> Parts:
+        return replace(self, traced={})
 
 
 class _Calls:
@@ -62,6 +74,7 @@ class _Calls:
     def __init__(self) -> None:
         self.arguments: dict[nn.Module, list[Any]] = defaultdict(list)
         self.impure: set[nn.Module] = set()
+        self.work: Counter[nn.Module] = Counter()
         self._open: list[Any] = []
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -71,18 +84,26 @@ class _Calls:
         self._open.append([(tensor, tensor._version) for tensor in tensors])
 
     def leave(self, module: nn.Module, args: Any, result: Any) -> None:
-        if any(tensor._version != version for tensor, version in self._open.pop()):
+        given = self._open.pop()
+        if any(tensor._version != version for tensor, version in given):
             self.impure.add(module)
+        floats = [tuple(tensor.shape) for tensor, _ in given if tensor.is_floating_point()]
+        outputs = [tuple(tensor.shape) for tensor in split(result)[1]]
+        self.work[module] += weight_work(_weights(module), floats, outputs)
 
 
-def parts(model: nn.Module, example_inputs: Any, error: Untraceable) -> Parts:
+def parts(model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]) -> Parts:
+    if not isinstance(model, nn.Module) or isinstance(model, FloatModule):
+        raise error
     call, tensors = example_of(model, example_inputs)
-    modules, calls = dict(model.named_modules()), _Calls()
-    with borrowed(model):
-        for module in model.modules():
+    modules, watched, calls = dict(model.named_modules()), twin(model), _Calls()
+    twins = dict(watched.named_modules())
+    for module in twins.values():
+        if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(calls.enter, prepend=True, with_kwargs=True)
             module.register_forward_hook(calls.leave)
-        expected = run(model, call, tensors)
+    with inference(), seeded():
+        expected = called(watched, call, [x.clone() for x in tensors])
 
     def can_stand_in(traced: Mapping[str, Traced]) -> bool:
         """The rest of the model may reach into a part, for a weight or a stored activation."""
@@ -90,18 +111,30 @@ def parts(model: nn.Module, example_inputs: Any, error: Untraceable) -> Parts:
         wrapped = {path: traced[path].wrap(module.on_arrays) for path, module in floats.items()}
         assembled = copied(model, wrapped)
         try:
-            return same_results(expected, run(assembled, call, tensors))
+            with seeded():
+                return same_results(expected, run(assembled, call, tensors))
         except Exception:
             return False
 
     def trace(path: str) -> Traced | None:
-        module = modules[path]
-        return None if module in calls.impure else _traced(module, path, calls.arguments[module])
+        if path in refused or twins[path] in calls.impure:
+            return None
+        return _traced(modules[path], path, calls.arguments[twins[path]])
 
-    weighted = [path for path, module in modules.items() if _has_weights(module)]
+    weighted = [path for path, module in modules.items() if _weights(module)]
     traced, left, reason = largest(list(modules), weighted, trace, can_stand_in, error)
-    marks = marks_of(model, call, tensors)
-    return Parts(model, call, traced, layer_types(model), marks, left, reason)
+    return Parts(
+        model,
+        call,
+        [(x.device, x.dtype) for x in tensors],
+        traced,
+        layer_types(model),
+        marks_of(model, call, tensors),
+        {path: len(calls.arguments[twins[path]]) for path in traced},
+        {path: calls.work[twins[path]] for path in left},
+        reason,
+        of_whole(model, call, tensors),
+    )
 
 
 def _traced(module: nn.Module, path: str, arguments: Sequence[Any]) -> Traced | None:
@@ -118,5 +151,5 @@ def _traced(module: nn.Module, path: str, arguments: Sequence[Any]) -> Traced | 
     return traced
 
 
-def _has_weights(module: nn.Module) -> bool:
-    return any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
+def _weights(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(weight.shape) for weight in module.parameters(recurse=False) if weight.ndim >= 2]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_unflatten
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Engine
+from graphq.frameworks.isolation import TURN
+from graphq.frameworks.original import Original
 from graphq.frameworks.signature import Slot
 from graphq.frameworks.torch.attempts import freest_graph
 from graphq.frameworks.torch.calls import (
@@ -24,12 +27,13 @@ from graphq.frameworks.torch.calls import (
 )
 from graphq.frameworks.torch.eager import example_of
 from graphq.frameworks.torch.emit import FloatModule
-from graphq.frameworks.torch.exporting import Exported, users_line
+from graphq.frameworks.torch.exporting import ROOT, Exported, users_line
 from graphq.frameworks.torch.inference import at_inference
 from graphq.frameworks.torch.marks import marks_of
 from graphq.frameworks.torch.module import Interface, QuantizedModule, wrap
 from graphq.frameworks.torch.mutation import functional
-from graphq.frameworks.torch.programs import is_user_tensor, to_graph, user_results
+from graphq.frameworks.torch.original import of_fused, of_module, of_program, precision_of
+from graphq.frameworks.torch.programs import is_user_tensor, to_graph, updates, user_results
 from graphq.frameworks.torch.sizes import Inexpressible
 from graphq.ir import Array, Graph
 from graphq.ir.binding import bind_inputs
@@ -40,13 +44,15 @@ class Traced:
     graph: Graph
     layers: Mapping[str, type]
     interface: Interface
+    original: Original | None
     marks: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
 
     def arrays(self, batch: Any) -> list[Array]:
         return self.interface.arrays(self.interface.call.batch_leaves(batch))
 
-    def wrap(self, engine: Engine) -> nn.Module:
-        return wrap(self.interface, engine)
+    @property
+    def wrap(self) -> Callable[[Engine], nn.Module]:
+        return partial(wrap, self.interface)
 
     def emit(self, graph: Graph) -> nn.Module:
         return FloatModule(graph, self.interface, self.layers)
@@ -56,10 +62,11 @@ def trace(model: Any, example_inputs: Any) -> Traced:
     if isinstance(model, QuantizedModule):
         raise GraphqError("This model has been through graphq already; give the float model.")
     if isinstance(model, FloatModule):
-        traced = Traced(model.current_graph(), model._layers, model._interface)
+        traced = Traced(model.current_graph(), model._layers, model._interface, None)
     elif isinstance(model, ExportedProgram):
         example_inputs = _own_example(model) if example_inputs is None else example_inputs
-        traced = _trace_program(model, example_inputs)
+        with TURN:
+            return _trace_program(model, example_inputs)
     elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         call, tensors = example_of(model, example_inputs)
         return replace(trace_module(model, call, tensors), marks=marks_of(model, call, tensors))
@@ -68,8 +75,8 @@ def trace(model: Any, example_inputs: Any) -> Traced:
             f"Cannot trace a {type(model).__name__}; give the torch.nn.Module or an "
             "ExportedProgram first, and the example inputs second."
         )
-    bind_inputs(traced.graph, traced.arrays(example_inputs))
-    return traced
+    bind_inputs(traced.graph, arrays := traced.arrays(example_inputs))
+    return replace(traced, original=of_fused(model, arrays))
 
 
 def trace_module(
@@ -82,8 +89,17 @@ def trace_module(
     has_cache = "use_cache" in call.implied and binds(call.parameters, call.args, uncached)
     traced_call = replace(call, kwargs=uncached) if has_cache else call
     exported, graph = freest_graph(model, traced_call, tensors, path)
-    interface = _interface(call, exported, graph, _kept_attributes(model))
-    return Traced(graph, layer_types(model, path), interface)
+    interface = _interface(call, exported, graph, {})
+    traced_call = replace(traced_call, updates=interface.call.updates)
+    original, written = of_module(model, traced_call, tensors, graph, interface.arrays(tensors))
+    shapes = [x.shape for x in tensors]
+    retrace = partial(to_graph, exported, call.input_names, shapes, ROOT, path)
+    return Traced(
+        graph,
+        layer_types(model, path),
+        replace(interface, attributes=_kept_attributes(model, written)),
+        replace(original, retrace=retrace, precision=precision_of(exported.program)),
+    )
 
 
 def layer_types(model: nn.Module, path: str = "") -> dict[str, type]:
@@ -93,10 +109,11 @@ def layer_types(model: nn.Module, path: str = "") -> dict[str, type]:
     }
 
 
-def _kept_attributes(model: nn.Module) -> dict[str, Any]:
+def _kept_attributes(model: nn.Module, written: Collection[str]) -> dict[str, Any]:
     """What callers read off a model: its ``config``, and plain values such as ``num_classes``."""
     public = {k: v for k, v in vars(model).items() if k[0] != "_" and k != "training"}
-    kept = {name: value for name, value in public.items() if is_plain(value)}
+    stale = {name.partition(".")[0] for name in written}
+    kept = {name: value for name, value in public.items() if is_plain(value) and name not in stale}
     for name in ("config", "main_input_name", "input_modalities"):
         if not isinstance(value := getattr(model, name, model), nn.Module):
             kept[name] = value
@@ -115,14 +132,16 @@ def _interface(
     call: Call, exported: Exported, graph: Graph, attributes: dict[str, Any]
 ) -> Interface:
     dtypes = tuple(node.meta["val"].dtype for node in user_results(exported.program))
-    call = replace(call, result=exported.result, result_dtypes=dtypes)
+    call = replace(
+        call, result=exported.result, result_dtypes=dtypes, updates=updates(exported.program)
+    )
     return Interface(call, tuple(node.dtype for node in graph.inputs), attributes)
 
 
 def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
     """The program keeps the sizes it was exported with, fixed or free."""
     try:
-        program = functional(at_inference(program), fresh=False)
+        program = functional(given := at_inference(program), fresh=False)
         signature = program.graph_signature
         inputs = [spec for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
         outputs = [spec for spec in signature.output_specs if spec.kind.name == "USER_OUTPUT"]
@@ -133,14 +152,18 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         call, exported = Call(parameters, args, kwargs, {}), Exported(program, result)
-        shapes = [x.shape for x in call.batch_leaves(example_inputs)]
-        graph = to_graph(exported, call.input_names, shapes, "", "")
+        leaves = call.batch_leaves(example_inputs)
+        retrace = partial(to_graph, exported, call.input_names, [x.shape for x in leaves], "", "")
+        graph = retrace()
     except Inexpressible as error:
         raise GraphqError(
             f"Cannot use this ExportedProgram{users_line(error)}: {error}. Give graphq the "
             "torch.nn.Module instead."
         ) from error
-    return Traced(graph, _recorded_layers(program), _interface(call, exported, graph, {}))
+    interface = _interface(call, exported, graph, {})
+    bind_inputs(graph, arrays := interface.arrays(leaves))
+    original = replace(of_program(given, interface.call, graph, arrays), retrace=retrace)
+    return Traced(graph, _recorded_layers(program), interface, original)
 
 
 def _own_example(program: ExportedProgram) -> tuple[Any, ...]:

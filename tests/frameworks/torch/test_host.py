@@ -31,7 +31,7 @@ def test_unknown_ops_run_in_torch_between_int8_layers_and_survive_a_file(tmp_pat
     quantized = graphq.quantize(model, x[:1, :3], calibration=[x])
     report = graphq.report(quantized)
     assert {"aten.atan", "aten.sort", "aten.lstm", "graphq_tests.scaled"} <= set(report.host_ops)
-    assert report.int8_fraction == 1
+    assert report.int8_fraction == pytest.approx((24 + 40) / (24 + 40 + 20 * (6 + 5)), abs=0.02)
     assert_near(model, quantized, x)
     graphq.save(quantized, tmp_path / "m.graphq")
     assert torch.equal(graphq.load(tmp_path / "m.graphq")(x), quantized(x))

@@ -99,12 +99,13 @@ def test_a_result_that_depends_on_earlier_calls_is_refused():
     assert model.total == 0
 
 
-def test_an_input_that_the_model_overwrites_is_left_alone():
+def test_an_input_that_the_model_overwrites_is_overwritten_by_calls_alone():
     x = torch.randn(2, 3)
     before = x.clone()
     fused = graphq.fuse(Net(lambda m, x: x.mul_(2) + 1), x)
-    torch.testing.assert_close(fused(x), before * 2 + 1)
     assert torch.equal(x, before)
+    torch.testing.assert_close(fused(x), before * 2 + 1)
+    torch.testing.assert_close(x, before * 2)
 
 
 def test_modes_set_inside_forward_are_looked_through():

@@ -1,0 +1,1 @@
+"""What judging a graph against a model takes: inputs to try, and a measure of agreement."""

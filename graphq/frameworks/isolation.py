@@ -1,0 +1,50 @@
+"""Using a framework from one thread while the others carry on as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+TURN = threading.RLock()
+"""Held to trace a model or to run it for comparison: tracing sets flags for the whole process."""
+
+
+class _ThisThread:
+    """Stands for the message pattern of a warnings filter."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def match(self, message: str = "") -> bool:
+        return threading.get_ident() == self.thread
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Take the ``TURN``, and drop this thread's warnings and log records, and no other's."""
+    here = _ThisThread()
+    ignored: Any = ("ignore", here, Warning, None, 0)
+
+    def record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        made = factory(*args, **kwargs)
+        if here.match():
+            made.levelno = logging.NOTSET - 1  # below every handler's level
+        return made
+
+    with TURN:
+        factory, filters = logging.getLogRecordFactory(), warnings.filters
+        assert isinstance(filters, list)
+        logging.setLogRecordFactory(record)
+        filters.insert(0, ignored)
+        try:
+            yield
+        finally:
+            here.thread = 0  # another thread may have copied the filters or chained the factory
+            with contextlib.suppress(ValueError):
+                filters.remove(ignored)
+            if logging.getLogRecordFactory() is record:
+                logging.setLogRecordFactory(factory)
