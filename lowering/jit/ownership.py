@@ -24,7 +24,7 @@ from graphq.lowering.jit.headroom import require_headroom
 _T = TypeVar("_T")
 
 # llvmlite's own lock, which it takes for each call, also on behalf of other packages.
-_LOCK = awaited_by_fork(llvm.ffi.lib._lock._lock)
+_LOCK: Any = awaited_by_fork(llvm.ffi.lib._lock._lock)
 _LLVM_BYTES = 64 << 20
 """Several times what compiling a large kernel takes."""
 

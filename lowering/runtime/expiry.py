@@ -25,7 +25,7 @@ class Expiry:
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[int, Callable[[], object]]] = {}
-        self._calls = 0
+        self._calls, self._patience = 0, _FEWEST_CALLS
         self.reset()
 
     def reset(self) -> None:
