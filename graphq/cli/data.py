@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import tokenize
 import zipfile
 import zlib
@@ -11,11 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from graphq.cli.images import IMAGE_SUFFIXES, Images
+from graphq.caching import cached_property
+from graphq.cli.images import IMAGE_SUFFIXES, Images, lacks_decoder
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph, Node
 from graphq.ir.binding import bind_inputs
 
+_LOG = logging.getLogger("graphq")
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
@@ -28,8 +32,12 @@ class Batches:
     inputs: Sequence[Node]
     images: Images
 
+    @cached_property
+    def files(self) -> list[Path]:
+        return _files(self.path)
+
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
-        for file in _files(self.path):
+        for file in self.files:
             if file.suffix.lower() in IMAGE_SUFFIXES:
                 yield (self.images.read(file, self.inputs),)
             else:
@@ -39,14 +47,14 @@ class Batches:
 def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise GraphqError(f"{path} does not exist; give a .npy or .npz file, or a folder.")
-    found = [path]
-    if path.is_dir():
-        # Hidden files include the "._name.npy" that macOS leaves beside each real one.
-        found = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.is_file() and not any(p[0] == "." for p in file.relative_to(path).parts)
-        ]
+    real = path.resolve()
+    entries = list(_walk(path, {real, *real.parents})) if path.is_dir() else [path]
+    found = [file for file in entries if os.path.isfile(file) and not lacks_decoder(file)]
+    if left_out := sorted(set(entries) - set(found)):
+        _LOG.warning(
+            f"Left out {left_out[0]}, the first of {len(left_out)} that cannot be read. Mend "
+            "broken links, open locked folders, and convert such images to PNG or JPEG."
+        )
     arrays = [file for file in found if file.suffix.lower() in _ARRAY_SUFFIXES]
     images = [file for file in found if file.suffix.lower() in IMAGE_SUFFIXES]
     if arrays and images:
@@ -54,6 +62,17 @@ def _files(path: Path) -> list[Path]:
     if not arrays and not images:
         raise GraphqError(f"{path} holds no data; give .npy or .npz files, or images.")
     return arrays or images
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """All but the folders that it enters. Links are followed, to each folder once."""
+    # Hidden files include the "._name.npy" that macOS leaves beside each real one.
+    for entry in sorted(entry for entry in folder.iterdir() if entry.name[0] != "."):
+        if not (os.path.isdir(entry) and os.access(entry, os.R_OK | os.X_OK)):
+            yield entry
+        elif (real := entry.resolve()) not in seen:
+            seen.add(real)
+            yield from _walk(entry, seen)
 
 
 def _arrays(file: Path, inputs: Sequence[Node]) -> list[Array]:

@@ -7,13 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from graphq.errors import GraphqError
 from graphq.ir import Array, Node
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+# Not all that Pillow opens, which includes videos, HDF5 and PostScript.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".j2k", ".jpf", ".jpx", ".jxl"),
+    *(".png", ".apng", ".gif", ".webp", ".avif", ".heic", ".heif", ".tif", ".tiff"),
+    *(".bmp", ".dib", ".pbm", ".pgm", ".ppm", ".pnm", ".pcx", ".qoi", ".tga"),
+    *(".dcm", ".exr", ".hdr", ".dng", ".arw", ".cr2", ".cr3", ".nef"),
+)
 _MODES: dict[object, str] = {1: "L", 3: "RGB"}
+_UNREADABLE = (OSError, SyntaxError, ValueError, RuntimeError, Image.DecompressionBombError)
+_UPRIGHT: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. ``exif_transpose`` rewrites the tags too, and fails on a mistyped one."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +78,42 @@ class Images:
         raise GraphqError("Give the images' size as --size 224, or --size HEIGHTxWIDTH.")
 
 
+def lacks_decoder(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    return suffix in IMAGE_SUFFIXES and suffix not in Image.registered_extensions()
+
+
 def _pixels(file: Path, mode: str, size: tuple[int, int]) -> Array:
     """(height, width, channels), from 0 to 1."""
     try:
         with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            white = _white(stored, file)
+            # Pillow's own conversion would clip a deep image at 255.
+            deep = white > 255
+            image = Image.fromarray(np.asarray(stored, "f4")) if deep else _opaque(stored, mode)
+            # Only now, as a TIFF turns itself on loading.
+            if (turn := _UPRIGHT.get(stored.getexif().get(ExifTags.Base.Orientation))) is not None:
+                image = image.transpose(turn)
+    except _UNREADABLE as error:
         raise GraphqError(f"Cannot read the image {file} ({error}); remove it.") from error
-    if image.mode[0] in "IF":
-        raise GraphqError(f"{file} has more than 8 bits a channel; preprocess it into a .npy file.")
-    resized = image.convert(mode).resize(size[::-1], Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(resized, np.float64) / 255)
+    resized = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR), np.float64)
+    return np.broadcast_to(np.atleast_3d(resized / white), (*size, len(mode)))
+
+
+def _white(image: Image.Image, file: Path) -> int:
+    if image.mode[0] not in "IF":
+        return 255
+    # Pillow holds the 16 bits of a PGM or a PNG in 32.
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+        return 65535
+    raise GraphqError(
+        f"{file} holds signed, 32-bit or float pixels, which have no set scale; preprocess it "
+        "into a .npy file."
+    )
+
+
+def _opaque(image: Image.Image, mode: str) -> Image.Image:
+    """Alpha is dropped, as torchvision and OpenCV do."""
+    image.load()
+    image.info.pop("transparency", None)
+    return image.convert("RGB").convert(mode)

@@ -1,6 +1,8 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from graphq import GraphqError
 from graphq.cli.data import Batches
@@ -37,6 +39,29 @@ def test_a_folder_of_single_samples_is_read_in_order_without_its_litter(tmp_path
     for litter in ("._0.npy", ".DS_Store", "Thumbs.db", "labels.txt"):
         (tmp_path / litter).write_text("litter")
     np.testing.assert_array_equal(read(tmp_path)[0], X)
+
+
+def test_linked_folders_are_read_once_each_and_cycles_end(tmp_path):
+    for index, folder in enumerate(["data/given", "cats", "cats/kittens", "data/held_out"]):
+        (tmp_path / folder).mkdir(parents=True)
+        np.save(tmp_path / folder / "a.npy", X[index])
+    links = {"b": "cats", "c": "cats/kittens", "self": "data/given", "up": "data"}
+    for name, target in links.items():
+        (tmp_path / "data/given" / name).symlink_to(tmp_path / target)
+    (tmp_path / "cats/kittens/back").symlink_to(tmp_path / "cats")
+    np.testing.assert_array_equal(read(tmp_path / "data/given")[0], X[:3])
+
+
+def test_what_cannot_be_read_is_counted_once(tmp_path, caplog):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    (tmp_path / "b.CR2").write_text("raw")
+    (tmp_path / "labels.txt").write_text("cat")
+    (tmp_path / "moved").symlink_to("nowhere")
+    (tmp_path / "ring.png").symlink_to("ring.png")
+    batches = Batches(tmp_path, IMAGE, PLAIN)
+    assert len([*batches, *batches]) == 2
+    [message] = caplog.messages
+    assert "b.CR2, the first of 3" in message
 
 
 def test_a_fixed_batch_size_splits_the_array(tmp_path):
@@ -97,9 +122,53 @@ def test_an_image_is_normalised_into_the_models_layout(tmp_path):
     )
 
 
-def test_a_photo_is_turned_as_its_camera_says(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((f"a.{suffix}", "RGB") for suffix in ("JPEG", "jfif", "jp2", "webp", "pnm", "TGA")),
+        *(("a.png", mode) for mode in ("P", "LA", "I;16")),
+        *(("a.tif", mode) for mode in ("CMYK", "YCbCr", "I;16", "I;16B")),
+        *(("a.pgm", mode) for mode in ("L", "I")),
+        ("a.gif", "P"),
+    ],
+)
+def test_every_kind_of_image_gives_the_same_greys(name, mode, channels, tmp_path):
+    greys = np.arange(40, 240, 25, np.uint8).reshape(2, 4)
+    image, options = Image.fromarray(greys), {}
+    if deep := {"I;16": "<u2", "I;16B": ">u2", "I": "i4"}.get(mode):
+        image = Image.fromarray((greys.astype(int) * 257).astype(deep))
+    if (name, mode) == ("a.png", "P"):
+        options = {"transparency": bytes(range(256))}
+    if name[2:] in ("JPEG", "jfif", "webp"):
+        options = {"quality": 100}
+    (image if deep else image.convert(mode)).save(tmp_path / name, **options)
+    [found] = read(tmp_path, [given("x", N, channels, H, W)])
+    np.testing.assert_allclose(found * 255, np.tile(greys, (1, channels, 1, 1)), atol=2.01)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_pixels_with_no_set_scale_are_refused(dtype, tmp_path):
+    Image.fromarray(np.ones((2, 4), dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(GraphqError, match=r"a\.tif.*no set scale"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(9))
+def test_a_photo_is_turned_as_its_camera_says(name, orientation, tmp_path):
+    stored = Image.fromarray(PIXELS)
+    stored.getexif()[0x0112] = orientation
+    stored.save(tmp_path / name, exif=stored.getexif())
+    upright = np.asarray(ImageOps.exif_transpose(stored))
+    [found] = read(tmp_path, images=Images(upright.shape[:2], (0,), (1,)))
+    np.testing.assert_allclose(found[0] * 255, upright.transpose(2, 0, 1), atol=1e-4)
+
+
+def test_a_photo_is_turned_though_another_tag_has_the_wrong_type(tmp_path):
+    tags = struct.pack("<HHIIHHI4s", 0x0112, 3, 1, 6, 0x0128, 2, 2, b"2")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     Image.fromarray(np.rot90(PIXELS)).save(tmp_path / "a.png", exif=exif)
     np.testing.assert_allclose(read(tmp_path)[0][0] * 255, PIXELS.transpose(2, 0, 1), atol=1e-4)
 
