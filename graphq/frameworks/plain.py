@@ -14,9 +14,10 @@ import numpy as np
 from graphq.caching import cached_property
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks import Engine
+from graphq.frameworks.floats import as_input
 from graphq.frameworks.original import Original
 from graphq.frameworks.signature import Signature, flat_signature, write_back
-from graphq.ir import Array, Graph
+from graphq.ir import FLOAT, Array, Graph, TensorType
 from graphq.lowering import Program
 
 
@@ -31,10 +32,15 @@ class Plain:
         self._engine = engine
         self._signature = signature
 
+    @cached_property
+    def _dtypes(self) -> list[np.dtype[Any]]:
+        engine: Any = self._engine
+        return [node.dtype for node in engine.graph.inputs]
+
     @explains_no_memory
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.flatten(args, kwargs)
-        results = self._engine([as_array(value) for value in given])
+        results = self._engine(list(map(as_array, given, self._dtypes)))
         restore = _maker(given[0]) if given else np.asarray
         results = [restore(result) for result in results]
         if self._signature.updates:
@@ -93,7 +99,7 @@ class TracedProgram:
         return flat_signature(self.names, len(self.graph.outputs))
 
     def arrays(self, batch: Any) -> list[Array]:
-        return named_arrays(self.names, batch)
+        return named_arrays({x.attrs["name"]: x.type for x in self.graph.inputs}, batch)
 
     @property
     def wrap(self) -> Callable[[Engine], Plain]:
@@ -103,8 +109,9 @@ class TracedProgram:
         return FloatPlain(graph, self.signature, self.sources)
 
 
-def named_arrays(names: Sequence[str], batch: Any) -> list[Array]:
-    """An array for each of ``names``. Whatever else the batch holds is taken for labels."""
+def named_arrays(types: Mapping[str, TensorType], batch: Any) -> list[Array]:
+    """An array for each name in ``types``. Whatever else the batch holds is taken for labels."""
+    names = list(types)
     if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping):
         batch = batch[0]
     if isinstance(batch, Mapping):
@@ -118,21 +125,23 @@ def named_arrays(names: Sequence[str], batch: Any) -> list[Array]:
             f"The program takes ({', '.join(names)}) but the example or batch {held}; give a "
             "tuple in that order, or a mapping with those names."
         )
-    return [as_array(value) for value in given[: len(names)]]
+    return [as_array(value, types[name].dtype) for name, value in zip(names, given, strict=False)]
 
 
-def as_array(value: Any) -> Array:
-    """An array or a tensor in NumPy. float64, which NumPy makes by default, becomes float32."""
+def as_array(value: Any, wanted: np.dtype[Any] = FLOAT) -> Array:
+    """An array or a tensor in NumPy, for an input of the ``wanted`` type."""
     if not isinstance(value, np.ndarray):
-        if _framework_of(value) == "torch":
+        framework = _framework_of(value)
+        if framework and value.dtype == sys.modules[framework].bfloat16:  # which NumPy lacks
+            value = value.to(sys.modules[framework].float32)
+        if framework == "torch":
             value = value.numpy(force=True)
         elif not hasattr(value, "__array__"):
             raise GraphqError(
                 f"An input is a {type(value).__name__}; give a NumPy array or a tensor."
             )
         value = np.asarray(value)
-    array: Array = value.astype(np.float32) if value.dtype == np.float64 else value
-    return array
+    return as_input(value, wanted)
 
 
 def _framework_of(value: Any) -> str | None:

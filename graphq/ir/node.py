@@ -57,6 +57,12 @@ class Needs:
         self.guards.append(Guard(a, "==", b, f"{self.op}: {why}"))
         return min(a, b, key=lambda size: (isinstance(size, Size), len(str(size)), str(size)))
 
+    def floats(self, first: TensorType, *others: TensorType) -> np.dtype[Any]:
+        """Demand one float type of all, and return it."""
+        alike = first.dtype in (FLOAT, DOUBLE) and all(x.dtype == first.dtype for x in others)
+        self.that(alike, "its operands must all be float32, or all float64")
+        return first.dtype
+
     def at_least(self, a: Dim, b: Dim, why: str) -> None:
         if not never_negative(a - b):
             self.that(isinstance(a - b, Size), f"{why} ({a} is less than {b})")
@@ -262,6 +268,8 @@ def _as_nodes(operands: Sequence[Operand]) -> tuple[Node, ...]:
             return operand
         if isinstance(operand, Size):
             return OPS["cast"](OPS["size"](value=operand), dtype=dtypes[0] if dtypes else INT64)
+        if isinstance(operand, np.ndarray | np.generic) and operand.dtype.kind == "f":
+            return const(operand, DOUBLE if DOUBLE in dtypes else FLOAT)
         if isinstance(operand, np.ndarray | np.generic | bool) or not dtypes:
             return const(operand)
         fits = isinstance(operand, int) or dtypes[0].kind == "f"

@@ -13,6 +13,9 @@ from graphq.ir.graph import Graph, ancestors, expanded
 from graphq.ir.node import Array, Node
 from graphq.ir.size import resolve
 
+# A stored graph may declare single precision for an op that always gives double, as float_power.
+_NARROWED = {(np.dtype(a), np.dtype(b)) for a, b in (("f8", "f4"), ("c16", "c8"))}
+
 
 def run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     """The graph's outputs for one array per input."""
@@ -52,6 +55,9 @@ def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:
     if node.op.name == "host":
         call, types = node.attrs["call"], node.attrs["results"]
         results = call(operands)
+        for at, (y, declared) in enumerate(zip(results, types, strict=False)):
+            if (y.dtype, declared.dtype) in _NARROWED:
+                results[at] = y.astype(declared.dtype)
         bind([f"A result of {call.name}"] * len(types), types, results, known)
         return results
     if node.op.compute is None:

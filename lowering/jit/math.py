@@ -10,8 +10,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from graphq.ir import FLOAT, INT32, INT64
-from graphq.lowering.jit.values import DOUBLE, Number, Value, call, clamp, fma, where
+from graphq.ir import DOUBLE, FLOAT, INT32, INT64
+from graphq.lowering.jit.values import Number, Value, call, clamp, fma, where
 
 _EXP = (1.0, 1.0, 0.5, 0.166665053, 0.041666465, 0.00836914849, 0.0013933641)
 _SIN = (1.0, -0.166666579, 0.00833305017, -0.000198090174, 2.60510763e-06)

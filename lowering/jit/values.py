@@ -20,7 +20,7 @@ DType: TypeAlias = np.dtype[Any]
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 
-INT16, UINT64, DOUBLE = np.dtype("int16"), np.dtype("uint64"), np.dtype("float64")
+INT16, UINT64 = np.dtype("int16"), np.dtype("uint64")
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from graphq.ir import FLOAT, INT32, INT64, Dim
+from graphq.ir import FLOAT, INT32, Dim
 from graphq.ir.size import ceil_div, product, smaller
 from graphq.lowering.jit.values import joined, minimum, transposed
 from graphq.lowering.kernels.kernel import Kernel, Span
@@ -103,12 +103,12 @@ def row_cost(k: Kernel, group: Group, width: Dim) -> Dim:
 
 
 def span_width(k: Kernel, group: Group, frame: Frame) -> int:
-    """Four vectors at a time, unless gathers or wide integers would make that only longer."""
+    """Four vectors at a time, unless gathers or 64-bit values would make that only longer."""
     views = group.views
     gathers = frame.axis is not None and any(
         view.is_scattered_along(frame.axis) for view in views[len(group.stores) :]
     )
-    wide = any(expr.dtype == INT64 for expr in parts(group.results))
+    wide = any(expr.dtype.itemsize == 8 for expr in parts(group.results))
     return k.target.lanes if gathers or wide else k.target.block
 
 

@@ -35,12 +35,12 @@ _LITERALS = (0, 1, -1, 0.5, 0.25, 2, 3, 6, np.inf, -np.inf)
 
 def larger(a: Value, b: Any) -> Value:
     """Passes on a NaN in either."""
-    return call("maximum", a, b) if a.dtype == FLOAT else maximum(a, b)
+    return call("maximum", a, b) if a.dtype.kind == "f" else maximum(a, b)
 
 
 def smaller(a: Value, b: Any) -> Value:
     """Passes on a NaN in either."""
-    return call("minimum", a, b) if a.dtype == FLOAT else minimum(a, b)
+    return call("minimum", a, b) if a.dtype.kind == "f" else minimum(a, b)
 
 
 _OPS: dict[str, Callable[..., Value]] = {
@@ -77,9 +77,9 @@ _BOUNDS = {"maximum": maximum, "minimum": minimum}
 def identity(reduction: str, dtype: np.dtype[Any]) -> float:
     """The value that a sum, maximum or minimum starts from."""
     if "max" in reduction:
-        return -np.inf if dtype == FLOAT else np.iinfo(dtype).min
+        return -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
     if "min" in reduction:
-        return np.inf if dtype == FLOAT else np.iinfo(dtype).max
+        return np.inf if dtype.kind == "f" else np.iinfo(dtype).max
     return 0
 
 

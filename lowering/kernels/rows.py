@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphq.ir import FLOAT, INT32, Dim
+from graphq.ir import DOUBLE, FLOAT, INT32, Dim
 from graphq.lowering.jit.math import across
 from graphq.lowering.jit.memory import Pointer, lane_mask
-from graphq.lowering.jit.values import DOUBLE, Index, Value, literal, where
+from graphq.lowering.jit.values import Index, Value, literal, where
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.maps import row_cost, span_width
 from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity

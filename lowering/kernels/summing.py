@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from graphq.ir import FLOAT
+from graphq.ir import DOUBLE, FLOAT
 from graphq.lowering.jit.function import Variable
-from graphq.lowering.jit.values import DOUBLE, Index, literal, minimum
+from graphq.lowering.jit.values import Index, literal, minimum
 from graphq.lowering.kernels.kernel import Kernel
 
 _MOST_TERMS = 256

@@ -175,7 +175,7 @@ class _Shortener:
             return float(np.abs(expr.array.astype(float)).max())
         if expr.op == "int8_sums":
             return _INT32_LIMIT
-        if expr.dtype != FLOAT:
+        if expr.dtype.kind != "f":
             return 2.0 ** (8 * expr.dtype.itemsize)
         sizes = list(map(self._magnitude, expr.args))
         if expr.op == "minimum" and _is_floored(expr.args[0]) and math.isfinite(sizes[0]):

@@ -6,11 +6,28 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphq.ir import BOOL, FLOAT, INT8, INT32, INT64, UINT8, Graph, Node, ancestors, ops, rewired
+from graphq.ir import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    Graph,
+    Node,
+    ancestors,
+    ops,
+    rewired,
+)
 from graphq.ir.ops.products import WEIGHT_OPS
 from graphq.lowering.plan.fixed import FixedValues, symbols_of
 
-_KERNEL_DTYPES = (FLOAT, INT64, INT32, INT8, UINT8, BOOL)
+_KERNEL_DTYPES = (FLOAT, DOUBLE, INT64, INT32, INT8, UINT8, BOOL)
+_FLOAT32_ONLY = {
+    *(ops.exp, ops.log, ops.sin, ops.cos, ops.tanh, ops.erf),
+    *(ops.matmul, ops.attention, ops.avg_pool, ops.adaptive_avg_pool),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,8 @@ class Region:
 
 def _has_kernel(node: Node) -> bool:
     if node.op in (ops.host, ops.item, *WEIGHT_OPS):
+        return False
+    if node.dtype == DOUBLE and node.op in _FLOAT32_ONLY:
         return False
     return all(x.dtype in _KERNEL_DTYPES for x in (node, *node.inputs))
 

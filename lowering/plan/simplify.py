@@ -62,7 +62,7 @@ def _changed(graph: Graph, change: _Change, fixed: FixedValues) -> Graph:
 
 
 def _in_kernel_ops(node: Node, fixed: FixedValues) -> Node:
-    if node.op in ops.WEIGHT_OPS:
+    if node.op in ops.WEIGHT_OPS and node.dtype == FLOAT:
         return lowered_product(node, fixed)
     if node.op is ops.argmax:
         return _argmax(node.inputs[0], node.attrs["axis"])
@@ -80,7 +80,7 @@ def _argmax(x: Node, axis: int) -> Node:
     """A NaN counts as the largest value, as in NumPy."""
     count = x.shape[axis]
     best = ops.equal(x, ops.reduce_max(x, axes=(axis,)))
-    if x.dtype == FLOAT:
+    if x.dtype.kind == "f":
         best = ops.logical_or(best, ops.logical_not(ops.equal(x, x)))
     positions = reshaped(ops.arange(count=count), (count, *[1] * (x.rank - axis - 1)))
     never = const(np.iinfo(INT64).max, INT64)

@@ -201,6 +201,8 @@ SPELLINGS: dict[str, Callable[[Builder, Node], str]] = {
 
 def is_spelled(node: Node) -> bool:
     """A user's op may share a built-in one's name, but not its spelling."""
+    if node.dtype == DOUBLE and node.op.expand:
+        return False  # attributes are float32, and runtimes have few ops in float64
     if node.op is ops.dequantize:
         return qdq.is_standard(node)
     if node.op is ops.resize:

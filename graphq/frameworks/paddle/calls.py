@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from graphq.errors import GraphqError
 from graphq.frameworks.plain import as_array
 from graphq.frameworks.signature import Signature, Slot, slots
-from graphq.ir import Array
+from graphq.ir import DOUBLE, FLOAT, Array
 
 TENSORS = (paddle.Tensor, paddle.pir.Value, np.ndarray)
 
@@ -61,6 +59,7 @@ class Call:
     kwargs: Mapping[str, Any]
     positional: tuple[str, ...]
     updates: tuple[int, ...] = ()
+    doubles: frozenset[int] = frozenset()
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -86,36 +85,14 @@ class Call:
         else:
             values = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
             given = signature.flatten((), dict(zip(wanted, values, strict=False)))
-        return [as_array(tensor) for tensor in given]
+        return self.as_arrays(given)
+
+    def as_arrays(self, given: Sequence[Any]) -> list[Array]:
+        """Floats become float32, but for the inputs at ``doubles``."""
+        return [as_array(x, DOUBLE if at in self.doubles else FLOAT) for at, x in enumerate(given)]
 
 
 def _holds(first: Any, wanted: Mapping[str, Any]) -> bool:
     """Whether a batch is ``(inputs, labels)``, with the inputs in a container."""
     takes_tensor = isinstance(next(iter(wanted.values())), Slot)
     return takes_tensor and isinstance(first, Mapping | tuple | list)
-
-
-def example_call(layer: Any, example: Any) -> tuple[Call, list[Array]]:
-    if isinstance(example, Mapping):
-        return call_of(layer, (), example)
-    return call_of(layer, tuple(example) if isinstance(example, tuple | list) else (example,), {})
-
-
-def call_of(
-    layer: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[Call, list[Array]]:
-    forward = inspect.signature(getattr(layer.forward, "dygraph_function", layer.forward))
-    try:
-        forward.bind(*args, **kwargs)
-    except TypeError as error:
-        raise GraphqError(
-            f"The example does not suit {type(layer).__name__}.forward{forward}: {error}. Give a "
-            "tensor, a tuple of positional arguments, or a mapping of keyword arguments."
-        ) from None
-    parameters = forward.parameters.values()
-    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    positional += [f"args_{index}" for index in range(len(args) - len(positional))]
-    (args, kwargs), leaves = slotted((args, dict(kwargs)))
-    if not leaves:
-        raise GraphqError("The example holds no tensor; give the tensors that the model takes.")
-    return Call(args, kwargs, tuple(positional)), [as_array(leaf) for leaf in leaves]

@@ -13,8 +13,8 @@ from paddle.base.framework import EagerParamBase
 from graphq.errors import GraphqError
 from graphq.frameworks.groups import Group, Refused, changed_result, named_groups, pairs_to_fold
 from graphq.frameworks.paddle import pir
-from graphq.frameworks.paddle.calls import example_call
 from graphq.frameworks.paddle.eager import agree, by_path, copied, run
+from graphq.frameworks.paddle.inputs import example_call
 from graphq.frameworks.paddle.layers import trace_call
 
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)

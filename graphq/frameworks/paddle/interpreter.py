@@ -15,7 +15,7 @@ from graphq.errors import GraphqError
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor, scalar
 from graphq.frameworks.paddle.host import SubProgram
-from graphq.ir import OPS, Dim, Graph, Node, Size, ancestors, ops
+from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ancestors, ops
 from graphq.ir.binding import bind, bind_inputs, check_guards
 from graphq.ir.size import Atom, evaluate, symbol_name
 
@@ -66,7 +66,7 @@ class Interpreter:
         result = NotImplemented
         if self.static and node.op is ops.reshape and (found := _unit_axes(node)):
             result = found[0](operands[0], found[1])
-        elif OPS.get(node.op.name) is node.op and node.op.name in FUNCTIONS:
+        elif OPS.get(node.op.name) is node.op and _is_spelled(node):
             try:
                 result = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
             except NotImplementedError as error:
@@ -151,6 +151,11 @@ class Interpreter:
 
 
 _FUNCTIONS = {"floordiv": paddle.floor_divide, "min": paddle.minimum}
+
+
+def _is_spelled(node: Node) -> bool:
+    """Paddle holds an op's numbers in float32, where an expansion has them as constants."""
+    return node.op.name in FUNCTIONS and not (node.dtype == DOUBLE and node.op.expand)
 
 
 def _product(factors: list[Any]) -> Any:

@@ -13,11 +13,13 @@ import paddle
 from graphq.check.inputs import sample
 from graphq.errors import GraphqError
 from graphq.frameworks import Engine, Untraceable
+from graphq.frameworks.doubles import narrowed
 from graphq.frameworks.original import Hosted, Original, nothing_hosted
 from graphq.frameworks.paddle import pir
-from graphq.frameworks.paddle.calls import Call, example_call
+from graphq.frameworks.paddle.calls import Call
 from graphq.frameworks.paddle.eager import agree, run
 from graphq.frameworks.paddle.emitted import GraphLayer
+from graphq.frameworks.paddle.inputs import example_call
 from graphq.frameworks.paddle.marks import Marks, marks_of, quantized_outputs
 from graphq.frameworks.paddle.original import of_layer
 from graphq.frameworks.paddle.recording import record
@@ -149,6 +151,7 @@ def _recorded(
     graph, outputs = quantized_outputs(named, layers, last.stubbed)
     interface = Interface(replace(call, updates=last.updates), last.result, {})
     classes = {name: type(layer) for name, layer in layers.items()}
+    graph = narrowed(graph, keep_interface=True)
     return TracedLayer(graph, interface, None, classes, marks_of(layers), outputs)
 
 

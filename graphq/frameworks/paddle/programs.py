@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from graphq.errors import GraphqError
+from graphq.frameworks.doubles import narrowed
 from graphq.frameworks.original import Hosted, nothing_hosted
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.original import of_program
@@ -40,14 +41,15 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
             f"There are no inputs or no outputs in {source.label}; save it with "
             "paddle.jit.save or paddle.static.save_inference_model."
         )
-    arrays = [] if example_inputs is None else named_arrays(list(declared), example_inputs)
+    arrays = [] if example_inputs is None else named_arrays(declared, example_inputs)
 
     def build(inputs: list[Node], hosted: Hosted = nothing_hosted) -> Graph:
         reader = Reader(inputs, source.parameters, example_sizes(inputs, arrays), hosted=hosted)
         for op in program_ops:
             reader.read(op, layer_of(op))
         results = tuple(reader.node(value) for _, value in outputs)
-        return Graph(tuple(inputs), results, output_names=tuple(name for name, _ in outputs))
+        graph = Graph(tuple(inputs), results, output_names=tuple(name for name, _ in outputs))
+        return narrowed(graph, keep_interface=True)
 
     try:
         graph = settled(symbolic_types(declared), build)

@@ -16,8 +16,9 @@ from paddle.distributed.fleet.base import topology
 from paddle.nn.layer.norm import _BatchNormBase
 
 from graphq.errors import GraphqError
-from graphq.frameworks.paddle.calls import example_call, mapped
+from graphq.frameworks.paddle.calls import mapped
 from graphq.frameworks.paddle.eager import by_path, called, copied
+from graphq.frameworks.paddle.inputs import example_call
 from graphq.frameworks.paddle.qat_parallel import (
     PARALLEL,
     Shard,

@@ -22,7 +22,7 @@ from graphq.ir.size import evaluate, symbols
 _SOURCES = {"data": "name", "feed": "name", "parameter": "parameter_name"}
 _SINKS = {"fetch", "shadow_output", "set_parameter"}
 _PRODUCTS = ("conv", "depthwise_conv", "matmul")
-_KERNEL_DTYPES = {"float32", "int64", "int32", "int8", "uint8", "bool"}
+_KERNEL_DTYPES = {"float32", "float64", "int64", "int32", "int8", "uint8", "bool"}
 _RANDOM = ("rand", "uniform", "gaussian", "bernoulli", "multinomial", "poisson", "seed")
 _SMALL = 16
 

@@ -33,6 +33,7 @@ from graphq.frameworks.paddle.eager import own_python, twin
 from graphq.frameworks.paddle.marks import STUBS, static_forward
 from graphq.frameworks.paddle.programs import layer_of
 from graphq.frameworks.paddle.reader import Reader
+from graphq.frameworks.paddle.scalars import EXACT_OPS
 from graphq.ir import Array, Dim, Graph, Guard, Node, TensorType, ancestors, ops
 from graphq.ir.reference import values_of
 from graphq.ir.size import symbol, symbols
@@ -161,6 +162,7 @@ class _Recorder:
             for name in ("unbind", "unstack"):
                 op = partial(self._counted, getattr(paddle._C_ops, name))
                 stack.enter_context(patch.object(paddle._C_ops, name, op))
+            stack.enter_context(patch.multiple(paddle._C_ops, **EXACT_OPS))
             stack.enter_context(to_static_mode_guard(True))
             stack.enter_context(paddle.pir.core.static_op_arg_cast_guard(self.as_value))
             yield

@@ -12,13 +12,13 @@ import paddle
 from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
 from graphq.frameworks.original import Original, Runner
-from graphq.frameworks.paddle.calls import Call, call_of, example_call, mapped, slotted
+from graphq.frameworks.paddle.calls import Call, mapped, slotted
 from graphq.frameworks.paddle.eager import agree, by_path, called, copied, run, twin
 from graphq.frameworks.paddle.emitted import GraphLayer
+from graphq.frameworks.paddle.inputs import call_of, example_call
 from graphq.frameworks.paddle.layers import TracedLayer, trace_call
 from graphq.frameworks.paddle.marks import Marks, marks_of
 from graphq.frameworks.paddle.original import of_whole, seeded
-from graphq.frameworks.plain import as_array
 from graphq.frameworks.subtrees import largest
 from graphq.frameworks.work import weight_work
 from graphq.ir import Array
@@ -124,7 +124,7 @@ def _traced(layer: Any, path: str, calls: list[Any]) -> TracedLayer | None:
         traced = trace_call(layer, *call_of(layer, *calls[0]), path)
         for args, kwargs in calls[1:]:
             given = traced.interface.signature.flatten(args, kwargs)
-            bind_inputs(traced.graph, [as_array(x) for x in given])
+            bind_inputs(traced.graph, traced.interface.call.as_arrays(given))
     except GraphqError:
         return None
     return traced

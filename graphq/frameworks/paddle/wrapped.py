@@ -12,7 +12,6 @@ import paddle
 from graphq.caching import cached_property
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks.paddle.calls import Call, filled
-from graphq.frameworks.plain import as_array
 from graphq.frameworks.signature import Signature, Slot, write_back
 from graphq.ir import Array
 
@@ -72,7 +71,7 @@ class QuantizedLayer(StandIn):
     @explains_no_memory
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._interface.inputs(args, kwargs)
-        results = self._engine([_array(x) for x in given])
+        results = self._engine(self._interface.call.as_arrays([_array(x) for x in given]))
         return self._interface.outputs([_tensor(y) for y in results], given)
 
     def _state_dict_impl(
@@ -110,13 +109,13 @@ class _Receiver:
         self.layer._engine = self.layer._engine.restored(np.asarray(state).tobytes())
 
 
-def _array(x: Any) -> Array:
+def _array(x: Any) -> Any:
     if isinstance(x, paddle.pir.Value):
         raise GraphqError(
             "A quantized Layer runs graphq's kernels, which a static program cannot hold; use "
             "graphq.export for a Paddle program, or graphq.save."
         )
-    return as_array(x.numpy() if isinstance(x, paddle.Tensor) else x)
+    return x.numpy() if isinstance(x, paddle.Tensor) else x
 
 
 def _tensor(y: Array) -> Any:

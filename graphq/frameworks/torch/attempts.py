@@ -66,7 +66,7 @@ def freest_graph(model: nn.Module, call: Call, tensors: list[torch.Tensor], path
         inputs = plan.inputs(tensors)
         exported = export(model, call, inputs, [plan.free(x) for x in inputs])
         graph = to_graph(exported, call.input_names, [x.shape for x in tensors], ROOT, path)
-        bind_inputs(graph, described(tensors))  # a widened batch may have been frozen
+        bind_inputs(graph, described(tensors, graph.inputs))  # a widened batch may have been frozen
         if any(node.op is ops.host for node in graph.nodes):
             _check_example(model, call, tensors)  # export lets some wrong dtypes through
         return exported, graph

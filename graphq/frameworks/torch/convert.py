@@ -63,7 +63,7 @@ class Conversion:
                 small = torch.tensor(True)  # a mask that hides nothing
             array = np.array(to_array(small), order="C")
             array.flags.writeable = False
-            node = const(array)
+            node = const(array, array.dtype)
             if small.shape != tensor.shape:
                 node = ops.expand(node, shape=tuple(tensor.shape))
             self.built.update(ancestors([node]))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from graphq.errors import GraphqError
+from graphq.frameworks.floats import widest_taken
 from graphq.frameworks.isolation import TURN
 from graphq.frameworks.torch.calls import (
     Call,
@@ -41,23 +42,29 @@ def call_of(
     (args, kwargs), tensors = split((args, dict(kwargs)))
     if not tensors:
         raise GraphqError("example_inputs holds no tensor; give what the model is called with.")
-    return Call(parameters_of(model.forward), args, kwargs, {}), suited(tensors, model)
+    call = Call(parameters_of(model.forward), args, kwargs, {})
+    return call, _suited(tensors, model, call)
 
 
-def suited(tensors: Sequence[Any], model: nn.Module) -> list[torch.Tensor]:
-    """Plain tensors on the model's device. NumPy's default, float64, takes the model's type."""
+def plain(tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """Dense tensors of no subclass, with no gradient."""
+    given = as_tensors(list(tensors))
+    if any(tensor.layout != torch.strided or tensor.is_meta for tensor in given):
+        raise GraphqError("An input is a sparse or meta tensor; give a dense one with values.")
+    return [tensor.detach().as_subclass(torch.Tensor).contiguous() for tensor in given]
+
+
+def _suited(tensors: Sequence[Any], model: nn.Module, call: Call) -> list[torch.Tensor]:
+    """Plain tensors on the model's device.
+
+    NumPy's default, float64, takes the type of the weights unless the model runs on it as it is.
+    """
     weights = [p for p in model.parameters() if p.is_floating_point()]
-    dtypes = {weight.dtype for weight in weights}
-
-    def plain(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout != torch.strided or tensor.is_meta:
-            raise GraphqError("An input is a sparse or meta tensor; give a dense one with values.")
-        tensor = tensor.detach().as_subclass(torch.Tensor).contiguous()
-        if tensor.dtype == torch.float64 and len(dtypes) == 1:
-            tensor = tensor.to(weights[0].dtype)
-        return tensor.to(weights[0].device) if weights else tensor
-
-    return [plain(tensor) for tensor in as_tensors(list(tensors))]
+    given = [x.to(weights[0].device) if weights else x for x in plain(tensors)]
+    if len({weight.dtype for weight in weights}) != 1:
+        return given
+    narrow = [x.to(weights[0].dtype) if x.dtype == torch.float64 else x for x in given]
+    return widest_taken(given, narrow, lambda inputs: run(model, call, inputs))
 
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:

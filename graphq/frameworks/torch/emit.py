@@ -33,7 +33,7 @@ _WITH_PARAMETERS = (*ops.WEIGHT_OPS, ops.batch_norm, ops.layer_norm, ops.rms_nor
 class Step:
     """A node as plain data. Operands are positions among the steps; ``last`` die after this one.
 
-    A constant's only attribute is the dotted ``name`` of its parameter or buffer.
+    A constant's attributes are its ``dtype`` and the dotted ``name`` of its parameter or buffer.
     """
 
     op: str
@@ -58,7 +58,7 @@ class FloatModule(StandIn):
             Step(
                 node.op.name,
                 tuple(position[operand] for operand in node.inputs),
-                {"name": self._register(node, graph)} if node.is_const else dict(node.attrs),
+                self._attrs(node, graph),
                 node.guards,
                 node.layer,
                 node.fused,
@@ -89,7 +89,7 @@ class FloatModule(StandIn):
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs for its inputs."""
-        known = bind_inputs(self._graph, described(inputs))
+        known = bind_inputs(self._graph, described(inputs, self._graph.inputs))
         values: dict[int, Any] = dict(enumerate(inputs))
         for index, step in enumerate(self._steps[len(inputs) :], len(inputs)):
             for guard in step.guards:
@@ -121,7 +121,8 @@ class FloatModule(StandIn):
         nodes = list(self._graph.inputs)
         for step in self._steps[len(nodes) :]:
             if step.op == "const":
-                node = const(to_array(self.tensor_named(step.attrs["name"])))
+                values = to_array(self.tensor_named(step.attrs["name"]))
+                node = const(values, step.attrs.get("dtype"))
             else:
                 node = OPS[step.op](*(nodes[operand] for operand in step.operands), **step.attrs)
             nodes.append(node.named(step.layer, step.fused))
@@ -138,10 +139,18 @@ class FloatModule(StandIn):
         wanted = TORCH_DTYPES[self._interface.dtypes[index]]
         if not isinstance(leaf, torch.Tensor):
             return to_tensor(self._interface.array(leaf, index)).to(self.device)
+        if (leaf.dtype, wanted) == (torch.float64, torch.float32):
+            largest = torch.finfo(wanted).max
+            leaf = leaf.where(leaf.isinf(), leaf.clamp(-largest, largest))
         if leaf.is_floating_point():
             return leaf.to(wanted) if wanted.is_floating_point else leaf
         widens = wanted == torch.int64 and leaf.dtype in NUMPY_DTYPES and not leaf.is_complex()
         return leaf.to(wanted) if widens else leaf
+
+    def _attrs(self, node: Node, graph: Graph) -> dict[str, Any]:
+        if not node.is_const:
+            return dict(node.attrs)
+        return {"name": self._register(node, graph), "dtype": node.dtype}
 
     def _register(self, node: Node, graph: Graph) -> str:
         """Keep a constant under its first user's layer, and return its dotted name."""
@@ -177,5 +186,5 @@ def _is_kept(node: Node) -> bool:
 def _run_host(step: Step, operands: Sequence[Any], known: dict[str, int]) -> list[torch.Tensor]:
     call, types = step.attrs["call"], step.attrs["results"]
     results: list[torch.Tensor] = call.on_tensors(operands)
-    bind([f"A result of {call.name}"] * len(types), types, described(results), known)
+    bind([f"A result of {call.name}"] * len(types), types, described(results, types), known)
     return results

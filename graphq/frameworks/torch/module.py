@@ -14,6 +14,7 @@ from torch import nn
 
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frameworks import Engine
+from graphq.frameworks.floats import as_input
 from graphq.frameworks.signature import Signature, Slot, write_back
 from graphq.frameworks.torch.calls import Call, filled
 from graphq.frameworks.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
@@ -46,9 +47,8 @@ class Interface:
                 "NumPy array, as in the example."
             )
         array, wanted = np.asarray(leaf), self.dtypes[index]
-        floats = array.dtype.kind == wanted.kind == "f"
         widens = wanted.kind == "i" and np.can_cast(array.dtype, wanted)
-        return array.astype(wanted, copy=False) if floats or widens else array
+        return array.astype(wanted, copy=False) if widens else as_input(array, wanted)
 
 
 class Runner:
@@ -58,7 +58,10 @@ class Runner:
         self.interface, self.engine = interface, engine
         call = interface.call
         self._dtypes = [TORCH_DTYPES[dtype] for dtype in interface.dtypes]
-        self._casts = any(dtype != graph_dtype(dtype) for dtype in call.result_dtypes)
+        self._casts = any(
+            dtype != graph_dtype(dtype) or dtype in (torch.float64, torch.complex128)
+            for dtype in call.result_dtypes
+        )
         self._is_bare = isinstance(call.result, Slot)
 
     @property

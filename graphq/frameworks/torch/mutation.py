@@ -63,10 +63,20 @@ def _are_private(graph: fx.Graph) -> bool:
     def is_private(writer: fx.Node) -> bool:
         if out_of_place(writer.target) is None or not (storages := _storages(writer.args[0])):
             return False
+        if _changes_dtype(writer):
+            return False
         older = [view for key in storages for view in views[key] if order[view] < order[writer]]
         return not any(is_seen(view, writer) for view in older)
 
     return all(map(is_private, filter(_writes, order)))
+
+
+def _changes_dtype(writer: fx.Node) -> bool:
+    """Whether it computes in another dtype than that of the tensor which it overwrites."""
+    dtype, values = writer.meta["val"].dtype, (x.meta.get("val") for x in writer.all_input_nodes)
+    if table_name(writer.target).startswith("logical_"):
+        return bool(dtype != torch.bool)
+    return any(torch.promote_types(dtype, x.dtype) != dtype for x in values if torch.is_tensor(x))
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:

@@ -22,9 +22,9 @@ from graphq.frameworks.torch.eager import (
     copied,
     example_of,
     inference,
+    plain,
     run,
     same_results,
-    suited,
     twin,
 )
 from graphq.frameworks.torch.emit import FloatModule
@@ -53,7 +53,7 @@ class Parts:
     original: Original | None
 
     def arrays(self, batch: Any) -> list[Array]:
-        return list(map(to_array, suited(self.call.batch_leaves(batch), self.model)))
+        return list(map(to_array, plain(self.call.batch_leaves(batch))))
 
     def assemble(self, modules: Mapping[str, nn.Module]) -> nn.Module:
         assembled = copied(self.model, modules).requires_grad_(False)

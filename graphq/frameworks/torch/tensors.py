@@ -1,4 +1,4 @@
-"""Tensors as the graph's arrays. Whatever a model's float type, the graph's is float32."""
+"""Tensors as the graph's arrays. It holds the half types as float32."""
 
 from __future__ import annotations
 
@@ -9,15 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphq.ir import Array
+from graphq.ir import Array, Node, TensorType
 
-_SHARED = ("float32", "complex64", "bool", "uint8", "int8", "int16", "int32", "int64")
+_SHARED = (
+    *("float32", "float64", "complex64", "complex128"),
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+)
 TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _SHARED}
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
 def graph_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which the graph holds values of ``dtype``."""
+    if dtype in NUMPY_DTYPES:
+        return dtype
     if dtype.is_floating_point:
         return torch.float32
     return torch.complex64 if dtype.is_complex else dtype
@@ -34,11 +39,15 @@ def to_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(array, order="C"))
 
 
-def described(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """Stand-ins for checking tensors against the graph's types, on any device and with no copy."""
-    return [
-        SimpleNamespace(
-            dtype=NUMPY_DTYPES.get(graph_dtype(x.dtype)), ndim=x.ndim, shape=tuple(x.shape)
-        )
-        for x in tensors
-    ]
+def described(tensors: Sequence[torch.Tensor], types: Sequence[Node | TensorType]) -> list[Any]:
+    """Stand-ins for checking tensors against ``types``, on any device and with no copy.
+
+    A float of any width suits a float type.
+    """
+
+    def outline(x: torch.Tensor, wanted: np.dtype[Any]) -> Any:
+        floats = x.is_floating_point() and wanted.kind == "f"
+        dtype = wanted if floats else NUMPY_DTYPES.get(graph_dtype(x.dtype))
+        return SimpleNamespace(dtype=dtype, ndim=x.ndim, shape=tuple(x.shape))
+
+    return [outline(x, wanted.dtype) for x, wanted in zip(tensors, types, strict=True)]

@@ -175,7 +175,7 @@ def power(x: Node, *, exponent: float) -> Node:
     if exponent < 0:
         return 1 / power(x, exponent=-exponent)
     if exponent == 0:
-        return where(less_equal(x, 0), x.dtype.type(1), x.dtype.type(1))
+        return where(less_equal(x, 0), const(1, x.dtype), 1)
     if exponent == 0.5:
         return sqrt(x)
     if exponent % 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphq.ir.node import FLOAT, Needs, Node, TensorType, composite
+from graphq.ir.node import Needs, Node, TensorType, composite
 from graphq.ir.ops.activations import rsqrt
 from graphq.ir.ops.elementwise import exp, log
 from graphq.ir.ops.movement import expand, reshaped
@@ -11,7 +11,7 @@ from graphq.ir.ops.reductions import check_axes, mean, reduce_max, reduce_sum
 
 def _along(needs: Needs, x: TensorType, axis: int, *vectors: TensorType) -> TensorType:
     check_axes(needs, x, (axis,))
-    needs.that(all(t.dtype == FLOAT for t in (x, *vectors)), "its operands must be float32")
+    needs.floats(x, *vectors)
     for vector in vectors:
         needs.that(vector.rank == 1, "its parameters must be vectors")
         needs.equal(

@@ -82,11 +82,11 @@ def avg_pool(
     count_padding: bool = True,
 ) -> TensorType:
     """What ``ceil_mode`` adds past the padding is never counted."""
-    needs.that(x.dtype == FLOAT, "it needs float32")
+    needs.floats(x)
     dilation = (1,) * len(window)
     counts = window_counts(needs, x.shape[2:], window, stride, padding, dilation, ceil_mode)
     _check_overlap(needs, window, padding, dilation)
-    return TensorType(FLOAT, (*x.shape[:2], *counts))
+    return TensorType(x.dtype, (*x.shape[:2], *counts))
 
 
 def _adaptive(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -101,13 +101,13 @@ def _adaptive(reduce: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _resized(needs: Needs, x: TensorType, size: Shape) -> TensorType:
-    needs.that(x.dtype == FLOAT, "it needs float32")
+    needs.floats(x)
     needs.that(
         1 <= len(size) == x.rank - 2 <= 3, "it needs a size for each axis after the channels"
     )
     for count in (*size, *x.shape[2:]):
         needs.at_least(count, 1, "an axis cannot be empty")
-    return TensorType(FLOAT, (*x.shape[:2], *size))
+    return TensorType(x.dtype, (*x.shape[:2], *size))
 
 
 @primitive(_adaptive(np.mean))
@@ -120,10 +120,6 @@ def adaptive_max_pool(needs: Needs, x: TensorType, *, size: Shape) -> TensorType
     return _resized(needs, x, size)
 
 
-def _as_float(value: Dim) -> Node:
-    return cast(sources.size(value=value), dtype=FLOAT)
-
-
 def _cubic_weights(t: Node) -> list[Node]:
     """Keys' kernel with a = -0.75, as both frameworks use, at offsets -1, 0, 1 and 2."""
     near = [(d * 1.25 - 2.25) * d * d + 1 for d in (t, 1 - t)]
@@ -131,13 +127,19 @@ def _cubic_weights(t: Node) -> list[Node]:
     return [far[0], *near, far[1]]
 
 
-def _step(old: Dim, new: Dim, size: Shape, coordinates: str, factor: float | None) -> Node:
+def _step(
+    old: Dim, new: Dim, size: Shape, coordinates: str, factor: float | None, dtype: np.dtype[Any]
+) -> Node:
     """How far the source position moves from one result to the next."""
+
+    def as_float(value: Dim) -> Node:
+        return cast(sources.size(value=value), dtype=dtype)
+
     if coordinates == "align_corners":
-        return _as_float(old - 1) / _as_float(larger(new - 1, 1))
-    step = const(1 / factor) if factor else _as_float(old) / _as_float(new)
+        return as_float(old - 1) / as_float(larger(new - 1, 1))
+    step = const(1 / factor, dtype) if factor else as_float(old) / as_float(new)
     if coordinates == "half_pixel_or_first":
-        return _as_float(smaller(new - 1, 1)) * step
+        return as_float(smaller(new - 1, 1)) * step
     if coordinates == "half_pixel_or_same":
         return where(_is_zero(new - old), 1, step)
     if coordinates == "asymmetric_or_whole":
@@ -154,7 +156,7 @@ def _samples(
     old: Dim, new: Dim, mode: str, coordinates: str, step: Node
 ) -> list[tuple[Node, Node | None]]:
     """Along one axis: the source index of each result, and its weight, for each tap."""
-    position = cast(sources.arange(count=new), dtype=FLOAT)
+    position = cast(sources.arange(count=new), dtype=step.dtype)
     centred = coordinates.startswith("half_pixel")
     position = (position + 0.5) * step - 0.5 if centred else position * step
 
@@ -174,8 +176,9 @@ def _samples(
 def _resize(
     x: Node, *, size: Shape, mode: str, coordinates: str, factors: tuple[float, ...] | None
 ) -> Node:
+    dtype = FLOAT if mode == "nearest" else x.dtype
     axes = [
-        _samples(old, new, mode, coordinates, _step(old, new, size, coordinates, factor))
+        _samples(old, new, mode, coordinates, _step(old, new, size, coordinates, factor, dtype))
         for old, new, factor in zip(x.shape[2:], size, factors or [None] * len(size), strict=True)
     ]
 

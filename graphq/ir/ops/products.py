@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphq.ir.node import FLOAT, Array, Needs, Node, TensorType, primitive
+from graphq.ir.node import Array, Needs, Node, TensorType, primitive
 from graphq.ir.ops.movement import Padding
 from graphq.ir.ops.windows import Ints, check_window, taps, trailing, window_counts
 from graphq.ir.size import Dim, product
@@ -16,7 +16,7 @@ _Widths = Sequence[tuple[int, int]]
 
 
 def _check_weights(needs: Needs, x: TensorType, weight: TensorType, bias: TensorType) -> None:
-    needs.that(x.dtype == weight.dtype == bias.dtype == FLOAT, "its operands must be float32")
+    needs.floats(x, weight, bias)
     fixed = all(isinstance(size, int) and size > 0 for size in weight.shape)
     needs.that(fixed and weight.rank >= 2, f"{weight} must have a fixed shape, and not be empty")
     needs.that(bias.rank == 1, "the bias must be a vector")
@@ -65,7 +65,7 @@ def conv(
     needs.equal(x.shape[1], weight.shape[1] * groups, "the input's channels must match the weight")
     needs.equal(bias.shape[0], weight.shape[0], "the bias must match the output channels")
     counts = window_counts(needs, x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    return TensorType(FLOAT, (x.shape[0], weight.shape[0], *counts))
+    return TensorType(x.dtype, (x.shape[0], weight.shape[0], *counts))
 
 
 def _conv_transpose(
@@ -82,7 +82,7 @@ def _conv_transpose(
     sizes, window = x.shape[2:], weight.shape[2:]
     axes = zip(sizes, stride, window, dilation, output_padding, strict=True)
     full = [(n - 1) * s + (k - 1) * d + 1 + extra for n, s, k, d, extra in axes]
-    y = np.zeros((len(x), len(bias), *full), FLOAT) + bias.reshape(-1, *[1] * len(full))
+    y = np.zeros((len(x), len(bias), *full), x.dtype) + bias.reshape(-1, *[1] * len(full))
     kernel = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
     columns = x.reshape(len(x), groups, len(weight) // groups, math.prod(sizes))
     for tap in np.ndindex(*window):
@@ -120,7 +120,7 @@ def conv_transpose(
     sizes = [(n - 1) * s + (k - 1) * d + extra - a - b for n, s, k, d, extra, (a, b) in axes]
     for size in (*x.shape[2:], *sizes):
         needs.at_least(size, 1, "the input is too small")
-    return TensorType(FLOAT, (x.shape[0], channels, *sizes))
+    return TensorType(x.dtype, (x.shape[0], channels, *sizes))
 
 
 @primitive(lambda x, weight, bias: x @ weight.T + bias)
@@ -130,17 +130,17 @@ def linear(needs: Needs, x: TensorType, weight: TensorType, bias: TensorType) ->
     needs.that(weight.rank == 2 and x.rank >= 1, "the weight must be a matrix and the input rows")
     needs.equal(x.shape[-1], weight.shape[1], "the input's features must match the weight")
     needs.equal(bias.shape[0], weight.shape[0], "the bias must match the output features")
-    return TensorType(FLOAT, (*x.shape[:-1], weight.shape[0]))
+    return TensorType(x.dtype, (*x.shape[:-1], weight.shape[0]))
 
 
 @primitive(np.matmul)
 def matmul(needs: Needs, a: TensorType, b: TensorType) -> TensorType:
     """Over the last two axes; the others broadcast."""
-    needs.that(a.dtype == b.dtype == FLOAT, "its operands must be float32")
+    needs.floats(a, b)
     needs.that(min(a.rank, b.rank) >= 2, "its operands must have at least two axes")
     needs.equal(a.shape[-1], b.shape[-2], "the inner sizes must agree")
     batch = needs.broadcast(a.shape[:-2], b.shape[:-2])
-    return TensorType(FLOAT, (*batch, a.shape[-2], b.shape[-1]))
+    return TensorType(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
 
 
 WEIGHT_OPS = (conv, conv_transpose, linear)

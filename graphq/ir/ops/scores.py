@@ -36,8 +36,7 @@ def attention(
 
     With ``causal``, query i sees keys 0 to i. A query whose every key is at -inf gives zeros.
     """
-    operands = [q, k, v, *([mask] if mask else [])]
-    needs.that(all(x.dtype == FLOAT for x in operands), "its operands must be float32")
+    needs.floats(q, k, v, *([mask] if mask else []))
     needs.that(q.rank == k.rank == v.rank >= 2, "query, key and value must be of one rank")
     needs.equal(q.shape[-1], k.shape[-1], "queries and keys must have the same features")
     keys = needs.equal(k.shape[-2], v.shape[-2], "each key needs a value")
@@ -47,7 +46,7 @@ def attention(
         for size, wanted in zip(reversed(mask.shape), reversed(scores), strict=False):
             if size != 1:
                 needs.equal(size, wanted, "the mask must broadcast to the scores")
-    return TensorType(FLOAT, (*scores[:-1], v.shape[-1]))
+    return TensorType(q.dtype, (*scores[:-1], v.shape[-1]))
 
 
 def spelled_attention(node: Node) -> Node:

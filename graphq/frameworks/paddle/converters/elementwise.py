@@ -12,7 +12,7 @@ import numpy as np
 from graphq.frameworks.paddle.converters.sizes import constant, number, sizes
 from graphq.frameworks.paddle.converters.table import converts, require
 from graphq.frameworks.paddle.converters.views import channels_are_last, view
-from graphq.ir import BOOL, FLOAT, Node, Op, const, ops
+from graphq.ir import BOOL, Node, Op, const, ops
 from graphq.ir.size import never_negative
 
 _SAME: dict[str, Op] = {
@@ -109,7 +109,7 @@ def _round(x: Node, *, decimals: int = 0) -> Node:
 
 @converts("pow elementwise_pow", ops.power)
 def _power(x: Node, exponent: Node | None = None, *, y: float = 1) -> Node:
-    if exponent and x.is_const and (x.value > 0).all() and x.dtype == FLOAT:
+    if exponent and x.is_const and (x.value > 0).all() and x.dtype.kind == "f":
         return ops.raised(x.value, exponent)
     require(not exponent or exponent.rank <= x.rank)
     return ops.power(x, exponent=number(exponent) if exponent else y)
@@ -142,7 +142,7 @@ def _dropout(x: Node, seed: Node | None, p: Node, *, mode: str) -> Node:
 
 @converts("clip", ops.clip)
 def _clip(x: Node, low: Node, high: Node) -> Node:
-    if x.dtype == FLOAT and low.is_const and high.is_const:
+    if x.dtype.kind == "f" and low.is_const and high.is_const:
         return ops.clip(x, low=number(low), high=number(high))
     if x.dtype.kind == "i" and low.is_const and high.is_const:
         limits = np.iinfo(x.dtype)

@@ -15,12 +15,12 @@ from graphq.frameworks.paddle.converters.views import (
     unshaped,
     view,
 )
-from graphq.ir import FLOAT, Dim, Node, const, ops
+from graphq.ir import FLOAT, Array, Dim, Node, const, ops
 from graphq.ir.size import product, symbol_name
 
 
-def _filled(count: Dim, value: float) -> Node:
-    return const(np.full(ints([count]), value, FLOAT))
+def _filled(count: Dim, value: float) -> Array:
+    return np.full(ints([count]), value, FLOAT)
 
 
 def _swapped(x: Node) -> Node:
@@ -43,7 +43,7 @@ def _matmul(x: Node, y: Node, *, transpose_x: bool = False, transpose_y: bool = 
         result = _matmul(x, view(y, (*y.shape, 1)))
         return view(result, result.shape[:-1])
     if y.rank == 2 and (is_quantized_weight(y) or (fixed := constant(y)) is not None):
-        weight = y if is_quantized_weight(y) or y.is_const else const(fixed)
+        weight = y if is_quantized_weight(y) or y.is_const else const(fixed, y.dtype)
         rows = _with_features(x, y.shape[0])
         return ops.linear(rows, _swapped(weight), _filled(y.shape[1], 0))
     if x.rank == 1:
@@ -78,6 +78,11 @@ def _einsum(operands: list[Node], *, equation: str) -> Node:
     left, right = terms.split(",")
     require(all(len(set(term)) == len(term) for term in (left, right)))
     require(all(equation.count(label) > 1 for label in left + right))
+    ones = [
+        {c for c, n in zip(t, x.shape, strict=True) if n == 1}
+        for t, x in zip((left, right), operands, strict=True)
+    ]
+    require(all((c in ones[0]) == (c in ones[1]) for c in left if c not in out))  # no broadcast
     batch = [label for label in out if label in left and label in right]
     summed = [label for label in left if label not in out]
     rows, columns = ([label for label in out if label not in term] for term in (right, left))
@@ -128,12 +133,14 @@ def _batch_norm(
 
     def normalise(data: Node) -> Node:
         source = unshaped(data) if unshaped(data).shape[:2] == data.shape[:2] else data
-        return view(ops.batch_norm(source, const(scale), const(shift)), data.shape)
+        return view(ops.batch_norm(source, scale, shift), data.shape)
 
     return channels_first(x, data_format, normalise)
 
 
-def _affine(count: Dim, weight: Node | None, bias: Node | None) -> tuple[Node, Node]:
+def _affine(
+    count: Dim, weight: Node | None, bias: Node | None
+) -> tuple[Node | Array, Node | Array]:
     return (
         view(weight, [-1]) if weight else _filled(count, 1),
         view(bias, [-1]) if bias else _filled(count, 0),

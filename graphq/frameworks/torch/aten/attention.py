@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.frameworks.torch.aten.movement import repeat_interleave
 from graphq.frameworks.torch.aten.table import compact, converts, counts_along, is_all, typed
-from graphq.ir import BOOL, FLOAT, Node, TensorType, ops
+from graphq.ir import BOOL, Node, TensorType, ops
 
 
 def _conditions(mask: Node) -> list[Node]:
@@ -45,14 +45,14 @@ def attention(
         k, v = (repeat_interleave(out, x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     if scale is None:
         features = q.shape[-1]
-        scale = features**-0.5 if isinstance(features, int) else ops.rsqrt(typed(features, FLOAT))
+        scale = features**-0.5 if isinstance(features, int) else ops.rsqrt(typed(features, q.dtype))
     if isinstance(scale, Node):
-        q, scale = q * scale, 1.0
+        q, scale = q * typed(scale, q.dtype), 1.0
     if mask is not None and mask.dtype == BOOL:
         conditions = _conditions(mask)
         others = [condition for condition in conditions if not _is_causal(condition)]
         causal = causal or len(others) < len(conditions)
         mask = functools.reduce(ops.logical_and, others) if others else None
         mask = mask and ops.where(mask, 0.0, -math.inf)
-    masks = [] if mask is None or is_all(compact(mask), 0) else [compact(mask)]
+    masks = [] if mask is None or is_all(compact(mask), 0) else [typed(compact(mask), q.dtype)]
     return ops.attention(q, k, v, *masks, scale=float(scale), causal=causal)

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.frameworks.torch.aten.products import batched, each
 from graphq.frameworks.torch.aten.table import axis_of, converts, require, typed, vector
-from graphq.ir import FLOAT, Dim, Node, Op, TensorType, ops
+from graphq.ir import Dim, Node, Op, TensorType, ops
 from graphq.ir.size import product
 
 
@@ -26,7 +26,7 @@ def batch_norm(
     eps: float,
     cudnn: bool = False,
 ) -> Node:
-    weight, bias = vector(weight, x.shape[1], 1), vector(bias, x.shape[1], 0)
+    weight, bias = vector(weight, x.shape[1], 1, x), vector(bias, x.shape[1], 0, x)
     if training or mean is None or variance is None:
         axes = (0, *range(2, x.rank))
         centred = x - ops.mean(x, axes=axes)
@@ -63,7 +63,7 @@ def group_norm(
     eps: float = 1e-5,
     cudnn: bool = False,
 ) -> Node:
-    weight, bias = vector(weight, x.shape[1], 1), vector(bias, x.shape[1], 0)
+    weight, bias = vector(weight, x.shape[1], 1, x), vector(bias, x.shape[1], 0, x)
     if not isinstance(groups, int):
         require(groups == x.shape[1])
         return ops.batch_norm(layer_norm(out, x, x.shape[2:], eps=eps), weight, bias)
@@ -90,7 +90,7 @@ def layer_norm(
     cudnn: bool = False,
 ) -> Node:
     rows = _rows(x, shape)
-    weight, bias = vector(weight, rows.shape[-1], 1), vector(bias, rows.shape[-1], 0)
+    weight, bias = vector(weight, rows.shape[-1], 1, x), vector(bias, rows.shape[-1], 0, x)
     return ops.reshaped(ops.layer_norm(rows, weight, bias, eps=eps), x.shape)
 
 
@@ -99,13 +99,13 @@ def rms_norm(
     out: Any, x: Node, shape: Sequence[Dim], weight: Node | None = None, eps: float | None = None
 ) -> Node:
     rows = _rows(x, shape)
-    eps = float(np.finfo(FLOAT).eps) if eps is None else eps
-    return ops.reshaped(ops.rms_norm(rows, vector(weight, rows.shape[-1], 1), eps=eps), x.shape)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return ops.reshaped(ops.rms_norm(rows, vector(weight, rows.shape[-1], 1, x), eps=eps), x.shape)
 
 
 @converts("softmax _softmax", ops.softmax)
 def softmax(out: TensorType, x: Node, dim: int, dtype: Any = None) -> Node:
-    return ops.softmax(typed(x, FLOAT), axis=axis_of(x, dim))
+    return ops.softmax(typed(x, out.dtype), axis=axis_of(x, dim))
 
 
 @converts("_safe_softmax", ops.softmax)
@@ -116,7 +116,7 @@ def safe_softmax(out: TensorType, x: Node, dim: int, dtype: Any = None) -> Node:
 
 @converts("log_softmax _log_softmax", ops.log_softmax)
 def log_softmax(out: TensorType, x: Node, dim: int, dtype: Any = None) -> Node:
-    return ops.log_softmax(typed(x, FLOAT), axis=axis_of(x, dim))
+    return ops.log_softmax(typed(x, out.dtype), axis=axis_of(x, dim))
 
 
 def _window(rank: int, window: Any, stride: Any, padding: Any) -> dict[str, Any]:

@@ -18,11 +18,10 @@ from graphq.frameworks.torch.aten.table import (
     require,
     typed,
 )
-from graphq.ir import BOOL, FLOAT, INT64, Dim, Node, Op, TensorType, const, ops
+from graphq.ir import BOOL, DOUBLE, FLOAT, INT64, Dim, Node, Op, TensorType, const, ops
 
 Formula = Callable[..., Node]
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-_LARGEST = float(np.finfo(FLOAT).max)
 
 
 def _pointwise(names: str, op: Op | None, formula: Formula) -> None:
@@ -49,9 +48,13 @@ def _promoting(names: str, op: Op | None, formula: Formula | None = None, arity:
 
 
 def _common(*values: Any) -> list[Node]:
-    """Operands in a dtype that holds them all."""
-    kinds = {x.dtype.kind if isinstance(x, Node) else type(x) for x in values}
-    return [typed(x, FLOAT if kinds & {"f", float} else INT64) for x in values]
+    """Operands in the dtype that torch compares them in. A tensor with axes outranks a scalar."""
+    floats = [x for x in values if isinstance(x, Node) and x.dtype.kind == "f"]
+    ranked = [x for x in floats if x.rank] or floats
+    if any(x.dtype == DOUBLE for x in ranked):
+        return [typed(x, DOUBLE) for x in values]
+    has_floats = floats or any(isinstance(x, float) for x in values)
+    return [typed(x, FLOAT if has_floats else INT64) for x in values]
 
 
 def _times(x: Node, factor: Any) -> Node:
@@ -79,7 +82,7 @@ def _at_least(a: Node, b: Node) -> Node:
 
 
 def _truncate(x: Node) -> Node:
-    return ops.where(ops.less(x, 0), ops.ceil(x), ops.floor(x)) if x.dtype == FLOAT else x
+    return ops.where(ops.less(x, 0), ops.ceil(x), ops.floor(x)) if x.dtype.kind == "f" else x
 
 
 def _sign(x: Node) -> Node:
@@ -89,7 +92,7 @@ def _sign(x: Node) -> Node:
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return a / b
-    if a.dtype == FLOAT:
+    if a.dtype.kind == "f":
         # torch floors the exact quotient, which a rounded one can overshoot.
         require(rounding_mode == "trunc" or _is_power_of_two(b))
         return _truncate(a / b) if rounding_mode == "trunc" else ops.floor(a / b)
@@ -103,7 +106,7 @@ def _is_power_of_two(x: Node) -> bool:
 
 
 def _clamp(x: Node, low: Any = None, high: Any = None) -> Node:
-    if x.dtype == FLOAT and all(isinstance(bound, int | float | None) for bound in (low, high)):
+    if x.dtype.kind == "f" and all(isinstance(bound, int | float | None) for bound in (low, high)):
         return ops.clip(
             x,
             low=-math.inf if low is None else float(low),
@@ -117,11 +120,11 @@ def _power(x: Node, exponent: Any) -> Node:
     if isinstance(exponent, Node) and exponent.is_const and exponent.rank == 0:
         exponent = exponent.value.item()
     if isinstance(exponent, int | float):
-        if x.dtype == FLOAT:
+        if x.dtype.kind == "f":
             return ops.rsqrt(x) if exponent == -0.5 else ops.power(x, exponent=exponent)
         require(exponent in (1, 2, 3))
         return math.prod([x] * (int(exponent) - 1), start=x)
-    require(x.dtype == FLOAT and x.is_const and (x.value > 0).all())
+    require(x.dtype.kind == "f" and x.is_const and (x.value > 0).all())
     return ops.raised(x.value, typed(exponent, x.dtype))
 
 
@@ -140,9 +143,15 @@ def _is_nan(x: Node) -> Node:
     return ops.logical_not(ops.equal(x, x))
 
 
+def _magnitude(x: Node) -> Node:
+    return ops.absolute(x if x.dtype.kind == "f" else typed(x, FLOAT))
+
+
 def _nan_to_num(x: Node, nan: Any = None, high: Any = None, low: Any = None) -> Node:
+    if x.dtype.kind != "f":
+        return x
     for infinity, number in ((math.inf, high), (-math.inf, low)):
-        number = math.copysign(_LARGEST, infinity) if number is None else number
+        number = math.copysign(np.finfo(x.dtype).max, infinity) if number is None else number
         x = ops.where(ops.equal(x, infinity), number, x)
     return ops.where(_is_nan(x), nan or 0.0, x)
 
@@ -150,7 +159,7 @@ def _nan_to_num(x: Node, nan: Any = None, high: Any = None, low: Any = None) -> 
 def _rounding(op: Op) -> Formula:
     def rounded(x: Node, decimals: int = 0) -> Node:
         require(decimals == 0)
-        return op(x) if x.dtype == FLOAT else x
+        return op(x) if x.dtype.kind == "f" else x
 
     return rounded
 
@@ -229,8 +238,8 @@ _COMPARISONS: list[tuple[str, Op | None, Formula]] = [
     ("le less_equal", ops.less_equal, ops.less_equal),
     ("ge greater_equal", ops.less_equal, _at_least),
     ("isnan", None, _is_nan),
-    ("isinf", None, lambda x: ops.equal(ops.absolute(typed(x, FLOAT)), math.inf)),
-    ("isfinite", None, lambda x: ops.less(ops.absolute(typed(x, FLOAT)), math.inf)),
+    ("isinf", None, lambda x: ops.equal(_magnitude(x), math.inf)),
+    ("isfinite", None, lambda x: ops.less(_magnitude(x), math.inf)),
 ]
 
 

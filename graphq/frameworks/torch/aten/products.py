@@ -53,7 +53,7 @@ def conv(
     else:
         widths = [(width, width) for width in each(0 if padding == "valid" else padding, rank)]
     window = {"stride": each(stride, rank), "padding": widths, "dilation": dilation}
-    shift = vector(bias, weight.shape[0], 0)
+    shift = vector(bias, weight.shape[0], 0, x)
     return batched(x, rank, lambda x: ops.conv(x, weight, shift, groups=groups, **window))
 
 
@@ -76,7 +76,7 @@ def conv_transpose(
         "output_padding": each(output_padding, rank),
         "dilation": each(dilation, rank),
     }
-    shift = vector(bias, weight.shape[1] * groups, 0)
+    shift = vector(bias, weight.shape[1] * groups, 0, x)
     return batched(x, rank, lambda x: ops.conv_transpose(x, weight, shift, groups=groups, **window))
 
 
@@ -96,13 +96,13 @@ def _is_weight(x: Node) -> bool:
 
 
 def _transposed(x: Node) -> Node:
-    return const(np.ascontiguousarray(x.value.T)) if x.is_const else swapped(x, -1, -2)
+    return const(np.ascontiguousarray(x.value.T), x.dtype) if x.is_const else swapped(x, -1, -2)
 
 
 @converts("linear", ops.linear)
 def linear(out: TensorType, x: Node, weight: Node, bias: Node | None = None) -> Node:
     if _is_weight(weight) and (bias is None or bias.shape == weight.shape[:1]):
-        return ops.linear(x, weight, vector(bias, weight.shape[0], 0))
+        return ops.linear(x, weight, vector(bias, weight.shape[0], 0, x))
     y = matmul(out, x, swapped(weight, 0, 1) if weight.rank == 2 else weight)
     return y if bias is None else y + bias
 
@@ -110,7 +110,7 @@ def linear(out: TensorType, x: Node, weight: Node, bias: Node | None = None) -> 
 @converts("matmul mm bmm mv dot", ops.matmul)
 def matmul(out: TensorType, a: Node, b: Node) -> Node:
     if b.rank == 1:
-        column = const(b.value[:, None]) if b.is_const else ops.reshaped(b, (*b.shape, 1))
+        column = const(b.value[:, None], b.dtype) if b.is_const else ops.reshaped(b, (*b.shape, 1))
         return ops.reshaped(matmul(out, a, column), a.shape[:-1])
     if b.is_const and _is_weight(b):
         return linear(out, a, _transposed(b))
@@ -162,7 +162,7 @@ def _arranged(x: Node, labels: str, *groups: str) -> Node:
     shape = [product(x.shape[labels.index(label)] for label in group) for group in groups]
     order = [*map(labels.index, wanted), *summed]
     if x.is_const and not summed:
-        return const(x.value.transpose(order).reshape(shape))
+        return const(x.value.transpose(order).reshape(shape), x.dtype)
     return ops.reshaped(permuted(ops.reduce_sum(x, axes=summed) if summed else x, order), shape)
 
 

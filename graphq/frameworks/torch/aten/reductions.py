@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphq.frameworks.torch.aten.table import axis_of, converts, require, typed
-from graphq.ir import FLOAT, INT32, Node, Op, TensorType, ops
+from graphq.ir import INT32, Node, Op, TensorType, ops
 from graphq.ir.size import product
 
 Axes = tuple[int, ...]
@@ -61,7 +61,7 @@ def argmax(out: TensorType, x: Node, dim: int | None = None, keep: bool = False)
 @converts("argmin", ops.argmax)
 def argmin(out: TensorType, x: Node, dim: int | None = None, keep: bool = False) -> Node:
     require(x.dtype.kind in "fi")
-    return argmax(out, -x if x.dtype == FLOAT else -1 - x, dim)
+    return argmax(out, -x if x.dtype.kind == "f" else -1 - x, dim)
 
 
 def _extreme(name: str, pairwise: Op, reduce: Op, position: Callable[..., Node]) -> None:
@@ -91,7 +91,7 @@ def variance(out: TensorType, x: Node, *args: Any, correction: Any = None, **_: 
     centred = x - ops.mean(x, axes=axes)
     if correction == 0:
         return _shaped(out, ops.mean(centred * centred, axes=axes), axes)
-    count = typed(product(x.shape[axis] for axis in axes), FLOAT) - correction
+    count = typed(product(x.shape[axis] for axis in axes), x.dtype) - correction
     return _shaped(out, ops.reduce_sum(centred * centred, axes=axes) / ops.maximum(count, 0), axes)
 
 
@@ -104,6 +104,7 @@ def deviation(out: TensorType, x: Node, *args: Any, **kwargs: Any) -> Node:
 def norm(out: TensorType, x: Node, order: Any = 2, dims: Any = None, *args: Any, **_: Any) -> Node:
     axes, order = _axes(x, dims), 2 if order is None else order
     require(order > 0)
+    x = typed(x, out.dtype)
     if order == math.inf:
         return _shaped(out, ops.reduce_max(ops.absolute(x), axes=axes), axes)
     powers = x * x if order == 2 else ops.absolute(x) ** order

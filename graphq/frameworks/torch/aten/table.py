@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import FLOAT, Dim, Node, Op, Shape, Size, const, ops
+from graphq.ir import Dim, Node, Op, Shape, Size, const, ops
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
@@ -112,10 +112,12 @@ def counts_along(x: Node) -> int | None:
     return long[0] if counting and len(long) == 1 else None
 
 
-def vector(given: Node | None, size: Dim, fill: float) -> Node:
-    """An optional parameter as a vector of ``size``."""
+def vector(given: Node | None, size: Dim, fill: float, x: Node) -> Node:
+    """An optional parameter of a layer on ``x``, as a vector of ``size``."""
     if not isinstance(size, int):
-        return given or ops.expand(const(fill, FLOAT), shape=(size,))
+        return given or ops.expand(const(fill, x.dtype), shape=(size,))
     if given is None:
-        return const(np.full(size, fill, FLOAT))
-    return const(given.value.ravel()) if given.is_const else ops.reshaped(given, (size,))
+        return const(np.full(size, fill, x.dtype), x.dtype)
+    if given.is_const:
+        return const(given.value.ravel(), given.dtype)
+    return ops.reshaped(given, (size,))
