@@ -188,3 +188,20 @@ def test_a_change_of_layout(draft, target, result):
 def test_scalars(draft, target):
     scalar = ops.reshape(ops.mean(draft.floats(3, 4, free=(0,)), axes=(0, 1)), shape=())
     draft.check(target, scalar + 1, ops.less(0, scalar), draft.floats() * scalar)
+
+
+@pytest.mark.parametrize("free", [(), (0, 1, 2)])
+def test_float64_keeps_its_digits_in_kernels(draft, target, free):
+    x = draft.given(1.7e9 + np.random.default_rng(0).random((2, 19, 37)), free=free)
+    centred = x - ops.mean(x, axes=(2,))
+    graph = draft.graph(
+        ops.cast(ops.transpose(centred, axes=(0, 2, 1)), dtype=FLOAT),
+        ops.sqrt(ops.absolute(x - ops.reduce_max(x, axes=(1,))) + 1) / 0.7,
+        ops.cumsum(ops.where(ops.less(centred, 0), ops.floor(x), -x), axis=1),
+        ops.max_pool(x, window=(2,), stride=(2,), padding=((1, 0),), dilation=(1,)),
+        ops.argmax(x, axis=2),
+        ops.cast(x * 1000, dtype=INT64),
+    )
+    found = run_guarded(graph, draft.arrays, target)
+    for y, wanted in zip(found, reference.run(graph, draft.arrays), strict=True):
+        np.testing.assert_allclose(y, wanted, rtol=0, atol=2e-5, strict=True)

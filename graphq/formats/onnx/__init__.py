@@ -15,7 +15,7 @@ from graphq.formats.onnx.narrowing import saturates_here, with_narrow_weights
 from graphq.formats.onnx.operators import SPELLINGS, is_spelled
 from graphq.formats.onnx.outputs import with_rounded_convs
 from graphq.formats.onnx.simplify import SIMPLER
-from graphq.ir import OPS, Graph, Node, Size, ancestors, expanded, in_layer, ops
+from graphq.ir import DOUBLE, OPS, Graph, Node, Size, ancestors, expanded, in_layer, ops
 from graphq.quant.notes import Notes
 
 _OPSET, _IR_VERSION = 20, 9
@@ -32,6 +32,7 @@ def to_onnx(
     b = Builder(graph.inputs, output_names)
     for node in graph.nodes:
         if not node.is_const and node.op is not ops.input_:
+            _check_type(node)
             b.layer = node.layer
             b.values[node] = SPELLINGS[node.op.name](b, node)
     b.layer = ""
@@ -64,6 +65,14 @@ def _check(graph: Graph) -> None:
     qdq.check_portable(graph)
     if sum(node.value.nbytes for node in graph.nodes if node.is_const) > _LARGEST_WEIGHTS:
         raise GraphqError("The weights are over the 2 GB of one ONNX file; use graphq.save.")
+
+
+def _check_type(node: Node) -> None:
+    if node.dtype == DOUBLE and node.op in (ops.erf, ops.avg_pool):
+        raise GraphqError(
+            f"ONNX Runtime has no {node.op.name} of float64, as in {node!r}; cast its operand to "
+            "float32 in the model, or use graphq.save."
+        )
 
 
 def _narrowed(graph: Graph, weight_bits: int | None) -> Graph:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, Dim, Node, ops
+from graphq.ir import INT32, Dim, Node, ops
 from graphq.ir.size import smaller
 
 _WHOLE = ((0, 0), (0, 0))
@@ -102,7 +102,7 @@ def _adaptive_pool(node: Node) -> Node:
             ops.where(covered, spread, np.float32(0 if is_mean else -np.inf)), axes=[axis + 1]
         )
         if is_mean:
-            y = y / ops.mean(ops.cast(covered, dtype=FLOAT), axes=(1,))
+            y = y / ops.mean(ops.cast(covered, dtype=y.dtype), axes=(1,))
         x = ops.reshaped(y, ops.with_size(x.shape, axis, count))
     return x
 

@@ -20,7 +20,7 @@ from graphq.frameworks.paddle.legacy import to_legacy
 from graphq.frameworks.paddle.parameters import parameter_bytes
 from graphq.frameworks.paddle.saved import parameter_values
 from graphq.frameworks.paddle.zero_points import has_int8_kernel, is_per_tensor, without_zero_points
-from graphq.ir import FLOAT, INT8, Array, Graph, Node, ops
+from graphq.ir import DOUBLE, FLOAT, INT8, Array, Graph, Node, ops
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
 _TOP = 127
@@ -97,6 +97,11 @@ def _number(node: Node) -> float | None:
     return float(node.value.item()) if single else None
 
 
+def _is_fixed_norm(node: Node) -> bool:
+    is_norm = node.op is ops.batch_norm and node.dtype == FLOAT
+    return is_norm and all(x.is_const for x in node.inputs[1:])
+
+
 def _with_number(node: Node, op: Any) -> tuple[Node, float] | None:
     """The operands of ``x op number``."""
     for x, other in (node.inputs, node.inputs[::-1]) if node.op is op else ():
@@ -127,9 +132,8 @@ class _Builder(Interpreter):
 
     def is_written_by_its_users(self, node: Node) -> bool:
         def writes(user: Node) -> bool:
-            fixed_norm = user.op is ops.batch_norm and all(x.is_const for x in user.inputs[1:])
             is_weight = user.op in ops.WEIGHT_OPS and (node.is_const or node is user.inputs[1])
-            return (fixed_norm or is_weight) and node is not user.inputs[0]
+            return (_is_fixed_norm(user) or is_weight) and node is not user.inputs[0]
 
         stored = node.is_const or is_quantized_weight(node)
         return (
@@ -147,9 +151,14 @@ class _Builder(Interpreter):
     def _built(self, node: Node, operands: list[Tensor]) -> Tensor:
         if node.is_const:
             return self._constant(node)
+        if node.dtype == DOUBLE and node.op in (ops.absolute, ops.sqrt, ops.tanh):
+            raise GraphqError(
+                f"Paddle's predictor computes a wrong {node.op.name} of float64, as in {node!r}; "
+                "cast its operand to float32 in the model, or use graphq.save."
+            )
         if node.op in ops.WEIGHT_OPS:
             return self._typed(node, self._weight_op(node))
-        if node.op is ops.batch_norm and all(x.is_const for x in node.inputs[1:]):
+        if _is_fixed_norm(node):
             return self._batch_norm(node)
         if node.op is ops.dequantize and node.inputs[0].op is ops.quantize:
             simulated = self.activation(node)
@@ -163,7 +172,8 @@ class _Builder(Interpreter):
         return super().compute(node, operands)
 
     def _constant(self, node: Node) -> Tensor:
-        if node.value.size == 1 and node.dtype.itemsize != 1 and abs(node.value.item()) < 2**24:
+        is_single = node.dtype.itemsize != 1 and node.dtype != DOUBLE  # as the op's attribute is
+        if node.value.size == 1 and is_single and abs(node.value.item()) < 2**24:
             return paddle.full(list(node.shape), node.value.item(), node.dtype.name)
         users = self.graph.users(node) if node in self.graph.network else []
         return self.parameter(node.value, users[0].layer if users else "")
