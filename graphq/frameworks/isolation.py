@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import random
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 TURN = threading.RLock()
 """Held to trace a model or to run it for comparison: tracing sets flags for the whole process."""
@@ -48,3 +51,17 @@ def quiet() -> Iterator[None]:
                 filters.remove(ignored)
             if logging.getLogRecordFactory() is record:
                 logging.setLogRecordFactory(factory)
+
+
+@contextlib.contextmanager
+def python_seeded() -> Iterator[None]:
+    """Take the ``TURN``. Python and NumPy draw the same numbers each time, and then carry on."""
+    with TURN:
+        python, numpy = random.getstate(), np.random.get_state()
+        random.seed(0)
+        np.random.seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import inference
 
-from graphq.frameworks.isolation import TURN, quiet
+from graphq.frameworks.isolation import python_seeded, quiet
 from graphq.frameworks.original import Original, Runner, Seeding, Unavailable, fastest, seeding
 from graphq.frameworks.paddle import eager, pir
 from graphq.frameworks.paddle.calls import Call
@@ -156,7 +156,7 @@ def _executed(source: Source, outputs: Sequence[Any], feed: dict[str, Array]) ->
 @contextlib.contextmanager
 def seeded() -> Iterator[None]:
     generator = paddle.base.core.default_cpu_generator()
-    with TURN:
+    with python_seeded():
         state = generator.get_state()
         generator.manual_seed(1)
         try:

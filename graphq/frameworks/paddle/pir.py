@@ -28,8 +28,10 @@ _BOOKKEEPING = {"op_callstack", "persistable", "place", "stop_gradient", "struct
 def building(program: Any) -> Iterator[None]:
     """Send Paddle's ops to ``program``, and afterwards leave every mode as it was."""
     with _BUILDING, ExitStack() as stack:
+        inherited = framework._dygraph_tracer_
         stack.enter_context(framework._dygraph_guard(None))
         stack.enter_context(paddle.pir_utils.IrGuard())
+        framework._dygraph_tracer_ = inherited  # the mode of a thread that starts meanwhile
         stack.enter_context(paddle.pir.core.program_guard(program, paddle.pir.Program()))
         yield
 

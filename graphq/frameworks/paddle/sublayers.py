@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,7 +87,9 @@ def parts(model: Any, example_inputs: Any, error: Untraceable, refused: Collecti
     weighted = [path for path, layer in layers.items() if _weights(layer)]
     traced, left, reason = largest(list(layers), weighted, trace, can_stand_in, error)
     counts = {path: len(calls[path].arguments) for path in traced}
-    work = {path: calls[path].work for path in left}
+    # Weights that were read and not called count for one use.
+    once = {path: sum(map(math.prod, _weights(layers[path]))) for path in left}
+    work = {path: calls[path].work if calls[path].arguments else once[path] for path in left}
     return Parts(model, call, traced, counts, work, reason, of_whole(model, call, arrays))
 
 

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from graphq.errors import GraphqError
-from graphq.frameworks.isolation import TURN, quiet
+from graphq.frameworks.isolation import python_seeded, quiet
 from graphq.frameworks.original import Original, Runner, Seeding, fastest, seeding
 from graphq.frameworks.state import updated, written_by
 from graphq.frameworks.torch.calls import Call, filled, split
@@ -152,6 +152,6 @@ def failure(error: Exception, tensors: Sequence[torch.Tensor], on: str = "") -> 
 
 @contextlib.contextmanager
 def seeded() -> Iterator[None]:
-    with TURN, torch.random.fork_rng([]):
+    with python_seeded(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         yield

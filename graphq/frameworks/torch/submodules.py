@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphq.errors import GraphqError
 from graphq.frameworks import Untraceable
@@ -92,6 +93,24 @@ class _Calls:
         self.work[module] += weight_work(_weights(module), floats, outputs)
 
 
+class _Uses(TorchDispatchMode):
+    """The work done with each module's weights, by whatever code: a tied head calls no module."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.work: Counter[nn.Module] = Counter()
+        self._owners = {x.data_ptr(): module for module in modules for x in _matrices(module)}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        given = [x for x in args if torch.is_tensor(x) and _is_dense_matrix(x)]
+        inputs = [tuple(x.shape) for x in given if x.data_ptr() not in self._owners]
+        for x in given:
+            if (owner := self._owners.get(x.data_ptr())) is not None and torch.is_tensor(result):
+                self.work[owner] += weight_work([tuple(x.shape)], inputs, [tuple(result.shape)])
+        return result
+
+
 def parts(model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]) -> Parts:
     if not isinstance(model, nn.Module) or isinstance(model, FloatModule):
         raise error
@@ -102,7 +121,7 @@ def parts(model: Any, example_inputs: Any, error: Untraceable, refused: Collecti
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(calls.enter, prepend=True, with_kwargs=True)
             module.register_forward_hook(calls.leave)
-    with inference(), seeded():
+    with inference(), seeded(), _Uses(twins.values()) as uses:
         expected = called(watched, call, [x.clone() for x in tensors])
 
     def can_stand_in(traced: Mapping[str, Traced]) -> bool:
@@ -131,7 +150,7 @@ def parts(model: Any, example_inputs: Any, error: Untraceable, refused: Collecti
         layer_types(model),
         marks_of(model, call, tensors),
         {path: len(calls.arguments[twins[path]]) for path in traced},
-        {path: calls.work[twins[path]] for path in left},
+        {path: (calls.work | uses.work)[twins[path]] for path in left},
         reason,
         of_whole(model, call, tensors),
     )
@@ -152,4 +171,12 @@ def _traced(module: nn.Module, path: str, arguments: Sequence[Any]) -> Traced | 
 
 
 def _weights(module: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(weight.shape) for weight in module.parameters(recurse=False) if weight.ndim >= 2]
+    return [tuple(weight.shape) for weight in _matrices(module)]
+
+
+def _matrices(module: nn.Module) -> list[nn.Parameter]:
+    return list(filter(_is_dense_matrix, module.parameters(recurse=False)))
+
+
+def _is_dense_matrix(x: torch.Tensor) -> bool:
+    return x.ndim >= 2 and x.is_floating_point() and x.layout == torch.strided and not x.is_nested
