@@ -7,6 +7,8 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.formats.document import Document, from_bytes
+from graphq.formats.fitting import fitted
+from graphq.frameworks.signature import Signature
 from graphq.ir import Array, Graph
 from graphq.ir.ops import HostCall
 from graphq.lowering import Program
@@ -24,10 +26,10 @@ class Engine:
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         return self.program(arrays)
 
-    def dump(self) -> bytes:
-        return Document(self.graph, notes=self.notes).pickled()[0]
+    def dump(self, signature: Signature | None = None) -> bytes:
+        return Document(self.graph, signature, self.notes).pickled()[0]
 
-    def restored(self, data: bytes) -> Engine:
+    def restored(self, data: bytes, signature: Signature | None = None) -> Engine:
         """The engine that ``data`` holds, if it can stand in for this one.
 
         A state dict holds no code, so a host op that is not plain data is taken from this engine.
@@ -36,12 +38,8 @@ class Engine:
             document = from_bytes(data, Document(self.graph).pickled()[1])
         except GraphqError as error:
             raise GraphqError(f"Cannot load this state dict. {error}") from error
-        if (theirs := _interface(document.graph)) != (ours := _interface(self.graph)):
-            raise GraphqError(
-                f"The state dict is of a model with {theirs}, but this one has {ours}; load it "
-                "into a model quantized from the same architecture and example."
-            )
-        return Engine(document.graph, document.notes)
+        graph = fitted(document, Document(self.graph, signature, self.notes))
+        return Engine(graph, document.notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_engine, Document(self.graph, notes=self.notes).pickled()
@@ -54,8 +52,3 @@ def _unpickle_engine(data: bytes, aside: Sequence[HostCall]) -> Engine:
     """Pickles name this function, so it must stay where it is."""
     document = from_bytes(data, aside)
     return Engine(document.graph, document.notes)
-
-
-def _interface(graph: Graph) -> str:
-    inputs, outputs = ([node.rank for node in nodes] for nodes in (graph.inputs, graph.outputs))
-    return f"inputs of ranks {inputs} and outputs of ranks {outputs}"

@@ -112,15 +112,19 @@ def flat_signature(names: Sequence[str], outputs: int) -> Signature:
     return Signature(tuple(names), {name: Slot(i) for i, name in enumerate(names)}, result)
 
 
-def slots(tree: Any, path: str = "") -> list[tuple[int, str]]:
+def slots(tree: Any) -> list[tuple[int, str]]:
     """The index of each slot in ``tree``, with the dotted keys that lead to it."""
-    if isinstance(tree, Slot):
-        return [(tree.index, path)]
-    parts = _parts(tree) or {}
+    return [(leaf.index, path) for leaf, path in leaves_of(tree) if isinstance(leaf, Slot)]
+
+
+def leaves_of(tree: Any, path: str = "") -> list[tuple[Any, str]]:
+    """All in ``tree`` that is no container, with the dotted keys that lead to it."""
+    if (parts := _parts(tree)) is None:
+        return [(tree, path)]
     return [
         found
         for key, part in parts.items()
-        for found in slots(part, f"{path}.{key}" if path else str(key))
+        for found in leaves_of(part, f"{path}.{key}" if path else str(key))
     ]
 
 

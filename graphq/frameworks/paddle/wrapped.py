@@ -86,9 +86,12 @@ class QuantizedLayer(StandIn):
         """Paddle both saves and loads through this, in a parent too. It loads without hooks."""
         destination = {} if destination is None else destination
         if hasattr(self._engine, "dump"):
-            state = _tensor(np.frombuffer(self._engine.dump(), np.uint8)) if use_hook else None
-            destination[structured_name_prefix + _STATE] = state if use_hook else _Receiver(self)
+            state = self._state() if use_hook else _Receiver(self)
+            destination[structured_name_prefix + _STATE] = state
         return destination
+
+    def _state(self) -> Any:
+        return _tensor(np.frombuffer(self._engine.dump(self._signature), np.uint8))
 
 
 class _AnyLength:
@@ -106,7 +109,8 @@ class _Receiver:
         self.layer = layer
 
     def set_value(self, state: Any) -> None:
-        self.layer._engine = self.layer._engine.restored(np.asarray(state).tobytes())
+        layer = self.layer
+        layer._engine = layer._engine.restored(np.asarray(state).tobytes(), layer._signature)
 
 
 def _array(x: Any) -> Any:

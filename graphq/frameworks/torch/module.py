@@ -136,7 +136,7 @@ class QuantizedModule(StandIn):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if hasattr(self._engine, "dump"):
-            data = bytearray(self._engine.dump())
+            data = bytearray(self._engine.dump(self._signature))
             destination[prefix + _STATE_KEY] = torch.frombuffer(data, dtype=torch.uint8)
 
     def _load_from_state_dict(
@@ -152,7 +152,7 @@ class QuantizedModule(StandIn):
         key = prefix + _STATE_KEY if hasattr(self._engine, "restored") else None
         unexpected += [name for name in state if name.startswith(prefix) and name != key]
         if key and key in state:
-            engine = self._engine.restored(to_array(state[key]).tobytes())
+            engine = self._engine.restored(to_array(state[key]).tobytes(), self._signature)
             self.forward = Runner(self._interface, engine)
         elif key:
             missing.append(key)
