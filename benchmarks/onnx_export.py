@@ -7,6 +7,7 @@ weights have 7 bits. Every row is measured against graphq's own answer, with 8 b
 """
 
 import argparse
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -38,6 +39,7 @@ def with_onnxruntime(path, exact=False):
 
 
 def with_openvino(path):
+    sys.modules["openvino_telemetry"] = None  # or the import reports its use
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
