@@ -130,7 +130,7 @@ def optimize(
 @options.output
 @click.option("--qconfig", type=options.PATH, help="A TOML file of settings by layer.")
 @click.option("--portable", is_flag=True, help="Static per-tensor scales, also for .graphq.")
-@click.option("--weight-bits", type=click.IntRange(7, 8), help="ONNX: 7 for x86 CPUs without VNNI.")
+@click.option("--weight-bits", type=click.IntRange(7, 8), help="ONNX: 7, or 8 for VNNI and Arm.")
 @click.option("--skip", multiple=True, metavar="LAYER", help="Keep in float. Can be repeated.")
 @click.option("--size", type=options.Numbers(int, "48x320"), default=(), help="Images: HxW.")
 @click.option("--mean", type=options.Numbers(float, "0.5,0.5,0.5"), default=(), help="Images: 0-1.")

@@ -64,14 +64,14 @@ def export(
     """Write ``model`` for another runtime: as ONNX (.onnx) or for Paddle (.pdmodel or .json).
 
     An int8 model must come from ``QConfig.portable()``. The Paddle program that it was made from
-    is replaced only with ``overwrite``. ``weight_bits`` is for ONNX: 8, or 7 for x86 CPUs without
-    VNNI, where its runtimes' sums saturate. By default it suits this CPU.
+    is replaced only with ``overwrite``. ``weight_bits`` is for ONNX. The default, 7, is right on
+    every CPU; 8 is more accurate, but its runtimes' sums then saturate on x86 without VNNI.
     """
     suffix, contents = _path(path).suffix.lower(), _contents(model, "export")
     if weight_bits not in ((None, 7, 8) if suffix == ".onnx" else (None, 8)):
         raise GraphqError(f"weight_bits cannot be {weight_bits!r}; use 8, or 7 for an ONNX file.")
     if suffix == ".onnx":
-        atomic.write({Path(path): [_onnx(contents, weight_bits)]})
+        atomic.write({Path(path): [_onnx(contents, weight_bits or 7)]})
     elif suffix in PADDLE_SUFFIXES:
         names, sources = output_names(contents), getattr(model, "_sources", ())
         files = framework("paddle").export_program(
@@ -110,7 +110,7 @@ def _contents(model: Any, verb: str) -> Document:
     )
 
 
-def _onnx(contents: Document, weight_bits: int | None) -> bytes:
+def _onnx(contents: Document, weight_bits: int) -> bytes:
     try:
         from graphq.formats.onnx import to_onnx
     except ModuleNotFoundError as error:

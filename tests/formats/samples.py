@@ -88,6 +88,30 @@ def transformer(per_row=True):
     return Graph((ids, mask), (ops.gelu(linear(rounded(x), 6).named("mlp")), x))
 
 
+def left_padded_attention():
+    """Padding at the lowest float under a causal -inf, and a query that sees no key."""
+    x, mask = given("x", N, 2, T, 4), given("mask", T, T)
+    values = np.triu(np.full((6, 6), -np.inf, FLOAT), 1)
+    values[:, :3] += np.finfo(FLOAT).min
+    values[4] = -np.inf
+    graph = Graph((x, mask), (ops.attention(x, x, x, mask, scale=0.5),))
+    return graph, [floats(2, 2, 6, 4), values]
+
+
+def integer_ops(dtype):
+    """A graph and its inputs, which overflow a byte."""
+    x = given("x", N, 4, H, W, dtype=dtype)
+    y = ops.take(x, np.int64([1, 2, 3, 0]), axis=1)
+    window = {"window": (3, 2), "stride": (2, 2), "padding": ((1, 1), (0, 1)), "dilation": (1, 2)}
+    results = [x + y, x - y, x * y, ops.where(ops.less(x, y), x, y)]
+    results += [ops.max_pool(x, **window, ceil_mode=ceil) for ceil in (False, True)]
+    results += [ops.cast(x, dtype=np.dtype(np.uint8))]
+    if dtype.kind == "i":
+        results += [ops.reduce_sum(x, axes=(2,)), ops.cumsum(x, axis=3)]
+    values = np.random.default_rng(0).integers(-300, 300, (2, 4, 8, 9)).astype(dtype)
+    return Graph((x,), tuple(results)), [values]
+
+
 def _cases():
     x = given("x", N, 4, H, W)
     positive, whole = ops.absolute(x) + 0.5, ops.cast(x * 4, dtype=INT64)
@@ -150,6 +174,15 @@ def _cases():
             padding=((1, 0), (0, 1)),
             output_padding=(1, 0),
             **steps,
+        ),
+        "conv_transpose padded past its stride": ops.conv_transpose(
+            x,
+            floats(4, 3, 3, 2),
+            floats(3),
+            stride=(1, 2),
+            padding=((1, 1), (0, 0)),
+            output_padding=(2, 3),
+            dilation=(3, 4),
         ),
         "linear": ops.linear(row, floats(3, 4), floats(3)),
         "matmul": ops.matmul(x, ops.transpose(positive, axes=(0, 1, 3, 2))),

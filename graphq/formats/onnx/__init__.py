@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 import onnx
@@ -11,7 +10,8 @@ from onnx import helper
 from graphq.errors import GraphqError
 from graphq.formats.onnx import qdq
 from graphq.formats.onnx.builder import Builder
-from graphq.formats.onnx.narrowing import saturates_here, with_narrow_weights
+from graphq.formats.onnx.integers import widened
+from graphq.formats.onnx.narrowing import with_narrow_weights
 from graphq.formats.onnx.operators import SPELLINGS, is_spelled
 from graphq.formats.onnx.outputs import with_rounded_convs
 from graphq.formats.onnx.simplify import SIMPLER
@@ -23,12 +23,13 @@ _LARGEST_WEIGHTS = 2_000_000_000
 
 
 def to_onnx(
-    graph: Graph, output_names: Sequence[str], notes: Notes | None, weight_bits: int | None
+    graph: Graph, output_names: Sequence[str], notes: Notes | None, weight_bits: int
 ) -> bytes:
     _check(graph)
-    graph = _narrowed(graph, weight_bits)
+    graph = graph if weight_bits == 8 else with_narrow_weights(graph)
     graph = with_rounded_convs(graph, notes or Notes())
     graph = graph.rebuild(_simplified).rebuild(lambda _, node: expanded(node, keep=is_spelled))
+    graph = graph.rebuild(lambda _, node: widened(node))
     b = Builder(graph.inputs, output_names)
     for node in graph.nodes:
         if not node.is_const and node.op is not ops.input_:
@@ -73,18 +74,6 @@ def _check_type(node: Node) -> None:
             f"ONNX Runtime has no {node.op.name} of float64, as in {node!r}; cast its operand to "
             "float32 in the model, or use graphq.save."
         )
-
-
-def _narrowed(graph: Graph, weight_bits: int | None) -> Graph:
-    if weight_bits == 8 or (weight_bits is None and not saturates_here()):
-        return graph
-    narrow = with_narrow_weights(graph)
-    if weight_bits is None and narrow is not graph:
-        logging.getLogger("graphq").warning(
-            "graphq: The ONNX file has 7-bit weights, as its runtimes' sums saturate on this CPU; "
-            "export with 8 weight bits for a CPU with VNNI or AMX, or for Arm."
-        )
-    return narrow
 
 
 def _simplified(_: Node, node: Node) -> Node:

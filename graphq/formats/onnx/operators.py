@@ -50,7 +50,8 @@ _REDUCTIONS = {
     "reduce_min": "ReduceMin",
     "mean": "ReduceMean",
 }
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+# OpenVINO lacks "wrap", which is ONNX's circular mode.
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
 def _renamed(b: Builder, node: Node) -> str:
@@ -205,6 +206,8 @@ def is_spelled(node: Node) -> bool:
         return False  # attributes are float32, and runtimes have few ops in float64
     if node.op is ops.dequantize:
         return qdq.is_standard(node)
+    if node.op is ops.pad:
+        return node.attrs["mode"] in _PAD_MODES
     if node.op is ops.resize:
         return _resize_is_standard(node)
     return node.op.name in SPELLINGS and OPS[node.op.name] is node.op

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import INT32, Dim, Node, ops
-from graphq.ir.size import smaller
+from graphq.ir import Dim, Node, ops
 
 _WHOLE = ((0, 0), (0, 0))
 
@@ -22,43 +21,43 @@ def _none(padding: Any) -> tuple[tuple[int, int], ...]:
     return ((0, 0),) * len(padding)
 
 
-def _conv(node: Node) -> Node:
-    padding = node.attrs["padding"]
-    if _is_fixed(padding):
-        return node
-    x, weight, bias = node.inputs
+def _padded(x: Node, padding: Any) -> Node:
+    """Zero is exact on the grid, so rounding again changes no value and keeps a layer in int8."""
     padded = ops.pad(x, padding=(*_WHOLE, *padding))
     if x.op is ops.dequantize and x.inputs[0].op is ops.quantize:
-        # Zero is exact on the grid, so this changes no value and keeps the convolution in int8.
-        padded = x.with_inputs(ops.quantize(padded, *x.inputs[1:]), *x.inputs[1:])
-    return node.with_inputs(padded, weight, bias, padding=_none(padding))
+        return x.with_inputs(ops.quantize(padded, *x.inputs[1:]), *x.inputs[1:])
+    return padded
+
+
+def _conv(node: Node) -> Node:
+    (x, weight, bias), padding = node.inputs, node.attrs["padding"]
+    if _is_fixed(padding):
+        return node
+    return node.with_inputs(_padded(x, padding), weight, bias, padding=_none(padding))
 
 
 def _conv_transpose(node: Node) -> Node:
-    padding = node.attrs["padding"]
+    """ONNX's output padding is less than a stride. Each whole stride is one more zero of input."""
+    (x, weight, bias), padding = node.inputs, node.attrs["padding"]
+    pairs = map(divmod, node.attrs["output_padding"], node.attrs["stride"])
+    strides, rest = zip(*pairs, strict=True)
+    if any(strides):
+        x = _padded(x, [(0, count) for count in strides])
     if _is_fixed(padding):
-        return node
-    y = node.with_inputs(*node.inputs, padding=_none(padding))
+        return node.with_inputs(x, weight, bias, output_padding=rest)
+    y = node.with_inputs(x, weight, bias, output_padding=rest, padding=_none(padding))
     for axis, (before, after) in enumerate(padding, 2):
         y = ops.slice_(y, axis=axis, start=before, stop=y.shape[axis] - after)
     return y
 
 
-def _floor_padding(node: Node) -> list[tuple[Dim, Dim]]:
-    """The padding that gives a pool the same windows without ``ceil_mode``."""
-    window, stride, padding = (node.attrs[key] for key in ("window", "stride", "padding"))
-    if not node.attrs["ceil_mode"]:
-        return list(padding)
-    axes = zip(window, stride, padding, node.attrs.get("dilation", [1] * len(window)), strict=True)
-    return [(a, smaller(b + step - 1, (k - 1) * gap)) for k, step, (a, b), gap in axes]
-
-
 def _max_pool(node: Node) -> Node:
-    (x,), padding = node.inputs, _floor_padding(node)
+    if node.dtype.kind != "f":
+        return ops.spelled_max_pool(node)
+    (x,), padding = node.inputs, ops.floor_padding(node)
     pairs = zip(padding, node.attrs["window"], strict=True)
     if not (_is_fixed(padding) and all(max(widths) < size for widths, size in pairs)):  # type: ignore[type-var]
-        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-        x, padding = ops.pad(x, padding=(*_WHOLE, *padding), value=lowest), list(_none(padding))
+        x, padding = ops.padded_for_max(node), list(_none(padding))
     return node.with_inputs(x, padding=padding, ceil_mode=False)
 
 
@@ -67,7 +66,7 @@ def _avg_pool(node: Node) -> Node:
     if _is_fixed(padding) and not node.attrs["ceil_mode"]:
         return node
     past = [
-        (0, b - given) for (_, b), (_, given) in zip(_floor_padding(node), padding, strict=True)
+        (0, b - given) for (_, b), (_, given) in zip(ops.floor_padding(node), padding, strict=True)
     ]
 
     def pooled(values: Node, fill: float) -> Node:
@@ -107,15 +106,6 @@ def _adaptive_pool(node: Node) -> Node:
     return x
 
 
-def _where(node: Node) -> Node:
-    """onnxruntime has no Where for narrow types."""
-    if node.dtype.kind == "f" or node.dtype.itemsize >= 4:
-        return node
-    condition, *choices = node.inputs
-    wide = ops.where(condition, *(ops.cast(choice, dtype=INT32) for choice in choices))
-    return ops.cast(wide, dtype=node.dtype)
-
-
 SIMPLER: dict[str, Callable[[Node], Node]] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
@@ -124,6 +114,5 @@ SIMPLER: dict[str, Callable[[Node], Node]] = {
     "adaptive_avg_pool": _adaptive_pool,
     "adaptive_max_pool": _adaptive_pool,
     "attention": ops.spelled_attention,
-    "where": _where,
     "silu": lambda node: node.inputs[0] * ops.sigmoid(node.inputs[0]),
 }

@@ -12,6 +12,8 @@ from graphq.ir.ops.products import matmul
 from graphq.ir.ops.reductions import reduce_max
 from graphq.ir.ops.sources import arange
 
+_HIDDEN = np.float32(-2e38)
+
 
 def _attention(q: Array, k: Array, v: Array, *mask: Array, scale: float, causal: bool) -> Array:
     scores = sum(mask, q @ k.swapaxes(-1, -2) * np.float32(scale))
@@ -62,7 +64,9 @@ def spelled_attention(node: Node) -> Node:
     if not masks:
         return matmul(softmax(scores, axis=last), v)
     mask = sum(masks[1:], masks[0])
-    # Softmax gives NaN for a query that sees no key, where attention gives zeros.
-    weights = softmax(scores + maximum(mask, np.finfo(FLOAT).min), axis=last)
+    # Other runtimes take the lowest float for -inf, so both move up, and keep their order.
+    mask = maximum(maximum(mask, mask * 0.25 - 1e30), _HIDDEN)
+    weights = softmax(scores + mask, axis=last)
     best = reduce_max(mask, axes=(mask.rank - 1,)) if mask.rank else mask
-    return matmul(weights, v) * cast(less(np.float32(-np.inf), best), dtype=FLOAT)
+    seen = less(_HIDDEN / 2, best)  # a query that sees no key gives zeros
+    return matmul(weights, v) * cast(seen, dtype=FLOAT)
