@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from graphq.errors import GraphqError
 from graphq.forking import NO_FORK
+from graphq.frameworks.isolation import root_logger_kept
 from graphq.frameworks.original import Original, Runner
 from graphq.ir import Array, Graph
 
@@ -124,7 +125,7 @@ def framework_of(model: Any) -> Any:
 def framework(name: str) -> Any:
     """graphq's package for ``"torch"`` or ``"paddle"``."""
     try:
-        with NO_FORK:
+        with NO_FORK, root_logger_kept():
             return importlib.import_module(f"graphq.frameworks.{name}")
     except ModuleNotFoundError as error:
         if error.name != name:

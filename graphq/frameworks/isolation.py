@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import random
 import threading
 import warnings
@@ -14,6 +15,7 @@ import numpy as np
 
 TURN = threading.RLock()
 """Held to trace a model or to run it for comparison: tracing sets flags for the whole process."""
+os.register_at_fork(after_in_child=TURN._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class _ThisThread:
@@ -65,3 +67,14 @@ def python_seeded() -> Iterator[None]:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """Importing Paddle gives the root logger a handler and a level."""
+    handlers, level = list(logging.root.handlers), logging.root.level
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers
+        logging.root.setLevel(level)

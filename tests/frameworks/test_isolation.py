@@ -15,6 +15,7 @@ from torch import nn
 import graphq
 from graphq.frameworks.isolation import quiet
 from tests.support import paddle_models
+from tests.support.processes import run_script
 from tests.support.torch_models import Net, assert_near, conv_bn
 
 
@@ -85,3 +86,13 @@ def test_the_users_random_numbers_are_not_used_up():
     x, state = torch.randn(2, 8), torch.get_rng_state()
     graphq.fuse(model, x)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_importing_paddle_for_a_saved_program_leaves_the_root_logger(tmp_path):
+    path = paddle_models.saved(paddle_models.small_cnn(), tmp_path / "net", [1, 3, 8, 8])
+    script = f"""
+        import logging
+        graphq.fuse({str(path)!r}, None)
+        print(logging.root.handlers, logging.root.level)
+    """
+    assert run_script(script) == "[] 30"
