@@ -43,7 +43,11 @@ def test_fake_quantize_modules_keep_their_scales(backend, version):
     assert model.quant.activation_post_process.scale.item() == scale
     assert input_scales(converted)[0] == scale
     assert list(precisions(converted).values()) == ["int8"] * 4
-    assert_near(model.apply(ao.disable_observer), converted, x[:5, :, :8], decibels=30)
+    # An int8 layer needs the pooled mean rounded again, which torch's simulation leaves out.
+    # It is a mean of nine values here, so that no rounding is a tie.
+    body = model.apply(ao.disable_observer).module
+    body[-1].register_forward_pre_hook(lambda _, x: body[6].activation_post_process(*x))
+    assert_near(model, converted, x[:5, :, :8, :8], decibels=50)
 
 
 def test_fake_quantizers_that_are_off_or_blank_leave_a_float_model_to_calibrate():
