@@ -73,20 +73,27 @@ def test_the_same_snake_rule_serves_a_saved_paddle_program(tmp_path):
     assert sqnr(quantized(IMAGE), answers(net, IMAGE)[0]) > 25
 
 
+def in_onnxruntime(model, path):
+    graphq.export(model, path, weight_bits=8)
+    plain = onnxruntime.SessionOptions()  # its int8 kernels saturate on a CPU without VNNI
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, plain)
+    return session.run(None, {session.get_inputs()[0].name: WAVE})[0]
+
+
 def test_a_users_op_is_saved_and_exported_as_ordinary_ops(tmp_path):
     model, x = SNAKE["vocoder"](8, 1), torch.from_numpy(WAVE)
     options = {"rules": SNAKE["fuse_snake"]}
-    assert sqnr(graphq.fuse(model, x, **options)(x).detach(), model(x).detach()) > 100
+    fused = graphq.fuse(model, x, **options)
+    assert sqnr(fused(x).detach(), model(x).detach()) > 100
     quantized = graphq.quantize(model, x, qconfig=graphq.QConfig.portable(), **options)
     graphq.save(quantized, tmp_path / "m.graphq")
     copies = graphq.load(tmp_path / "m.graphq"), pickle.loads(pickle.dumps(quantized))
     for twin in (*copies, copy.deepcopy(quantized)):
         np.testing.assert_array_equal(twin(x), quantized(x))
-    graphq.export(quantized, tmp_path / "m.onnx")
-    plain = onnxruntime.SessionOptions()  # its int8 kernels saturate on a CPU without VNNI
-    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(tmp_path / "m.onnx", plain)
-    assert sqnr(session.run(None, {session.get_inputs()[0].name: WAVE})[0], quantized(x)) > 24
+    # An export also rounds each convolution's result, which leaves 32 to 35 dB of agreement here.
+    assert sqnr(in_onnxruntime(quantized, tmp_path / "m.onnx"), quantized(x)) > 30
+    assert sqnr(in_onnxruntime(fused, tmp_path / "float.onnx"), model(x).detach()) > 100
 
 
 CONV = op.conv(value.x, const.weight, const.bias).named("conv")
