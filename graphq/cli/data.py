@@ -52,8 +52,8 @@ def _files(path: Path) -> list[Path]:
     found = [file for file in entries if os.path.isfile(file) and not lacks_decoder(file)]
     if left_out := sorted(set(entries) - set(found)):
         _LOG.warning(
-            f"Left out {left_out[0]}, the first of {len(left_out)} that cannot be read. Mend "
-            "broken links, open locked folders, and convert such images to PNG or JPEG."
+            f"graphq: Calibration leaves out {len(left_out)} unreadable file(s), starting with "
+            f"{left_out[0]}. Mend broken links and permissions, and convert images to PNG or JPEG."
         )
     arrays = [file for file in found if file.suffix.lower() in _ARRAY_SUFFIXES]
     images = [file for file in found if file.suffix.lower() in IMAGE_SUFFIXES]

@@ -61,7 +61,7 @@ def test_what_cannot_be_read_is_counted_once(tmp_path, caplog):
     batches = Batches(tmp_path, IMAGE, PLAIN)
     assert len([*batches, *batches]) == 2
     [message] = caplog.messages
-    assert "b.CR2, the first of 3" in message
+    assert f"3 unreadable file(s), starting with {tmp_path / 'b.CR2'}" in message
 
 
 def test_a_fixed_batch_size_splits_the_array(tmp_path):
