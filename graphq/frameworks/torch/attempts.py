@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from graphq.check.inputs import suits
 from graphq.frameworks import Untraceable
 from graphq.frameworks.torch.calls import Call
 from graphq.frameworks.torch.eager import run
 from graphq.frameworks.torch.exporting import ROOT, Exported, export, users_line
 from graphq.frameworks.torch.original import failure
 from graphq.frameworks.torch.programs import to_graph
+from graphq.frameworks.torch.sizes import Inexpressible
 from graphq.frameworks.torch.symbolic import TooIntricate
 from graphq.frameworks.torch.tensors import described
 from graphq.ir import Graph, ops
@@ -66,7 +68,10 @@ def freest_graph(model: nn.Module, call: Call, tensors: list[torch.Tensor], path
         inputs = plan.inputs(tensors)
         exported = export(model, call, inputs, [plan.free(x) for x in inputs])
         graph = to_graph(exported, call.input_names, [x.shape for x in tensors], ROOT, path)
-        bind_inputs(graph, described(tensors, graph.inputs))  # a widened batch may have been frozen
+        example = described(tensors, graph.inputs)
+        bind_inputs(graph, example)  # a widened batch may have been frozen
+        if plan.widened and not suits(graph, example):
+            raise Inexpressible("the widened axis is no batch: the model broadcasts it")
         if any(node.op is ops.host for node in graph.nodes):
             _check_example(model, call, tensors)  # export lets some wrong dtypes through
         return exported, graph
