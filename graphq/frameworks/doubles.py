@@ -43,11 +43,15 @@ class _Origin(enum.Enum):
     JOINED = enum.auto()  # a rounded value that met an exact one, or that the model cast to float64
 
 
-def narrowed(graph: Graph, keep_interface: bool = False) -> Graph:
-    """``graph`` with float32 for float64 wherever that loses nothing that a product would keep."""
+def narrowed(graph: Graph) -> Graph:
+    """``graph`` with float32 for float64 wherever that loses nothing that a product would keep.
+
+    Inputs and outputs keep their types, so that the check and the report see what is lost.
+    """
     if all(node.dtype != DOUBLE for node in graph.nodes):
         return graph
-    wide = _wide_nodes(graph) | set(graph.inputs if keep_interface else ())
+    graph = graph.rebuild(lambda _, node: _apart_from_large_bias(node))
+    wide = _wide_nodes(graph) | set(graph.inputs)
     done: dict[Node, Node] = {}
 
     @functools.cache
@@ -56,15 +60,31 @@ def narrowed(graph: Graph, keep_interface: bool = False) -> Graph:
             return done[node]
         if node.is_const:
             return const(as_float32(node.value)).named(node.layer, node.fused)
-        new = ops.cast(done[node], dtype=DOUBLE) if is_wide else _rounded(done[node])
+        if is_wide:
+            new = ops.cast(done[node], dtype=DOUBLE)
+        else:
+            finite = _within_float32(done[node]) if _may_be_mask(node, graph) else done[node]
+            new = ops.cast(finite, dtype=FLOAT)
         return in_layer(new, {done[node]}, node.layer)
 
     for node in graph.nodes:
         operands = [typed(operand, node in wide) for operand in node.inputs]
         is_kept = node in wide or node.is_const or not _has_doubles(node)
         done[node] = replace(node, inputs=tuple(operands)) if is_kept else _narrow(node, operands)
-    outputs = (typed(node, keep_interface or node in wide) for node in graph.outputs)
+    outputs = (typed(node, True) for node in graph.outputs)
     return replace(graph, inputs=tuple(map(done.__getitem__, graph.inputs)), outputs=tuple(outputs))
+
+
+def _apart_from_large_bias(node: Node) -> Node:
+    """Such a bias would take the last digits of a float32 sum."""
+    if node.op not in ops.WEIGHT_OPS or node.dtype != DOUBLE:
+        return node
+    x, weight, bias = node.inputs
+    if not bias.is_const or not _is_large(bias):
+        return node
+    product = node.with_inputs(x, weight, const(np.zeros_like(bias.value), DOUBLE))
+    offset = bias.value.reshape(-1, *[1] * (weight.rank - 2))
+    return in_layer(product + offset, {product}, node.layer)
 
 
 def _has_doubles(node: Node) -> bool:
@@ -130,8 +150,6 @@ def _is_sensitive(node: Node, origins: Mapping[Node, _Origin]) -> bool:
 
 
 def _narrow(node: Node, operands: list[Node]) -> Node:
-    if node.op is ops.input_:
-        return node.with_inputs(type=replace(node.type, dtype=FLOAT))
     if node.op is ops.cast and node.dtype in (FLOAT, DOUBLE):
         (x,) = operands
         return x if x.dtype == FLOAT else node.with_inputs(x, dtype=FLOAT)
@@ -145,14 +163,19 @@ def _in_range(attr: Any) -> Any:
     return attr if np.isclose(near, attr, atol=0) else near
 
 
-def _rounded(x: Node) -> Node:
-    """A mask that is made of float64's lowest number stays finite, as that constant would."""
-    behind = ancestors([x], stop=_Narrow())
-    if not any(node.is_const and _overflows(node) for node in behind):
-        return ops.cast(x, dtype=FLOAT)
+def _may_be_mask(x: Node, graph: Graph) -> bool:
+    """Whether it can hold float64's lowest number: from a constant, or from an added input."""
+    is_added = any(user.op in (ops.add, ops.attention) for user in graph.users(x))
+    return any(
+        _overflows(node) if node.is_const else node.op is ops.input_ and is_added
+        for node in ancestors([x], stop=_Narrow())
+    )
+
+
+def _within_float32(x: Node) -> Node:
+    """What is finite stays so when it is rounded, or a row that is all masked would give NaN."""
     is_infinite = ops.equal(ops.absolute(x), np.inf)
-    clipped = ops.where(is_infinite, x, ops.clip(x, low=-_LARGEST, high=_LARGEST))
-    return ops.cast(clipped, dtype=FLOAT)
+    return ops.where(is_infinite, x, ops.clip(x, low=-_LARGEST, high=_LARGEST))
 
 
 def _overflows(constant: Node) -> bool:

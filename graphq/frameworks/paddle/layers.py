@@ -13,7 +13,6 @@ import paddle
 from graphq.check.inputs import sample
 from graphq.errors import GraphqError
 from graphq.frameworks import Engine, Untraceable
-from graphq.frameworks.doubles import narrowed
 from graphq.frameworks.original import Hosted, Original, nothing_hosted
 from graphq.frameworks.paddle import pir
 from graphq.frameworks.paddle.calls import Call
@@ -25,8 +24,9 @@ from graphq.frameworks.paddle.original import of_layer
 from graphq.frameworks.paddle.recording import record
 from graphq.frameworks.paddle.shapes import Types, example_sizes, settled, symbolic_types
 from graphq.frameworks.paddle.wrapped import Interface, QuantizedLayer
+from graphq.frameworks.rounded_inputs import in_working_types
 from graphq.frameworks.signature import slots
-from graphq.ir import Array, Graph, Node, TensorType, reference
+from graphq.ir import DOUBLE, Array, Graph, Node, TensorType, reference
 from graphq.ir.binding import bind_inputs
 
 
@@ -91,8 +91,11 @@ def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> T
     def retrace(hosted: Hosted) -> Graph:
         return _recorded(model, path, call, arrays, free, hosted).graph
 
-    interface = replace(best.interface, attributes=_plain_attributes(model, written))
-    return replace(best, interface=interface, original=replace(original, retrace=retrace))
+    graph, original = in_working_types(best.graph, replace(original, retrace=retrace))
+    doubles = frozenset(at for at, node in enumerate(graph.inputs) if node.dtype == DOUBLE)
+    taken = replace(best.interface.call, doubles=doubles)
+    interface = replace(best.interface, call=taken, attributes=_plain_attributes(model, written))
+    return replace(best, graph=graph, interface=interface, original=original)
 
 
 def _free(types: Iterable[TensorType]) -> int:
@@ -151,7 +154,6 @@ def _recorded(
     graph, outputs = quantized_outputs(named, layers, last.stubbed)
     interface = Interface(replace(call, updates=last.updates), last.result, {})
     classes = {name: type(layer) for name, layer in layers.items()}
-    graph = narrowed(graph, keep_interface=True)
     return TracedLayer(graph, interface, None, classes, marks_of(layers), outputs)
 
 

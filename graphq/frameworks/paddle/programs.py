@@ -49,7 +49,7 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
             reader.read(op, layer_of(op))
         results = tuple(reader.node(value) for _, value in outputs)
         graph = Graph(tuple(inputs), results, output_names=tuple(name for name, _ in outputs))
-        return narrowed(graph, keep_interface=True)
+        return narrowed(graph)
 
     try:
         graph = settled(symbolic_types(declared), build)

@@ -119,7 +119,8 @@ def _array(x: Any) -> Any:
             "A quantized Layer runs graphq's kernels, which a static program cannot hold; use "
             "graphq.export for a Paddle program, or graphq.save."
         )
-    return x.numpy() if isinstance(x, paddle.Tensor) else x
+    # Paddle would give bfloat16 as its bits, in uint16.
+    return x.numpy() if isinstance(x, paddle.Tensor) and x.dtype != paddle.bfloat16 else x
 
 
 def _tensor(y: Array) -> Any:

@@ -21,27 +21,28 @@ from graphq.ir import Array, Node, Size, ops
 # those that torch tags as pointwise or as reductions, torch.fft and torch.special, and these.
 _LOADABLE = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
-    adaptive_max_pool2d adaptive_max_pool3d addbmm addmv addr affine_grid_generator alias all amax
-    amin aminmax any arange arccos arcsin arctan arctan2 argmax argmin argsort argwhere avg_pool1d
-    avg_pool2d avg_pool3d batch_norm bernoulli bilinear bincount block_diag bmm bucketize cat cdist
-    celu clone col2im complex conj conv1d conv2d conv3d copy corrcoef cosine_similarity
-    count_nonzero cov cross cross_entropy_loss cummax cummin cumprod cumsum diag diag_embed diagonal
-    diagonal_scatter diff dist div dot dropout einsum embedding embedding_bag expand eye flatten
-    flip fliplr flipud floor_divide full gather grid_sampler gru gru_cell hamming_window hann_window
-    hardshrink histc hstack im2col imag index index_add index_copy index_fill index_put index_select
-    inner instance_norm isclose isin istft kron kthvalue l1_loss linalg_cholesky linalg_cross
-    linalg_det linalg_eigh linalg_inv linalg_matrix_exp linalg_matrix_norm linalg_matrix_power
-    linalg_norm linalg_pinv linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_vector_norm
-    linspace log_sigmoid logaddexp logcumsumexp logsumexp lstm lstm_cell masked_fill masked_scatter
-    masked_select matmul max max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
-    max_unpool2d max_unpool3d mean median min mm mode mse_loss msort multinomial nanmean nanmedian
-    nansum nonzero norm one_hot pad pairwise_distance pdist permute polar prod quantile rand
-    rand_like randint randn randn_like randperm real renorm repeat_interleave reshape rnn_relu
-    rnn_tanh roll rot90 rrelu scaled_dot_product_attention scatter scatter_add scatter_reduce
-    searchsorted select select_scatter slice slice_scatter softshrink sort squeeze stack std
-    std_mean stft sum take take_along_dim tensor_split tensordot to topk trace transpose tril triu
-    unfold unique_consecutive unique_dim unsqueeze var var_mean view view_as_complex view_as_real
-    vstack where __xor__ _conj _to_copy _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+    adaptive_max_pool2d adaptive_max_pool3d addbmm addmm addmv addr affine_grid_generator alias all
+    amax amin aminmax any arange arccos arcsin arctan arctan2 argmax argmin argsort argwhere
+    avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bernoulli bilinear bincount block_diag bmm
+    bucketize cat cdist celu clone col2im complex conj conv1d conv2d conv3d copy corrcoef
+    cosine_similarity count_nonzero cov cross cross_entropy_loss cummax cummin cumprod cumsum diag
+    diag_embed diagonal diagonal_scatter diff dist div dot dropout einsum embedding embedding_bag
+    expand eye flatten flip fliplr flipud floor_divide full gather grid_sampler gru gru_cell
+    hamming_window hann_window hardshrink histc hstack im2col imag index index_add index_copy
+    index_fill index_put index_select inner instance_norm isclose isin istft kron kthvalue l1_loss
+    layer_norm linalg_cholesky linalg_cross linalg_det linalg_eigh linalg_inv linalg_matrix_exp
+    linalg_matrix_norm linalg_matrix_power linalg_norm linalg_pinv linalg_qr linalg_solve linalg_svd
+    linalg_svdvals linalg_vector_norm linear linspace log_sigmoid log_softmax logaddexp logcumsumexp
+    logsumexp lstm lstm_cell masked_fill masked_scatter masked_select matmul max
+    max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices max_unpool2d
+    max_unpool3d mean median min mm mode mse_loss msort multinomial nanmean nanmedian nansum nonzero
+    norm one_hot pad pairwise_distance pdist permute polar prod quantile rand rand_like randint
+    randn randn_like randperm real renorm repeat_interleave reshape rnn_relu rnn_tanh roll rot90
+    rrelu scaled_dot_product_attention scatter scatter_add scatter_reduce searchsorted select
+    select_scatter slice slice_scatter softmax softshrink sort squeeze stack std std_mean stft sum
+    take take_along_dim tensor_split tensordot to topk trace transpose tril triu unfold
+    unique_consecutive unique_dim unsqueeze var var_mean view view_as_complex view_as_real vstack
+    where __xor__ _conj _to_copy _unique2 _upsample_bicubic2d_aa _upsample_bilinear2d_aa
 """
 _LOADABLE_ELSEWHERE = {"torchvision.nms", "torchvision.roi_align", "torchvision.deform_conv2d"}
 _ENUMS = {

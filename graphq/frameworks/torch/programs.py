@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch.export.graph_signature import TensorArgument
 
-from graphq.frameworks.doubles import narrowed
 from graphq.frameworks.original import Hosted, nothing_hosted
 from graphq.frameworks.signature import slots
 from graphq.frameworks.torch.convert import Conversion, needed_by
@@ -54,8 +53,7 @@ def to_graph(
     paths = [path or "output" for _, path in sorted(slots(exported.result))]
     paths = [f"output_{path}" if path[0].isdigit() else path for path in paths]
     paths += [f"{names[index]}_updated" for index in updates(program)]
-    graph = Graph(tuple(inputs), tuple(outputs), tuple(reversed(distinct.values())), tuple(paths))
-    return narrowed(graph)
+    return Graph(tuple(inputs), tuple(outputs), tuple(reversed(distinct.values())), tuple(paths))
 
 
 def is_user_tensor(spec: Any) -> bool:

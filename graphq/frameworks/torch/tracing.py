@@ -18,6 +18,7 @@ from graphq.errors import GraphqError
 from graphq.frameworks import Engine
 from graphq.frameworks.isolation import TURN
 from graphq.frameworks.original import Original
+from graphq.frameworks.rounded_inputs import in_working_types
 from graphq.frameworks.signature import Slot
 from graphq.frameworks.torch.attempts import freest_graph
 from graphq.frameworks.torch.calls import (
@@ -94,12 +95,20 @@ def trace_module(
     original, written = of_module(model, traced_call, tensors, graph, interface.arrays(tensors))
     shapes = [x.shape for x in tensors]
     retrace = partial(to_graph, exported, call.input_names, shapes, ROOT, path)
-    return Traced(
+    return _traced(
         graph,
         layer_types(model, path),
         replace(interface, attributes=_kept_attributes(model, written)),
         replace(original, retrace=retrace, precision=precision_of(exported.program)),
     )
+
+
+def _traced(
+    graph: Graph, layers: Mapping[str, type], interface: Interface, original: Original
+) -> Traced:
+    graph, original = in_working_types(graph, original)
+    dtypes = tuple(node.dtype for node in graph.inputs)
+    return Traced(graph, layers, replace(interface, dtypes=dtypes), original)
 
 
 def layer_types(model: nn.Module, path: str = "") -> dict[str, type]:
@@ -163,7 +172,7 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
     interface = _interface(call, exported, graph, {})
     bind_inputs(graph, arrays := interface.arrays(leaves))
     original = replace(of_program(given, interface.call, graph, arrays), retrace=retrace)
-    return Traced(graph, _recorded_layers(program), interface, original)
+    return _traced(graph, _recorded_layers(program), interface, original)
 
 
 def _own_example(program: ExportedProgram) -> tuple[Any, ...]:

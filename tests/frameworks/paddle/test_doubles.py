@@ -7,7 +7,7 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import graphq
-from graphq.ir import DOUBLE
+from graphq.ir import DOUBLE, FLOAT
 from tests.support.paddle_models import Net
 
 EPOCH = 1_700_000_000.0
@@ -101,3 +101,40 @@ def test_a_mask_of_the_lowest_float64_stays_finite():
     model, x = with_linear(forward, "float64"), paddle.randn([16, 8], "float64")
     x[0] = -1
     assert_keeps_digits(graphq.quantize(model, x, calibration=[x])(x), model(x))
+
+
+def test_the_lowest_float64_stays_finite_in_an_input():
+    model = with_linear(lambda m, x, mask: F.softmax(m.fc(x) + mask), "float64")
+    mask = np.triu(np.full((8, 8), np.finfo(np.float64).min))
+    inputs = paddle.randn([8, 8], "float64"), paddle.to_tensor(mask)
+    assert_keeps_digits(graphq.quantize(model, inputs)(*inputs), model(*inputs))
+
+
+def test_an_example_that_the_layer_only_rounds_stands_for_float32():
+    model = with_linear(lambda m, x: m.fc(x.astype("float32")), "float32")
+    x = paddle.randn([8, 8], "float64")
+    quantized = graphq.quantize(model, x)
+    assert quantized._engine.graph.inputs[0].dtype == FLOAT
+    assert_keeps_digits(quantized(x), model(x))
+
+
+@pytest.mark.mends
+def test_a_layer_that_needs_float64_stays_in_paddle_and_in_a_file(tmp_path):
+    first = nn.Linear(9, 8, bias_attr=False).to(dtype="float64")
+    model = with_linear(lambda m, t: m.fc(m.first(t)), "float64")
+    model.first, t = first, paddle.to_tensor(stamps())
+    first.weight.set_value(np.diff(np.eye(9)))
+    quantized = graphq.quantize(model, t, calibration=[t])
+    assert 0.3 < graphq.report(quantized).int8_fraction < 1
+    graphq.save(quantized, path := tmp_path / "m.graphq")
+    for other in (graphq.fuse(model, t), quantized, graphq.load(path)):
+        assert_keeps_digits(other(t[:20]), model(t[:20]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_half_type_suits_the_model_before_and_after_saving(dtype, tmp_path):
+    model = with_linear(lambda m, x: m.fc(x.astype("float32")), "float32")
+    x = paddle.randn([8, 8]).astype(dtype)
+    graphq.save(quantized := graphq.quantize(model, x), path := tmp_path / "m.graphq")
+    for other in (quantized, graphq.load(path)):
+        assert_keeps_digits(other(x), model(x))

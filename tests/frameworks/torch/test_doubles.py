@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import graphq
 from graphq import frameworks
-from graphq.ir import DOUBLE, ops
+from graphq.ir import DOUBLE, FLOAT, ops
 from graphq.lowering import Program
 from tests.frameworks.torch.test_operators import FAMILIES
 from tests.support.torch_models import Net, assert_near, conv_bn
@@ -71,8 +71,7 @@ def test_timestamps_keep_their_digits_when_fused_quantized_and_loaded(case, tmp_
     quantized = graphq.quantize(model, t, calibration=[t])
     assert graphq.report(quantized).int8_fraction > 0.5
     graphq.save(quantized, path := tmp_path / "m.graphq")
-    loaded = graphq.load(path)
-    for other in (graphq.fuse(model, t), quantized, lambda t: loaded(t).double()):
+    for other in (graphq.fuse(model, t), quantized, graphq.load(path)):
         assert_keeps_digits(model, other, t[:20])
 
 
@@ -104,8 +103,64 @@ def test_a_plain_float64_network_is_the_float32_one():
     layers = {"next": nn.Conv2d(16, 16, 1), "table": nn.Embedding(20, 16), "fc": nn.Linear(16, 3)}
     model = Net(forward, **conv_bn(3, 16), **layers, norm=nn.LayerNorm(16))
     x, ids = torch.randn(2, 3, 8, 8), torch.tensor([3, 7])
-    single = str(frameworks.trace(model, (x, ids)).graph)
-    assert str(frameworks.trace(model.double(), (x.double(), ids)).graph) == single
+    single = graphq.quantize(model, (x, ids))(x, ids)
+    quantized = graphq.quantize(model.double(), (x.double(), ids))
+    doubles = [node.op.name for node in quantized._engine.graph.nodes if node.dtype == DOUBLE]
+    assert doubles == ["input", "cast"]
+    assert graphq.report(quantized).int8_fraction == 1
+    torch.testing.assert_close(quantized(x.double(), ids), single.double(), rtol=0, atol=0)
+
+
+def test_an_example_that_the_model_only_rounds_stands_for_float32():
+    model, x = Net(lambda m, x: m.fc(x.float()), fc=nn.Linear(4, 4)), np.eye(4)
+    traced = frameworks.trace(model, x)
+    assert {node.dtype for node in traced.graph.nodes} == {FLOAT}
+    assert traced.original.retrace(lambda op, layer: True).inputs[0].dtype == FLOAT
+    assert_near(model, graphq.quantize(model, x), torch.from_numpy(x))
+
+
+def differencing():
+    conv = nn.Conv1d(1, 1, 2, bias=False)
+    conv.weight.data = torch.tensor([[[-1.0, 1.0]]])
+    return Net(lambda m, t: m.fc(m.conv(t[:, None])[:, 0]), conv=conv, fc=nn.Linear(8, 8)).double()
+
+
+def slope(m, x):
+    return m.fc((m.first(x + 1e-7).tanh() - m.first(x).tanh()) * 1e7)
+
+
+def beyond_float32(m, x):
+    return m.fc((m.first(x) * 200).exp().cumsum(1).log() / 200)
+
+
+@pytest.mark.mends
+@pytest.mark.parametrize("forward", [None, slope, beyond_float32])
+def test_a_layer_that_needs_float64_stays_in_torch_and_in_a_file(forward, tmp_path):
+    model, x = differencing(), stamps(64)
+    if forward:
+        model = Net(forward, first=nn.Linear(9, 8), fc=nn.Linear(8, 8)).double()
+        x = torch.randn_like(x)
+    quantized = graphq.quantize(model, x, calibration=[x])
+    assert 0.3 < graphq.report(quantized).int8_fraction < 1
+    graphq.save(quantized, path := tmp_path / "m.graphq")
+    for other in (graphq.fuse(model, x), quantized, graphq.load(path)):
+        assert_keeps_digits(model, other, x[:20])
+
+
+def test_the_report_sees_digits_that_only_the_calibration_data_has():
+    quantized = graphq.quantize(differencing(), stamps() - EPOCH, calibration=[stamps(64)])
+    assert graphq.report(quantized).sqnr_db < 10
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Linear(8, 8), nn.Conv1d(4, 6, 3), nn.ConvTranspose1d(4, 6, 3)]
+)
+def test_a_large_bias_is_added_in_float64(layer):
+    model, x = layer.double(), torch.randn(16, 4, 8, dtype=torch.float64)
+    model.bias.data += EPOCH
+    quantized = graphq.quantize(model, x, calibration=[x])
+    assert graphq.report(quantized).int8_fraction == 1
+    assert_keeps_digits(model, quantized, x)
 
 
 def test_normalizing_in_float64_needs_no_host_op():
@@ -139,7 +194,7 @@ def test_a_mask_of_the_lowest_float64_stays_finite(masking):
     assert_near(model, graphq.quantize(model, inputs, calibration=[inputs]), *inputs)
 
 
-def test_the_lowest_float64_stays_finite_in_an_input_that_is_rounded():
+def test_the_lowest_float64_stays_finite_in_an_input():
     model = Net(lambda m, x, mask: (m.fc(x) + mask).softmax(1), fc=nn.Linear(4, 4)).double()
     inputs = torch.randn(3, 4).double(), torch.full((3, 4), LOWEST, dtype=torch.float64).triu()
     assert_near(model, graphq.fuse(model, inputs), *inputs)

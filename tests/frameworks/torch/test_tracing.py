@@ -183,12 +183,19 @@ def test_a_saved_program_keeps_the_sizes_it_was_exported_with(tmp_path):
             fused(torch.randn(shape))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_a_model_of_another_float_type_answers_in_that_type(dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_model_of_another_float_type_answers_in_it_and_takes_it_once_loaded(dtype, tmp_path):
     model, x = small().to(dtype), torch.randn(2, 3, 6, 6, dtype=dtype)
     quantized = graphq.quantize(model, x, calibration=[x])
     assert quantized(x).dtype == dtype
     assert_near(model, quantized, x)
+    graphq.save(quantized, path := tmp_path / "m.graphq")
+    assert torch.equal(graphq.load(path)(x).to(dtype), quantized(x))
+
+
+def test_an_axis_of_one_that_is_broadcast_is_not_taken_for_the_batch():
+    model, inputs = Net(lambda m, x, y: x.maximum(y)), (torch.randn(5, 1), torch.randn(4))
+    assert_same(model, graphq.fuse(model, inputs), *inputs)
 
 
 def test_a_fused_model_trains_and_is_quantized_with_its_new_weights():
