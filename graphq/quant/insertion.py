@@ -11,6 +11,7 @@ import numpy as np
 from graphq.ir import FLOAT, Array, Graph, Node, const, ops, rewired
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, Site, is_imported
+from graphq.quant.profiles import Profile
 from graphq.quant.schemes import Quantized, Scheme, Static
 from graphq.quant.statistics import Statistics
 from graphq.quant.tables import Int8Table
@@ -71,9 +72,10 @@ def _bias_change(
     exact = weight[..., 0] if weight.shape[3] == 1 else weight.sum(3)
     if not config.bias_correction:
         return through(exact, scheme.centre)
-    drift = _drift(scheme, seen.sample)
-    change = through(exact, seen.mean)
-    change -= through(result.summed(), (seen.mean + drift - scheme.centre) / step)
+    profile = Profile.of(seen)
+    drift = _drift(scheme, seen.sample) if profile.has_common_values else 0
+    change = through(exact, profile.mean)
+    change -= through(result.summed(), (profile.mean + drift - scheme.centre) / step)
     # Each result of a transposed convolution meets only one tap in every stride.
     return change / (math.prod(layer.attrs["stride"]) if layer.op is ops.conv_transpose else 1)
 

@@ -10,6 +10,7 @@ from graphq.ir import FLOAT, Array, Node
 from graphq.quant.config import QConfig
 from graphq.quant.padding import has_zero_rows
 from graphq.quant.placement import Site
+from graphq.quant.profiles import Profile
 from graphq.quant.schemes import PerRow, Static
 from graphq.quant.statistics import Statistics
 from graphq.quant.weights import grouped
@@ -64,12 +65,13 @@ class Noise:
 
     def __init__(self, site: Site, statistics: Statistics) -> None:
         self._statistics = statistics
+        self.profile = profile = Profile.of(statistics)
         self._readers = [_Reader.of(layer, site.config) for layer in site.layers]
         # A channel that was quiet in a few rows may not be so in the next.
         trust = statistics.count / (statistics.count + _PRIOR_ROWS)
-        typical = float(np.mean(statistics.variance + (1 - trust) * statistics.mean**2)) or 1.0
-        self.variance = trust * statistics.variance + max(1 - trust, 1e-3) * typical
-        self.centre = (trust * statistics.mean * (not has_zero_rows(site))).astype(FLOAT)
+        typical = float(np.mean(profile.variance + (1 - trust) * profile.mean**2)) or 1.0
+        self.variance = trust * profile.variance + max(1 - trust, 1e-3) * typical
+        self.centre = (trust * profile.mean * (not has_zero_rows(site))).astype(FLOAT)
         gains = [reader.power for reader in self._readers]
         if site.others or site.returned:
             gains.append(np.ones_like(self.variance))

@@ -9,14 +9,14 @@ import numpy as np
 
 from graphq.ir import FLOAT, Array, ops
 from graphq.quant.noise import Noise
-from graphq.quant.observers import checked_range
 from graphq.quant.placement import Site, is_imported
+from graphq.quant.profiles import Profile, observed_range
 from graphq.quant.schemes import PerRow, Scheme, Static
 from graphq.quant.statistics import Statistics
 
 _OWN = (0.25, 0.5, 0.75, 0.9, 1)  # how far a channel's range is its own, and not the widest one
 _ROOM = (1, 1.2, 1.5, 2)
-_THIN_OWN, _THIN_ROOM = 0.25, 2.5
+_THIN_OWN, _THIN_ROOM = 0.25, 2
 _NARROWEST = 1 / 256
 _FEWEST_STEPS = 2
 _MOVED = (0.35, 0.5, 0.65)  # how much of the channels' unevenness moves into the weights
@@ -48,7 +48,9 @@ def choose_scheme(site: Site, statistics: Statistics, thin: bool) -> Scheme:
         return _per_row(noise)
     if by_row and cost > _GOOD_ENOUGH and noise.of_rows(row := _per_row(noise)) < cost / 1.5:
         return row
-    return static if statistics.observer is not None else _aligned(static, statistics.modes)
+    if statistics.observer is not None or not noise.profile.has_common_values:
+        return static
+    return _aligned(static, statistics.modes)
 
 
 def equalizing_factors(site: Site, statistics: Statistics, thin: bool) -> Array:
@@ -71,8 +73,8 @@ def _static(
     How much unseen data will be clipped is judged by holding out each channel's most extreme
     example: ranges made without it, in the same way, are charged for what they cut off it.
     """
-    low, high = _seen_ranges(statistics)
-    held_out = statistics.runners_up
+    low, high = _seen_ranges(statistics, noise.profile)
+    held_out = _held_out_ranges(statistics, noise.profile)
     rooms: Sequence[float] = _ROOM
     if statistics.observer is not None:
         rooms = (1,)
@@ -89,10 +91,19 @@ def _static(
     return min(candidates, key=lambda pair: pair[0])
 
 
-def _seen_ranges(statistics: Statistics) -> tuple[Array, Array]:
-    low, high = statistics.low.astype(np.float64), statistics.high.astype(np.float64)
+def _held_out_ranges(statistics: Statistics, profile: Profile) -> list[Array]:
+    """The runners-up, with the room that rounding gave the extremes."""
+    sides = (statistics.low, statistics.high), statistics.runners_up, (profile.low, profile.high)
+    return [
+        second * rounded / np.where(first, first, 1)
+        for first, second, rounded in zip(*sides, strict=True)
+    ]
+
+
+def _seen_ranges(statistics: Statistics, profile: Profile) -> tuple[Array, Array]:
+    low, high = profile.low, profile.high
     if statistics.observer is not None:
-        least, most = checked_range(statistics.observer)
+        least, most = observed_range(statistics)
         low = np.where(low == low.min(), least, np.maximum(low, least))
         high = np.where(high == high.max(), most, np.minimum(high, most))
     # A channel that never fired may yet: it gets a typical range, or failing that [0, 1].

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import zlib
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from graphq.quant.observers import Observer, fresh
 
 _SAMPLE_VALUES = 2**18
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
+_MOST_FINGERPRINTS, _FINGERPRINT_ROWS = 1024, 8
 
 
 def as_rows(values: Array, axis: int) -> Array:
@@ -21,15 +23,21 @@ def as_rows(values: Array, axis: int) -> Array:
 
 
 class Statistics:
-    """Each channel's extremes and moments, and a uniform sample of whole rows."""
+    """Each channel's extremes and moments, and a uniform sample of whole rows.
+
+    They are exact, so what a model stores is made from their ``Profile`` instead.
+    """
 
     def __init__(self, channels: int, observer: str | Observer) -> None:
         self.observer = None if observer == "auto" else fresh(observer)
         self.count = 0
+        self.examples = 0  # the different ones, up to a limit
+        self.positions = 0  # the most rows in one example
         self.finite = True
         self._peaks = np.zeros((2, 2, channels), FLOAT)  # below and above zero; second and first
         self.sample = np.empty((0, channels), FLOAT)
         self._sums = np.zeros((3, channels))  # of values, squares, and products of neighbours
+        self._fingerprints = np.zeros(_MOST_FINGERPRINTS, np.uint32)  # the first ``examples``
         self._keys = np.empty(0)
         self._random = np.random.default_rng(0)
 
@@ -45,7 +53,8 @@ class Statistics:
         if not np.isfinite(peaks).all():
             self.finite = False
             return
-        self._keep_peaks(peaks)
+        self.positions = max(self.positions, each.shape[1])
+        self._keep_peaks(peaks[:, ~self._repeats(each, peaks)])
         if real is not None and real.any():
             rows = rows[real]
         self.count += len(rows)
@@ -62,8 +71,11 @@ class Statistics:
 
     def merge(self, other: Statistics) -> None:
         self.count += other.count
+        self.positions = max(self.positions, other.positions)
         self.finite &= other.finite
         self._keep_peaks(other._peaks)
+        for fingerprint in other._fingerprints[: other.examples]:
+            self._is_repeat(fingerprint)
         self._sums += other._sums
         self._keep(other._keys, other.sample)
         if self.observer is not None and other.observer is not None:
@@ -75,6 +87,25 @@ class Statistics:
         result._peaks, result.sample = self._peaks * factors, self.sample * factors
         result._sums = self._sums * factors ** np.array([[1], [2], [2]])
         return result
+
+    def _repeats(self, each: Array, peaks: Array) -> Array:
+        """Which examples were seen before. One example given many times is still one."""
+        repeats = np.zeros(len(each), bool)
+        stride = max(1, each.shape[1] // _FINGERPRINT_ROWS) | 1
+        for index, example in enumerate(each):
+            if self.examples == _MOST_FINGERPRINTS:
+                break
+            telling = peaks[:, index].tobytes() + example[::stride].tobytes()
+            repeats[index] = self._is_repeat(zlib.crc32(telling))
+        return repeats
+
+    def _is_repeat(self, fingerprint: int) -> bool:
+        """A new one is remembered."""
+        known = fingerprint in self._fingerprints[: self.examples]
+        if not known and self.examples < _MOST_FINGERPRINTS:
+            self._fingerprints[self.examples] = fingerprint
+            self.examples += 1
+        return known
 
     def _keep_peaks(self, peaks: Array) -> None:
         self._peaks = np.sort(np.concatenate([self._peaks, peaks], 1), 1)[:, -2:].copy()
