@@ -129,28 +129,17 @@ def _clip(b: Builder, node: Node) -> str:
     return b("Clip", b[node.inputs[0]], *bounds)
 
 
-def _whole_factors(node: Node) -> list[int] | None:
-    """How many times larger a resize makes each axis, if that is a whole number."""
-    factors = []
-    for old, new in zip(node.inputs[0].shape[2:], node.shape[2:], strict=True):
-        factor = new // old if old != 0 else None
-        if not isinstance(factor, int) or factor * old != new:
-            return None
-        factors.append(factor)
-    return factors if node.attrs["factors"] in (None, tuple(factors)) else None
-
-
 def _resize_is_standard(node: Node) -> bool:
     """Elsewhere runtimes round a source position differently, and so pick another pixel."""
     mode, coordinates, factors = (node.attrs[key] for key in ("mode", "coordinates", "factors"))
-    whole = _whole_factors(node) is not None
+    whole = ops.whole_factors(node) is not None
     if mode == "nearest":
         return whole and coordinates != "align_corners"
     return mode == "linear" and node.rank == 4 and (whole or factors is None)
 
 
 def _resize(b: Builder, node: Node) -> str:
-    factors, mode = _whole_factors(node), node.attrs["mode"]
+    factors, mode = ops.whole_factors(node), node.attrs["mode"]
     target = [b.const([1, 1, *factors], FLOAT)] if factors else ["", b.shape(node.shape)]
     rule = "asymmetric" if mode == "nearest" else node.attrs["coordinates"]
     rule = "pytorch_half_pixel" if rule == "half_pixel_or_first" else rule

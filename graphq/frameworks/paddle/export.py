@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from graphq.errors import GraphqError
-from graphq.frameworks.paddle import pir
+from graphq.frameworks.paddle import onednn, pir
 from graphq.frameworks.paddle.converters.views import is_quantized_weight, permuted
 from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor
 from graphq.frameworks.paddle.interpreter import Interpreter
@@ -52,6 +52,7 @@ def export_program(
     if legacy:
         data, parameters = to_legacy(program, parameters)
     else:
+        onednn.keep_shared_values(program.global_block())
         data = pir.to_json(program)
     files = {path.with_suffix(".pdiparams"): b"".join(parameter_bytes(parameters)), path: data}
     if not overwrite:
@@ -156,6 +157,8 @@ class _Builder(Interpreter):
                 f"Paddle's predictor computes a wrong {node.op.name} of float64, as in {node!r}; "
                 "cast its operand to float32 in the model, or use graphq.save."
             )
+        if (equal := onednn.respelled(node, isinstance(self, _LegacyBuilder))) is not node:
+            return self.computed_as(equal, node, operands)
         if node.op in ops.WEIGHT_OPS:
             return self._typed(node, self._weight_op(node))
         if _is_fixed_norm(node):

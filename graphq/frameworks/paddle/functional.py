@@ -67,7 +67,8 @@ def _planar(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         first = {**idle, "padding": (0, 0)}
         attrs = {k: (first[k], *v) if k in first else v for k, v in attrs.items()}
         weights = [w if w is None or w.ndim == 1 else paddle.unsqueeze(w, 2) for w in others]
-        return paddle.squeeze(op(paddle.unsqueeze(x, 2), *weights, **attrs), 2)
+        y = op(paddle.unsqueeze(x, 2), *weights, **attrs)
+        return y if y is NotImplemented else paddle.squeeze(y, 2)
 
     return run
 
@@ -135,8 +136,8 @@ def _pool(x: Tensor, kind: str, window: Sequence[Any], **settings: Any) -> Tenso
 def _max_pool(
     x: Tensor, *, window: Ints, stride: Ints, padding: Pairs, dilation: Ints, ceil_mode: bool
 ) -> Tensor:
-    if set(dilation) != {1}:
-        raise NotImplementedError("a dilated max pool")
+    if set(dilation) != {1} or not paddle.is_floating_point(x):
+        return NotImplemented
     x, padding = _padded_first(x, padding, float(np.finfo(np.float32).min))
     if ceil_mode:  # the same windows, with none that starts past the input
         axes = zip(window, stride, padding, strict=True)
@@ -201,16 +202,10 @@ def _resize(
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float, causal: bool
 ) -> Tensor:
+    if mask is not None or causal:
+        return NotImplemented
     scores = paddle.matmul(q * scale if scale != 1 else q, k, transpose_y=True)
-    if mask is not None:
-        scores = scores + mask
-    if causal:
-        scores = scores + paddle.triu(paddle.full_like(scores, -math.inf), 1)
-    if mask is None:
-        return paddle.matmul(F.softmax(scores, -1), v)
-    lowest = float(np.finfo(np.float32).min)
-    seen = paddle.cast(paddle.max(scores, -1, keepdim=True) >= lowest, "float32")
-    return paddle.matmul(F.softmax(paddle.clip(scores, lowest), -1), v) * seen
+    return paddle.matmul(F.softmax(scores, -1), v)
 
 
 def _slice(x: Tensor, *, axis: int, start: Any, stop: Any, step: int) -> Tensor:

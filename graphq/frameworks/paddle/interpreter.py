@@ -67,15 +67,14 @@ class Interpreter:
         if self.static and node.op is ops.reshape and (found := _unit_axes(node)):
             result = found[0](operands[0], found[1])
         elif OPS.get(node.op.name) is node.op and _is_spelled(node):
-            try:
-                result = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
-            except NotImplementedError as error:
-                raise GraphqError(f"Paddle has no equal of {error}, in {node!r}.") from None
+            result = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
         if result is NotImplemented:
-            assert node.op.expand
-            inner = node.op.expand(*node.inputs, **node.attrs)
-            return self.values([inner], dict(zip(node.inputs, operands, strict=True)))[0]
+            return self.computed_as(_spelled_out(node), node, operands)
         return self._typed(node, result)
+
+    def computed_as(self, equal: Node, node: Node, operands: list[Tensor]) -> Tensor:
+        """The value of ``node``, by way of an ``equal`` one on the same operands."""
+        return self.values([equal], dict(zip(node.inputs, operands, strict=True)))[0]
 
     def _typed(self, node: Node, result: Tensor) -> Tensor:
         if node.op is ops.take and result.ndim != node.rank:
@@ -156,6 +155,12 @@ _FUNCTIONS = {"floordiv": paddle.floor_divide, "min": paddle.minimum}
 def _is_spelled(node: Node) -> bool:
     """Paddle holds an op's numbers in float32, where an expansion has them as constants."""
     return node.op.name in FUNCTIONS and not (node.dtype == DOUBLE and node.op.expand)
+
+
+def _spelled_out(node: Node) -> Node:
+    if node.op.expand:
+        return node.op.expand(*node.inputs, **node.attrs)
+    return {ops.attention: ops.spelled_attention, ops.max_pool: ops.spelled_max_pool}[node.op](node)
 
 
 def _product(factors: list[Any]) -> Any:

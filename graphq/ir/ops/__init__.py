@@ -79,4 +79,4 @@ from graphq.ir.ops.quantization import dequantize, quantize, row_scale
 from graphq.ir.ops.reductions import argmax, cumsum, mean, reduce_max, reduce_min, reduce_sum
 from graphq.ir.ops.scores import attention, spelled_attention
 from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, size
-from graphq.ir.ops.spellings import floor_padding, padded_for_max, spelled_max_pool
+from graphq.ir.ops.spellings import floor_padding, padded_for_max, spelled_max_pool, whole_factors

@@ -38,3 +38,14 @@ def spelled_max_pool(node: Node) -> Node:
         taps = [slice_(x, axis=axis, start=at, stop=at + span, step=step) for at in starts]
         x = functools.reduce(maximum, taps)
     return x
+
+
+def whole_factors(node: Node) -> list[int] | None:
+    """How many times larger a resize makes each axis, if that is a whole number."""
+    factors = []
+    for old, new in zip(node.inputs[0].shape[2:], node.shape[2:], strict=True):
+        factor = new // old if old != 0 else None
+        if not isinstance(factor, int) or factor * old != new:
+            return None
+        factors.append(factor)
+    return factors if node.attrs["factors"] in (None, tuple(factors)) else None
