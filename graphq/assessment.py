@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphq.check.fidelity import Powers, powers, typical_and_worst
+from graphq.check.fidelity import Powers, powers, spread, typical_and_worst
 from graphq.check.inputs import has_free_integers, largest_tensor, sample, varied
 from graphq.errors import GraphqError
 from graphq.frameworks.original import Original, Runner
@@ -17,6 +17,9 @@ from graphq.quant.notes import Notes, Speed
 from graphq.quant.padding import real_positions, visibilities
 
 _FEWEST = 4
+# Where the examples' figures differ so much, a few hard inputs hold most of the error, and a small
+# sample has none of them.
+_UNEVEN_DB, _FOR_UNEVEN = 4, 64
 _POOR_DB = 12
 _TIMED_VALUES = 2**22  # in one tensor
 
@@ -32,24 +35,31 @@ class Examples:
     seen: Sequence[Sequence[Array]]
     graph: Graph | None = None
 
-    def inputs(self) -> list[Sequence[Array]]:
+    def variations(self) -> Iterator[Sequence[Array]]:
         integers = self.graph is not None and has_free_integers(self.graph)
-        seeds = range(_FEWEST - len(self.held_out))
-        pairs = zip(seeds, itertools.cycle(self.seen), strict=False)
-        return [*self.held_out, *(varied(x, seed + 1, integers) for seed, x in pairs)]
+        sources = itertools.cycle(self.held_out if len(self.held_out) >= _FEWEST else self.seen)
+        return (varied(x, seed, integers) for seed, x in enumerate(sources, 1))
 
 
 def with_fidelity(notes: Notes, original: Original, runner: Runner, examples: Examples) -> Notes:
     """Both models get the same inputs in the same order, so that any state of theirs is alike."""
-    exact, found, held = original.start(), [], 0
-    for position, arrays in enumerate(examples.inputs()):
-        with contextlib.suppress(GraphqError):  # either may refuse what is made up
-            with original.seeded():
-                expected = exact(arrays)
-            with original.seeded():
-                answers = runner(arrays)
-            found.append(_powers(examples.graph, arrays, expected, answers))
-            held += position < len(examples.held_out)
+    exact = original.start()
+    found: list[list[Powers]] = []
+
+    def measure(inputs: Iterable[Sequence[Array]]) -> None:
+        for arrays in inputs:
+            with contextlib.suppress(GraphqError):  # either may refuse what is made up
+                with original.seeded():
+                    expected = exact(arrays)
+                with original.seeded():
+                    answers = runner(arrays)
+                found.append(_powers(examples.graph, arrays, expected, answers))
+
+    measure(examples.held_out)
+    held, variations = len(found), examples.variations()
+    measure(itertools.islice(variations, max(0, _FEWEST - held)))
+    if held and spread(found) > _UNEVEN_DB:
+        measure(itertools.islice(variations, _FOR_UNEVEN))
     if (ratios := typical_and_worst(found)) is None:
         return notes
     sources = {"held-out calibration example": held, "made-up variation": len(found) - held}

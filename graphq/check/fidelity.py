@@ -55,6 +55,15 @@ def decibels(exact: Sequence[Array], near: Sequence[Array]) -> float | None:
     return pooled(powers(a, b) for a, b in zip(exact, near, strict=True))
 
 
+def spread(examples: Sequence[Sequence[Powers]]) -> float:
+    """The standard deviation of the examples' figures, for the output where it is largest."""
+    return max((float(np.std(_each(x) or 0)) for x in zip(*examples, strict=False)), default=0)
+
+
+def _each(output: Sequence[Powers]) -> list[float]:
+    return [ratio for part in output if (ratio := pooled([part])) is not None]
+
+
 def typical_and_worst(examples: Sequence[Sequence[Powers]]) -> tuple[float, float] | None:
     """Over the examples, for the output that does worst.
 
@@ -63,7 +72,7 @@ def typical_and_worst(examples: Sequence[Sequence[Powers]]) -> tuple[float, floa
     """
     typical, worst = [], []
     for output in zip(*examples, strict=False):
-        each = [ratio for part in output if (ratio := pooled([part])) is not None]
+        each = _each(output)
         if (together := pooled(output)) is not None:
             typical.append(min(together, statistics.median(each)))
             worst.append(min(together, *each))

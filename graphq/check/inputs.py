@@ -40,7 +40,7 @@ def varied(arrays: Sequence[Array], seed: int = 0, integers: bool = True) -> lis
 
     def other(x: Array, is_data: bool) -> Array:
         if x.dtype.kind in "iu" and integers and x.ndim > 1 and len(np.unique(x)) > 2:
-            return np.roll(x, 1 + seed, -1)
+            return _shuffled(x, random)
         if not is_data:
             return x
         low, high = x.min(), x.max()
@@ -54,6 +54,15 @@ def varied(arrays: Sequence[Array], seed: int = 0, integers: bool = True) -> lis
         return np.asarray(moved * random.uniform(0.75, 1, lines).astype(x.dtype))
 
     return list(map(other, arrays, _are_data(arrays)))
+
+
+def _shuffled(tokens: Array, random: np.random.Generator) -> Array:
+    """Each row in another order. Its ends stay, and so does any run of padding there."""
+    result = tokens.copy()
+    for row in result.reshape(-1, tokens.shape[-1]):
+        changes = np.flatnonzero(row[1:] != row[:-1])
+        random.shuffle(row[changes[0] + 1 : changes[-1] + 1] if len(changes) > 2 else row)
+    return result if (result != tokens).any() else np.roll(tokens, 1, -1)
 
 
 def nudged(arrays: Sequence[Array], seed: int, precision: float) -> list[Array]:
