@@ -10,7 +10,7 @@ from graphq.errors import GraphqError
 from graphq.formats import limits
 from graphq.formats.limits import at_most, require
 from graphq.ir import Dim, Size, symbol
-from graphq.ir.size import Atom, _division, product, smaller
+from graphq.ir.size import Atom, _division, in_doubles, product, smaller
 
 
 class SizeWriter:
@@ -104,4 +104,7 @@ class SizeReader:
                     total += self._product(term)
                     self.admit([total])
                 return total
+            case [str(formula), *operands] if formula.startswith("n "):
+                at_most(len(operands), limits.NESTING, "The number of operands in a run-time size")
+                return in_doubles(formula, [self.read(operand) for operand in operands])
         raise GraphqError(f"{str(entry)[:40]} is not a run-time size.")

@@ -1,4 +1,4 @@
-"""Run-time sizes: integer polynomials over symbols, floor divisions and minima.
+"""Run-time sizes: integer polynomials over symbols, floor divisions, minima and rounded floats.
 
 A size that is known is a plain ``int``; any other is a ``Size``. Sizes are kept in a canonical
 form, so ``==`` means "provably equal for every input". Symbols are never negative.
@@ -7,22 +7,25 @@ form, so ``==`` means "provably equal for every input". Symbols are never negati
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from graphq.errors import GraphqError
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min}
+_IN_DOUBLES: dict[str, Callable[..., Any]] = {"n": float, "floor": math.floor, "ceil": math.ceil}
+_IN_DOUBLES |= {"+": operator.add, "*": operator.mul, "/": operator.truediv}
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 
 @dataclass(frozen=True, order=True)
 class Atom:
-    """A factor of a term: the symbol ``text``, or ``function`` of two sizes."""
+    """A factor of a term: the symbol ``text``, or ``function`` of sizes."""
 
     text: str
     function: str | None = field(default=None, compare=False)
@@ -131,6 +134,33 @@ def larger(a: Dim, b: Dim) -> Dim:
     return a + b - smaller(a, b)
 
 
+def in_doubles(formula: str, operands: Sequence[Dim]) -> Dim:
+    """A size that Python works out in floats, where rounding may tip it to the next integer.
+
+    ``formula`` is postfix, with ``n`` for each operand in turn: ``ceil(w * (48 / h))`` is
+    ``"n n n / * ceil"`` of ``w, 48, h``.
+    """
+    *steps, last = formula.split(" ")
+    depths = list(itertools.accumulate(1 if step == "n" else -1 for step in steps))
+    known = set(steps) <= set("n+*/") and last in ("floor", "ceil") and steps.count("n")
+    if known != len(operands) or min(depths, default=0) < 1 or depths[-1] != 1:
+        raise GraphqError(f"{formula[:40]!r} is not a formula of {len(operands)} sizes.")
+    words = {step: f"({{}}{step}{{}})".format for step in "+*/"} | {last: f"{last}{{}}".format}
+    words["n"] = lambda x: f"{x}" if isinstance(x, int) or symbol_name(x) else f"({x})"
+    atom = Atom(worked_out(formula, operands, words), formula, tuple(operands))
+    return Size({(atom,): 1}) if any(map(symbols, operands)) else _evaluate_atom(atom, {})
+
+
+def worked_out(formula: str, operands: Iterable[Any], steps: Mapping[str, Any]) -> Any:
+    """The result of a formula of ``in_doubles``, given a function for each of its ``steps``."""
+    stack, remaining = [], iter(operands)
+    *first, last = formula.split(" ")
+    for step in first:
+        arguments = [next(remaining)] if step == "n" else [stack.pop(-2), stack.pop()]
+        stack.append(steps[step](*arguments))
+    return steps[last](*stack)
+
+
 def never_negative(size: Dim) -> bool:
     """True only where ``size >= 0`` can be proved."""
     return all(
@@ -168,8 +198,9 @@ def substituted(size: Dim, sizes: Mapping[str, Dim]) -> Dim:
             if atom.function is None:
                 term = term * sizes.get(atom.text, symbol(atom.text))
             else:
-                a, b = (substituted(operand, sizes) for operand in atom.operands)
-                term = term * (smaller(a, b) if atom.function == "min" else a // b)
+                operands = [substituted(operand, sizes) for operand in atom.operands]
+                function = {"min": smaller, "floordiv": operator.floordiv}.get(atom.function)
+                term *= function(*operands) if function else in_doubles(atom.function, operands)
         total = total + term
     return total
 
@@ -240,10 +271,16 @@ def _term_text(atoms: Monomial, factor: int) -> str:
 def _evaluate_atom(atom: Atom, known: dict[str, int]) -> int:
     if atom.function is None:
         raise GraphqError(f"No input fixes the size {atom.text}; trace the model again.")
-    a, b = (evaluate(operand, known) for operand in atom.operands)
-    if atom.function == "floordiv" and b == 0:
-        raise GraphqError(f"The size {atom.text} divides by zero; give a larger input.")
-    known[atom.text] = _FUNCTIONS[atom.function](a, b)
+    operands = [evaluate(operand, known) for operand in atom.operands]
+    try:
+        if atom.function in _FUNCTIONS:
+            known[atom.text] = _FUNCTIONS[atom.function](*operands)
+        else:
+            known[atom.text] = worked_out(atom.function, operands, _IN_DOUBLES)
+    except ZeroDivisionError:
+        raise GraphqError(f"The size {atom.text} divides by zero; give a larger input.") from None
+    except (OverflowError, ValueError):
+        raise GraphqError(f"The size {atom.text} is too large; give a smaller input.") from None
     return known[atom.text]
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from graphq.ir import FLOAT, INT64, Dim, Guard, Node, Size
-from graphq.ir.size import Atom, symbol_name
+from graphq.ir import DOUBLE, FLOAT, INT64, Dim, Guard, Node, Size
+from graphq.ir.size import Atom, symbol_name, worked_out
 
+_STEPS = {"+": "Add", "*": "Mul", "/": "Div", "floor": "Floor", "ceil": "Ceil"}
 _RELATIONS = {"==": "Equal", "!=": "Equal", ">=": "GreaterOrEqual"}
 
 
@@ -106,9 +107,14 @@ class Builder:
         if atom.text not in self._sizes:
             if atom.function is None:
                 value = self._length(*self._symbols[atom.text])
-            else:
+            elif atom.function in ("min", "floordiv"):
                 a, b = map(self._size, atom.operands)
                 value = self("Min", a, b) if atom.function == "min" else self.floor_div(a, b)
+            else:
+                steps = {step: functools.partial(self, op) for step, op in _STEPS.items()}
+                steps["n"] = functools.partial(self.cast, dtype=DOUBLE)
+                result = worked_out(atom.function, map(self._size, atom.operands), steps)
+                value = self.cast(result, INT64)
             self._sizes[atom.text] = value
         return self._sizes[atom.text]
 

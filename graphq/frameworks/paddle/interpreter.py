@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
@@ -17,8 +18,10 @@ from graphq.frameworks.paddle.functional import FUNCTIONS, Tensor, scalar
 from graphq.frameworks.paddle.host import SubProgram
 from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ancestors, ops
 from graphq.ir.binding import bind, bind_inputs, check_guards
-from graphq.ir.size import Atom, evaluate, symbol_name
+from graphq.ir.size import Atom, evaluate, symbol_name, worked_out
 
+_STEPS = {"+": paddle.add, "*": paddle.multiply, "/": paddle.divide, "floor": paddle.floor}
+_STEPS |= {"ceil": paddle.ceil, "n": functools.partial(paddle.cast, dtype="float64")}
 _BROKEN = {"==": operator.ne, "!=": operator.eq, ">=": operator.lt}
 
 
@@ -108,10 +111,14 @@ class Interpreter:
             if atom.function is None:
                 tensor, axis = self._axes[atom.text]
                 self.known[atom.text] = paddle.cast(paddle.shape(tensor)[axis], "int64")
-            else:
+            elif atom.function in _FUNCTIONS:
                 a, b = (scalar(self.size(x)) for x in atom.operands)
                 function: Callable[..., Tensor] = _FUNCTIONS[atom.function]
                 self.known[atom.text] = function(a, b)
+            else:
+                operands = (scalar(self.size(x)) for x in atom.operands)
+                result = worked_out(atom.function, operands, _STEPS)
+                self.known[atom.text] = paddle.cast(result, "int64")
         return self.known[atom.text]
 
     def _note_axes(self, shape: Sequence[Dim], tensor: Tensor) -> None:

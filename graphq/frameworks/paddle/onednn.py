@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from graphq.frameworks.paddle import pir
-from graphq.ir import FLOAT, Node, expanded, ops
+from graphq.ir import Node, expanded, ops
 
 # These run in oneDNN themselves, so they never read a converted view.
 _SAFE_IN_PLACE = {"add", "subtract", "multiply"}

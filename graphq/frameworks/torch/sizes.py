@@ -14,7 +14,7 @@ import torch
 from graphq.errors import GraphqError
 from graphq.frameworks.torch.tensors import NUMPY_DTYPES, graph_dtype
 from graphq.ir import FLOAT, Dim, Guard, Node, Size, TensorType, const, ops, symbol
-from graphq.ir.size import ceil_div, evaluate, larger, never_negative, smaller, symbols
+from graphq.ir.size import ceil_div, evaluate, in_doubles, larger, never_negative, smaller, symbols
 
 Ratio = tuple[Dim, Dim]
 
@@ -60,6 +60,9 @@ _UNARY: dict[str, Callable[[Dim, Dim], Ratio]] = {
     **dict.fromkeys(["TruncToInt", "TruncToFloat"], lambda a, b: (_truncated(a, b), 1)),
     "Abs": lambda a, b: (larger(a, -a), b),
 }
+_STEPS = {"Add": "+", "Mul": "*", "IntTrueDiv": "/", "FloatTrueDiv": "/"}
+_ROUNDINGS = {"FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil", "ceiling": "ceil"}
+_ROUNDINGS |= {"TruncToInt": "trunc", "TruncToFloat": "trunc"}
 _ON_NODES: dict[str, Callable[..., Node]] = {
     "Add": lambda *terms: functools.reduce(ops.add, terms),
     "Mul": lambda *factors: functools.reduce(ops.mul, factors),
@@ -193,6 +196,8 @@ class Sizes:
                 return exact.numerator, exact.denominator
         if name in _BINARY:
             return functools.reduce(_BINARY[name], map(self._ratio, size.args))
+        if name in _ROUNDINGS and not self._rounds_once(size.args[0]):
+            return self._in_doubles(size), 1
         if name in _UNARY:
             return _UNARY[name](*self._ratio(size.args[0]))
         if name in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
@@ -200,6 +205,38 @@ class Sizes:
         if size.is_Symbol:
             raise Inexpressible("it uses a tensor's value as a Python number")
         raise Inexpressible(f"it computes the size {size}")
+
+    def _is_exact(self, formula: sympy.Expr) -> bool:
+        """Whether a double holds ``formula`` and each of its parts."""
+        if formula.is_integer or formula.is_number:
+            return True
+        bottom = self._ratio(formula)[1]
+        exact = isinstance(bottom, int) and abs(bottom).bit_count() == 1
+        return exact and all(map(self._is_exact, formula.args))
+
+    def _rounds_once(self, formula: sympy.Expr) -> bool:
+        """One rounding of a quotient cannot carry it to an integer, or away from one."""
+        is_quotient = _STEPS.get(type(formula).__name__) == "/"
+        return all(map(self._is_exact, formula.args if is_quotient else [formula]))
+
+    def _in_doubles(self, size: sympy.Expr) -> Dim:
+        operands: list[Dim] = []
+
+        def postfix(formula: sympy.Expr) -> str:
+            if self._is_exact(formula):
+                top, bottom = self._ratio(formula)
+                operands.extend([top] if bottom == 1 else [top, bottom])
+                return "n" if bottom == 1 else "n n /"
+            # sympy forgets in which order three numbers were added or multiplied.
+            if type(formula).__name__ not in _STEPS or len(formula.args) != 2:
+                raise Inexpressible(f"it computes the size {size}")
+            return " ".join([*map(postfix, formula.args), _STEPS[type(formula).__name__]])
+
+        steps, rounding = postfix(size.args[0]), _ROUNDINGS[type(size).__name__]
+        down, up = (in_doubles(f"{steps} {way}", operands) for way in ("floor", "ceil"))
+        if rounding == "trunc" and not never_negative(down):
+            return larger(down, 0) + smaller(up, 0)
+        return up if rounding == "ceil" else down
 
     def _float(self, formula: sympy.Expr) -> Node:
         if formula.is_number:

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from graphq.frameworks.torch.sizes import Inexpressible
+from graphq.ir.ops.windows import window_count
 
 _MOST_TERMS = 32
 _LIBRARY = torch.library.Library("graphq", "FRAGMENT")
@@ -62,14 +63,40 @@ def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **options: Any) -> to
     return _BATCH_NORM(x, weight, bias, mean, variance, False, 0.0, eps, False)
 
 
-def _max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> torch.Tensor:
-    return F.max_pool1d_with_indices(*args, **kwargs)[0]
+def _pool(name: str) -> Callable[..., torch.Tensor]:
+    """With ``ceil_mode``, export would hold each size to the example's remainder by the stride."""
+    real, rank = getattr(torch.ops.aten, name).default, int(name[-2])
+    defaults = {argument.name: argument.default_value for argument in real._schema.arguments[1:]}
+
+    def result(x: torch.Tensor, *args: Any) -> torch.Tensor:
+        given = defaults | dict(zip(defaults, args, strict=False))
+        window, stride = given["kernel_size"], given["stride"] or given["kernel_size"]
+        settings = window, stride, given["padding"], given.get("dilation", [1])
+        axes = zip(x.shape[-rank:], *((list(s) * rank)[:rank] for s in settings), strict=True)
+        counts = [window_count(n, k, s, (p, p), d, True) for n, k, s, p, d in axes]
+        return x.new_empty((*x.shape[:-rank], *counts))
+
+    opaque = _opaque(real, result)
+
+    def pool(x: torch.Tensor, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        given["stride"] = given["stride"] or given["kernel_size"]
+        if given["ceil_mode"]:
+            return opaque(x, *given.values())
+        if name == "max_pool1d":  # its own form freezes the length
+            return F.max_pool1d_with_indices(x, **given)[0]
+        return real(x, *given.values())
+
+    return pool
+
+
+_POOLING = {x: _pool(x) for kind in ("max", "avg") for x in (f"{kind}_pool{n}d" for n in "123")}
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
-    F.max_pool1d: _max_pool1d,
-    torch.max_pool1d: _max_pool1d,
+    **{getattr(F, name): pool for name, pool in _POOLING.items()},
+    **{getattr(torch, name): pool for name, pool in _POOLING.items() if hasattr(torch, name)},
     **{getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
 
