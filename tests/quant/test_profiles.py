@@ -73,8 +73,10 @@ def test_an_outlier_leaves_only_its_rough_size(count):
     a, b = (Profile.of(statistics(np.concatenate([x, rows]))) for x in outliers)
     np.testing.assert_array_equal((a.low, a.high), (b.low, b.high))
     for profile in (a, b):
-        assert (profile.low <= outliers[0]).all() and (profile.high >= outliers[0]).all()
-        assert abs(profile.mean).max() < 0.3 and profile.variance.max() < 0.5
+        assert (profile.low <= outliers[0]).all()
+        assert (profile.high >= outliers[0]).all()
+        assert abs(profile.mean).max() < 0.3
+        assert profile.variance.max() < 0.5
 
 
 @each_layer
@@ -111,7 +113,8 @@ def test_a_range_holds_every_value(examples, positions):
     random = np.random.default_rng(0)
     rows = random.standard_cauchy((examples * positions, 12)) * 10.0 ** np.arange(-6, 6)
     rows[:, 0], rows[1:, 1], rows[:, 2] = 0, 0, abs(rows[:, 2])
-    for rows[0] in (rows[0].copy(), rows[0] * 1e6):
+    for factor in (1, 1e6):
+        rows[0] *= factor
         profile, values = Profile.of(statistics(rows, examples)), rows.astype(np.float32)
         assert ((profile.low <= values) & (values <= profile.high)).all()
         assert np.isfinite([profile.low, profile.high, profile.mean, profile.variance]).all()
@@ -130,7 +133,8 @@ def test_an_outlier_does_not_cost_the_other_rows_their_precision():
     torch.manual_seed(0)
     model, rows = nn.Linear(8, 16), torch.randn(200, 8)
     result = graphq.quantize(model, rows, calibration=[rows, 1e5 * PERSON])
-    assert sqnr(model, result, rows) > 38 and sqnr(model, result, 1e5 * PERSON) > 35
+    assert sqnr(model, result, rows) > 38
+    assert sqnr(model, result, 1e5 * PERSON) > 35
 
 
 def test_no_copy_of_a_model_holds_the_examples_values(tmp_path):

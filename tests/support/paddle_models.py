@@ -63,15 +63,13 @@ def assert_same(found, expected, tolerance=1e-4):
 
 
 def predictor(path, int8=False):
-    """Stock Paddle's predictor for a .json or .pdmodel file."""
+    """Stock Paddle's default predictor, which uses oneDNN, for a .json or .pdmodel file."""
     config = inference.Config(str(path), str(path.with_suffix(".pdiparams")))
     config.disable_glog_info()
     if int8:
         config.enable_onednn()
         config.enable_onednn_int8()
         config.enable_save_optim_model(True)
-    else:
-        config.disable_onednn()
     return inference.create_predictor(config)
 
 

@@ -46,13 +46,15 @@ def export_program(
         for index, (name, value) in enumerate(zip(output_names, builder.run(stored), strict=True)):
             paddle._C_ops.fetch(value, name, index)
         _drop_dead_ops(program.global_block())
+        onednn.plain_products(program.global_block())
+        if not legacy:
+            onednn.keep_shared_values(program)
         if not parameter_values(program):  # the predictor refuses a program with none
             builder.parameter(np.zeros(1, FLOAT))
     parameters = {name: builder.parameters[name] for name in parameter_values(program)}
     if legacy:
         data, parameters = to_legacy(program, parameters)
     else:
-        onednn.keep_shared_values(program.global_block())
         data = pir.to_json(program)
     files = {path.with_suffix(".pdiparams"): b"".join(parameter_bytes(parameters)), path: data}
     if not overwrite:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -170,9 +169,10 @@ def _spelled_out(node: Node) -> Node:
     return {ops.attention: ops.spelled_attention, ops.max_pool: ops.spelled_max_pool}[node.op](node)
 
 
-def _product(factors: list[Any]) -> Any:
-    first, *rest = factors
-    return math.prod((x for x in rest if not isinstance(x, int) or x != 1), start=first)
+def _product(factors: list[Any]) -> Tensor:
+    """Never with Python's numbers: the predictor drops a ``scale`` after integer arithmetic."""
+    kept = [x for x in factors if not isinstance(x, int) or x != 1] or [1]
+    return functools.reduce(paddle.multiply, map(scalar, kept))
 
 
 def _outline(tensor: Tensor) -> Any:

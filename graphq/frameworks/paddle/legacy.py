@@ -183,12 +183,6 @@ class _Writer:
         self.add("cast", {"X": [self.name(value)]}, [name], codes)
         return name
 
-    def vector(self, scalar: Any) -> str:
-        """oneDNN cannot broadcast an operand of no axes."""
-        name = self.temporary(np.empty(1, pir.numpy_dtype(scalar.dtype)))
-        self.add("unsqueeze2", {"X": [self.name(scalar)]}, [name], {"axes": [0]})
-        return name
-
     def write(self, op: Any, demanded: bool = False) -> None:
         kind = pir.short_name(op)
         if kind not in _FORMS:
@@ -209,9 +203,6 @@ class _Writer:
             if pir.is_given(value):
                 self.operand(slot, value, inputs, attrs)
         result = op.result(0)
-        if kind in _BINARY and result.shape:
-            for slot, value in zip("XY", values, strict=True):
-                inputs[slot] = inputs[slot] if value.shape else [self.vector(value)]
         if kind == "cast":
             attrs = {"in_dtype": pir.numpy_dtype(values[0].dtype), "out_dtype": attrs["dtype"]}
         wanted = self.wanted.get(result.hash())

@@ -7,10 +7,13 @@ from typing import Any
 import paddle
 
 from graphq.frameworks.paddle import pir
-from graphq.ir import Node, expanded, ops
+from graphq.ir import FLOAT, Node, const, expanded, ops
 
 # These run in oneDNN themselves, so they never read a converted view.
 _SAFE_IN_PLACE = {"add", "subtract", "multiply"}
+_WINDOWS = ("conv", "pool", "interp")
+_SOURCES = ("data", "parameter", "full", "full_int_array")
+_NUMBERS = (paddle.float32, paddle.float64, paddle.int32, paddle.int64)
 
 
 def respelled(node: Node, legacy: bool) -> Node:
@@ -19,10 +22,26 @@ def respelled(node: Node, legacy: bool) -> Node:
         return expanded(node, keep=lambda inner: inner is not node)
     if node.op is ops.absolute and node.dtype.kind == "i":  # it would be taken for floats
         return ops.maximum(node.inputs[0], -node.inputs[0])
+    if node.op is ops.neg and node.dtype.kind == "i":  # a scale, which may be fused and lost
+        return 0 - node.inputs[0]
+    if node.op is ops.expand and (missing := node.rank - node.inputs[0].rank):
+        x = node.inputs[0]
+        return node.with_inputs(ops.reshape(x, shape=(*[1] * missing, *x.shape)))
+    is_arithmetic = node.op.elementwise and node.op not in (ops.quantize, ops.dequantize)
+    if is_arithmetic and any(x.rank == 0 and x.dtype == FLOAT for x in node.inputs):
+        result = node.with_inputs(*map(_with_an_axis, node.inputs))
+        return result if node.rank else ops.reshape(result, shape=())
     # Of two operands, oneDNN takes the larger first, also to divide.
     if legacy and node.op is ops.div and node.inputs[0].shape != node.shape:
         return ops.expand(node.inputs[0], shape=node.shape) / node.inputs[1]
     return node
+
+
+def _with_an_axis(x: Node) -> Node:
+    """oneDNN fails on a tensor of no axes, or computes something else."""
+    if x.rank:
+        return x
+    return const(x.value.reshape(1), x.dtype) if x.is_const else ops.reshape(x, shape=(1,))
 
 
 def _resizes_in_onednn(node: Node, legacy: bool) -> bool:
@@ -32,15 +51,45 @@ def _resizes_in_onednn(node: Node, legacy: bool) -> bool:
     return node.attrs["mode"] == "nearest" and ops.whole_factors(node) is None
 
 
-def keep_shared_values(block: Any) -> None:
+def keep_shared_values(program: Any) -> None:
     """Stop the predictor from working in place on a value that another op reads.
 
-    It gives an op outside oneDNN a view of oneDNN's result, and takes that view for a copy. An op
-    with a persistable result is never run in place.
+    It gives an op outside oneDNN a view of oneDNN's result, and takes that view for a copy. So an
+    op that can work in place gets a real copy.
     """
-    for op in block.ops:
+    passes = paddle.pir.PassManager()  # the predictor's own, which makes more values shared
+    passes.add_pass("common_subexpression_elimination_pass", {})
+    passes.run(program)
+    for op in program.global_block().ops:
         name = pir.short_name(op)
         if name in _SAFE_IN_PLACE or not hasattr(paddle._C_ops, f"{name}_"):
             continue
-        if any(not x.has_one_use() for x in filter(pir.is_given, op.operands_source())):
-            op.result(0).persistable = True
+        for operand in op.operands():
+            x = operand.source()
+            if pir.is_given(x) and not x.has_one_use() and _may_come_from_onednn(x):
+                _copy(operand)
+
+
+def plain_products(block: Any) -> None:
+    """oneDNN reorders a window op's result, and its matmul reads that as if it had not."""
+    reordered: set[int] = set()
+    for op in block.ops:
+        name = pir.short_name(op)
+        operands = [x for x in op.operands() if x.source().hash() in reordered]
+        if name == "matmul":
+            for operand in (x for x in operands if len(x.source().shape) > 2):
+                _copy(operand)
+        elif any(kind in name for kind in _WINDOWS) or (operands and name != "layer_norm"):
+            reordered.update(result.hash() for result in op.results())
+
+
+def _copy(operand: Any) -> None:
+    """By an op that oneDNN lacks, that never works in place, and that no pass removes."""
+    paddle.pir.set_insertion_point(operand.owner())
+    operand.set_source(paddle.maximum(operand.source(), operand.source()))
+    paddle.pir.set_insertion_point_to_block_end(operand.owner().get_parent_block())
+
+
+def _may_come_from_onednn(x: Any) -> bool:
+    is_stored = pir.short_name(x.get_defining_op()) in _SOURCES
+    return x.is_dense_tensor_type() and x.dtype in _NUMBERS and not is_stored

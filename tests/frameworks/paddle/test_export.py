@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional as F
@@ -64,7 +65,10 @@ def test_int8_is_a_quarter_of_the_size(source, portable, tmp_path, name):
     graphq.export(portable, tmp_path / name)
 
     assert size(source) / size(tmp_path / name) > 3.2
-    assert sqnr(predict(predictor(tmp_path / name), X)[0], portable(X)) > 20
+    near, exact = (predict(predictor(path), X)[0] for path in (tmp_path / name, source))
+    assert sqnr(near, exact) > sqnr(portable(X), exact) - 0.5 > 24
+    # The legacy format has no zero points, so it rounds to other levels: as good, but not the same.
+    assert name == "out.pdmodel" or sqnr(near, portable(X)) > 60
 
 
 def test_the_legacy_export_reaches_paddles_int8_convolutions(source, portable, tmp_path):
@@ -76,6 +80,26 @@ def test_the_legacy_export_reaches_paddles_int8_convolutions(source, portable, t
     (exact,) = predict(predictor(source), X)
     assert sqnr(predict(runner, X)[0], exact) > sqnr(portable(X), exact) - 2 > 20
     assert list(precisions(graphq.quantize(path, X)).values()).count("int8") == 3
+
+
+class Shared(nn.Layer):
+    """What oneDNN gets wrong when sizes are fixed: products of pictures, and values read twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2D(3, 8, 1)
+
+    def forward(self, x):
+        y = F.relu(self.conv(x))
+        ones = paddle.ones_like(y)
+        return y @ x[0, 0], y.sin(), paddle.log1p(y), y.floor(), y / y.mean(), ones / (y + 1)
+
+
+@FORMATS
+def test_the_default_predictor_is_right_where_onednn_would_not_be(tmp_path, name):
+    model = settle(Shared())
+    graphq.export(graphq.fuse(saved(model, tmp_path / "m", list(X.shape)), X), tmp_path / name)
+    assert_same(predict(predictor(tmp_path / name), X), answers(model, X))
 
 
 def test_finer_scales_point_to_the_portable_ones(source, tmp_path):
