@@ -5,7 +5,8 @@
 
 Weights are seeded, not trained, and a deep untrained network amplifies any noise. The first column
 shows how much: it is the float model with nothing but its input rounded to 8 bits. The exit status
-is 1 if a model fails, has a host op, or has under 90% of its multiply-adds in int8.
+is 1 if a model fails, has a host op, has under 90% of its multiply-adds in int8, or has under 15 dB
+while also 20 dB short of that column.
 """
 
 import argparse
@@ -25,6 +26,7 @@ MODELS = """
 """
 FIXED_SHAPES = {"LeNet": (1, 28, 28), "alexnet": (3, 224, 224), "googlenet": (3, 224, 224)}
 BATCHES = 8
+LEAST_DB, MOST_LOST_DB = 15, 20
 
 
 def settled(name, images):
@@ -46,7 +48,7 @@ def first(result):
 
 
 def sqnr(near, exact):
-    return f"{20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(first(near) - exact)):.1f} dB"
+    return 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(first(near) - exact))
 
 
 def measure(name, small):
@@ -58,7 +60,8 @@ def measure(name, small):
     unseen, calibration = paddle.to_tensor(images[:1]), [image[None] for image in images[1:]]
     model = settled(name, images)
     exact, step = first(model(unseen)), unseen.abs().max() / 127
-    cells, met = [sqnr(model((unseen / step).round() * step), exact)], True
+    rounded = sqnr(model((unseen / step).round() * step), exact)
+    cells, met = [f"{rounded:.1f} dB"], True
     with tempfile.TemporaryDirectory() as folder:
         prefix = str(Path(folder, "model"))
         paddle.jit.save(model, prefix, [paddle.static.InputSpec([None, *shape])])
@@ -66,7 +69,9 @@ def measure(name, small):
             quantized = graphq.quantize(form, calibration[0], calibration=calibration)
             report = graphq.report(quantized)
             hosts = ", ".join(sorted(set(report.host_ops))) or "none"
-            cells.append(f"{sqnr(quantized(unseen), exact)} | {report.int8_fraction:.1%} | {hosts}")
+            ratio = sqnr(quantized(unseen), exact)
+            met &= ratio >= min(LEAST_DB, rounded - MOST_LOST_DB)
+            cells.append(f"{ratio:.1f} dB | {report.int8_fraction:.1%} | {hosts}")
             met &= report.int8_fraction >= 0.9 and not report.host_ops
     return " | ".join(cells), met
 

@@ -4,7 +4,8 @@
     python benchmarks/sweep.py --small resnet18 bert
 
 Weights are seeded, not trained, so SQNR shows faults and says little about accuracy. The exit
-status is 1 if a model fails, has under 90% of its multiply-adds in int8, or is slower than float.
+status is 1 if a model fails, has under 90% of its multiply-adds in int8, is slower than float, has
+under 15 dB, or reports over 6 dB more than it has.
 Needs torchvision and transformers.
 """
 
@@ -31,6 +32,7 @@ TORCHVISION = """
 # These take only one size, so --small leaves them as they are.
 FIXED_SIDES = {"inception_v3": 299, "maxvit_t": 224, "vit_b_32": 224}
 BATCHES = 4
+LEAST_DB, MOST_OVERSTATED_DB = 15, 6
 
 
 def vision(name, small):
@@ -108,8 +110,10 @@ def measure(name, small, runs):
     sqnr = 20 * torch.log10(exact.norm() / (exact - near).norm())
     speed_up = seconds(model, unseen, runs) / seconds(quantized, unseen, runs)
     hosts = ", ".join(sorted(set(report.host_ops))) or "none"
-    row = f"{speed_up:.2f}x | {sqnr:.1f} dB | {report.int8_fraction:.1%} | {hosts}"
-    return row, speed_up >= 1 and report.int8_fraction >= 0.9
+    ratios = f"{sqnr:.1f} dB | {report.sqnr_db:.1f} dB"
+    row = f"{speed_up:.2f}x | {ratios} | {report.int8_fraction:.1%} | {hosts}"
+    is_right = sqnr >= max(LEAST_DB, report.sqnr_db - MOST_OVERSTATED_DB)
+    return row, is_right and speed_up >= 1 and report.int8_fraction >= 0.9
 
 
 def main():
@@ -128,13 +132,13 @@ def main():
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     graphq.set_num_threads(options.threads)
-    print("| Model | Speed-up | SQNR | In int8 | Host ops |\n|---|---|---|---|---|")
+    print("| Model | Speed-up | SQNR | Reported | In int8 | Host ops |\n|---|---|---|---|---|---|")
     missed = []
     for name in options.models or MODELS:
         try:
             row, met = measure(name, options.small, options.runs)
         except Exception as error:
-            row, met = f"failed: {error!r} | | |", False
+            row, met = f"failed: {error!r} | | | |", False
         print(f"| {name} | {row} |", flush=True)
         missed += [] if met else [name]
     return f"Missed: {', '.join(missed)}" if missed else 0
