@@ -48,6 +48,7 @@ def export_program(
         _drop_dead_ops(program.global_block())
         onednn.plain_products(program.global_block())
         if not legacy:
+            onednn.plain_yields(program.global_block())
             onednn.keep_shared_values(program)
         if not parameter_values(program):  # the predictor refuses a program with none
             builder.parameter(np.zeros(1, FLOAT))

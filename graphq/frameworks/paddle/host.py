@@ -82,12 +82,7 @@ class SubProgram:
         """The op's results, with the op added to the program that Paddle is building."""
         mapping = core.pir.IrMapping()
         for op, operand in zip(self._ops("pd_op.data"), operands, strict=True):
-            # The op may work in place. But the predictor loses a parameter's copy in a sub-block.
-            is_read = not any(
-                x.name().endswith(("_", "while")) for x in op.result(0).all_used_ops()
-            )
-            is_stored = operand.get_defining_op().name() == "builtin.parameter"
-            mapping.add(op.result(0), operand if is_read and is_stored else paddle.assign(operand))
+            mapping.add(op.result(0), paddle.assign(operand))  # the op may work in place
         for op in self.program.global_block().ops:
             if op.name() not in ("pd_op.data", "pd_op.fetch"):
                 _copy(op, mapping)

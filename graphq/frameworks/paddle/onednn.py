@@ -83,13 +83,22 @@ def plain_products(block: Any) -> None:
             reordered.update(result.hash() for result in op.results())
 
 
+def plain_yields(block: Any) -> None:
+    """What a sub-block gives back from oneDNN, no other kernel can read."""
+    for inner in (inner for op in block.ops for inner in op.blocks()):
+        plain_yields(inner)
+        for operand in inner.ops[-1].operands() if inner.ops else ():
+            if _may_come_from_onednn(x := operand.source()) and x.dtype == paddle.float32:
+                _copy(operand)
+
+
 def _copy(operand: Any) -> None:
     """By an op that oneDNN lacks, that never works in place, and that no pass removes."""
     paddle.pir.set_insertion_point(operand.owner())
     operand.set_source(paddle.maximum(operand.source(), operand.source()))
-    paddle.pir.set_insertion_point_to_block_end(operand.owner().get_parent_block())
+    paddle.pir.reset_insertion_point_to_end()
 
 
 def _may_come_from_onednn(x: Any) -> bool:
-    is_stored = pir.short_name(x.get_defining_op()) in _SOURCES
+    is_stored = (op := x.get_defining_op()) is not None and pir.short_name(op) in _SOURCES
     return x.is_dense_tensor_type() and x.dtype in _NUMBERS and not is_stored
