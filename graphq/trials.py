@@ -6,8 +6,8 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from graphq.caching import cached_property
 from graphq.check.agreement import TOLERANCE, distance
 from graphq.check.inputs import has_free_integers, nudged, sample, second_inputs, suits
 from graphq.errors import GraphqError

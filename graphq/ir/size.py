@@ -145,7 +145,8 @@ def in_doubles(formula: str, operands: Sequence[Dim]) -> Dim:
     known = set(steps) <= set("n+*/") and last in ("floor", "ceil") and steps.count("n")
     if known != len(operands) or min(depths, default=0) < 1 or depths[-1] != 1:
         raise GraphqError(f"{formula[:40]!r} is not a formula of {len(operands)} sizes.")
-    words = {step: f"({{}}{step}{{}})".format for step in "+*/"} | {last: f"{last}{{}}".format}
+    words: dict[str, Any] = {step: f"({{}}{step}{{}})".format for step in "+*/"}
+    words[last] = f"{last}{{}}".format
     words["n"] = lambda x: f"{x}" if isinstance(x, int) or symbol_name(x) else f"({x})"
     atom = Atom(worked_out(formula, operands, words), formula, tuple(operands))
     return Size({(atom,): 1}) if any(map(symbols, operands)) else _evaluate_atom(atom, {})
@@ -153,7 +154,8 @@ def in_doubles(formula: str, operands: Sequence[Dim]) -> Dim:
 
 def worked_out(formula: str, operands: Iterable[Any], steps: Mapping[str, Any]) -> Any:
     """The result of a formula of ``in_doubles``, given a function for each of its ``steps``."""
-    stack, remaining = [], iter(operands)
+    stack: list[Any] = []
+    remaining = iter(operands)
     *first, last = formula.split(" ")
     for step in first:
         arguments = [next(remaining)] if step == "n" else [stack.pop(-2), stack.pop()]

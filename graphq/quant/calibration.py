@@ -7,11 +7,12 @@ import copy
 import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from graphq.caching import cached_property
 from graphq.check.inputs import affordable
 from graphq.errors import GraphqError
 from graphq.ir import FLOAT, Array, Graph, Node, Shape, ops

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphq.caching import cached_property
 from graphq.ir import Array, Graph, Node, ops
 from graphq.ir.binding import bind_inputs
 from graphq.ir.size import evaluate, symbols

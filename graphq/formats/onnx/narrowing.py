@@ -42,4 +42,4 @@ def _narrowed(weight: Node) -> Node:
 def _halved(values: Array) -> Array:
     """Odd values go down and up in turn, so that a filter's response to a flat input is kept."""
     sums = values.reshape(len(values), -1).cumsum(1) // 2
-    return np.diff(sums, prepend=0).reshape(values.shape)
+    return np.asarray(np.diff(sums, prepend=0)).reshape(values.shape)

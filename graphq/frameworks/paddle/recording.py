@@ -162,7 +162,8 @@ class _Recorder:
             for name in ("unbind", "unstack"):
                 op = partial(self._counted, getattr(paddle._C_ops, name))
                 stack.enter_context(patch.object(paddle._C_ops, name, op))
-            stack.enter_context(patch.multiple(paddle._C_ops, **EXACT_OPS))
+            for name, exact in EXACT_OPS.items():
+                stack.enter_context(patch.object(paddle._C_ops, name, exact))
             stack.enter_context(to_static_mode_guard(True))
             stack.enter_context(paddle.pir.core.static_op_arg_cast_guard(self.as_value))
             yield
