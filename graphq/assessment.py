@@ -58,10 +58,11 @@ def with_fidelity(notes: Notes, original: Original, runner: Runner, examples: Ex
     measure(examples.held_out)
     held, variations = len(found), examples.variations()
     measure(itertools.islice(variations, max(0, _FEWEST - held)))
-    if held and spread(found) > _UNEVEN_DB:
-        measure(itertools.islice(variations, _FOR_UNEVEN))
     if (ratios := typical_and_worst(found)) is None:
         return notes
+    if held and spread(found) > _UNEVEN_DB:
+        measure(itertools.islice(variations, _FOR_UNEVEN))
+        ratios = min(ratios, typical_and_worst(found) or ratios)  # made-up ones may be easier
     sources = {"held-out calibration example": held, "made-up variation": len(found) - held}
     return replace(
         notes,

@@ -42,6 +42,16 @@ def test_a_loud_first_example_does_not_speak_for_the_quiet_ones(model):
     assert graphq.report(quantized).sqnr_db == pytest.approx(truth, abs=3)
 
 
+def test_rare_hard_inputs_are_looked_for_where_the_figures_differ_widely(model):
+    assert "variation" not in graphq.report(in_one_step(model, batches(8, 3, 12, 12))).measured_on
+    layers = nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2)
+    sharp = Net(lambda m, x: (20 * m.net(x)).softmax(1), net=nn.Sequential(*layers))
+    quantized = in_one_step(sharp, batches(16, 16))
+    report, truth = graphq.report(quantized), sqnr(sharp, quantized, torch.randn(4096, 16))
+    assert "64 made-up variations" in report.measured_on
+    assert report.sqnr_db == pytest.approx(truth, abs=6)
+
+
 def test_few_examples_all_set_the_ranges(model):
     report = graphq.report(in_one_step(model, batches(1, 3, 12, 12, count=8)))
     assert report.measured_on == "4 made-up variations"

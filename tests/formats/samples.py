@@ -120,11 +120,12 @@ def _cases():
     window = {"window": (3, 2), "stride": (2, 2), "padding": ((1, 1), (0, 1))}
     unary = (
         "relu sigmoid silu softplus mish gelu gelu_tanh hardswish hardsigmoid elu leaky_relu ceil "
-        "floor rint neg exp sin cos tanh erf"
+        "floor rint neg exp sin cos tanh erf expm1"
     )
     scales = np.float32([0.02, 0.03, 0.04, 0.05]).reshape(4, 1, 1)
     cases = {name: OPS[name](x) for name in unary.split()}
-    cases |= {name: OPS[name](positive) for name in ("sqrt", "rsqrt", "log")}
+    cases |= {name: OPS[name](positive) for name in ("sqrt", "rsqrt", "log", "log1p")}
+    cases |= {name: OPS[name](positive, base=2) for name in ("exponential", "logarithm")}
     cases |= {name: OPS[name](x, positive) for name in ("sub", "div", "maximum", "minimum")}
     for name in ("reduce_sum", "reduce_max", "reduce_min", "mean"):
         cases[name] = OPS[name](x, axes=(1, 3))

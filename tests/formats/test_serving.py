@@ -134,7 +134,7 @@ def test_what_is_not_finite_is_an_error_and_the_next_call_is_sound(model, value)
         (lambda x: x[0], "rank 3"),
         (lambda x: x[:, :2], "axis 1 must be 3"),
         (lambda x: x.astype(np.uint8), "dtype uint8"),
-        (lambda x: x.astype(">f4"), "dtype >f4"),
+        (lambda x: x.astype(np.complex64), "dtype complex64"),
         (lambda x: x[:, :, :0], "smaller than the window"),
         (lambda x: x.tolist(), "is a list"),
     ],
@@ -142,6 +142,11 @@ def test_what_is_not_finite_is_an_error_and_the_next_call_is_sound(model, value)
 def test_an_input_that_cannot_be_run_is_named(change, message, model):
     with pytest.raises(graphq.GraphqError, match=message):
         model(change(inputs_for(CNN)[0]))
+
+
+def test_another_byte_order_is_converted(model):
+    (x,) = inputs_for(CNN)
+    np.testing.assert_array_equal(model(x.astype(">f4")), model(x))
 
 
 @pytest.mark.parametrize("token", [-1, 10, 2**40])

@@ -70,8 +70,8 @@ def freest_graph(model: nn.Module, call: Call, tensors: list[torch.Tensor], path
         graph = to_graph(exported, call.input_names, [x.shape for x in tensors], ROOT, path)
         example = described(tensors, graph.inputs)
         bind_inputs(graph, example)  # a widened batch may have been frozen
-        if plan.widened and not suits(graph, example):
-            raise Inexpressible("the widened axis is no batch: the model broadcasts it")
+        if (plan.widened or plan.frees_ones) and not suits(graph, example):
+            raise Inexpressible("the axis of one is no batch: the model broadcasts it")
         if any(node.op is ops.host for node in graph.nodes):
             _check_example(model, call, tensors)  # export lets some wrong dtypes through
         return exported, graph
