@@ -49,7 +49,7 @@ def test_rare_hard_inputs_are_looked_for_where_the_figures_differ_widely(model):
     quantized = in_one_step(sharp, batches(16, 16))
     report, truth = graphq.report(quantized), sqnr(sharp, quantized, torch.randn(4096, 16))
     assert "64 made-up variations" in report.measured_on
-    assert report.sqnr_db == pytest.approx(truth, abs=6)
+    assert report.worst_sqnr_db < report.sqnr_db < truth + 3
 
 
 def test_few_examples_all_set_the_ranges(model):
