@@ -68,9 +68,9 @@ class _Flat(nn.Module):
         try:
             with _recording(tensors) as branches, symbolic_sizes(self.model):
                 result, outputs = split(self.model(*args, **kwargs))
+            self.notes(mapped(result, _checked), branches)
         except RuntimeError as error:
             raise _Failed(error) from None
-        self.notes(mapped(result, _checked), branches)
         return outputs
 
 
