@@ -61,7 +61,7 @@ def main():
         model, arrays = graphq.load(args.model), list(np.load(args.inputs).values())
     else:
         model, arrays = quantized(args.model)
-    program = Program(model._engine.graph)
+    program = Program(model._compiled.graph)
     runs = [program.profile(arrays) for _ in range(30)]
     seconds = np.median([[timing.seconds for timing in run] for run in runs], 0)
     most = peak(program.target) * args.threads

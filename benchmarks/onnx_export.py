@@ -61,13 +61,13 @@ def main():
     parser.add_argument("inputs", type=Path, help="a .npy or .npz file, or a folder of them")
     options = parser.parse_args()
     model = graphq.load(options.model)
-    batches = list(Batches(options.inputs, model._engine.graph.inputs, Images()))
+    batches = list(Batches(options.inputs, model._compiled.graph.inputs, Images()))
     runtimes = {
         "onnxruntime": with_onnxruntime,
         "onnxruntime, exact sums": lambda path: with_onnxruntime(path, exact=True),
         "OpenVINO": with_openvino,
     }
-    ours = np.concatenate([model._engine(batch)[0] for batch in batches])
+    ours = np.concatenate([model._compiled(batch)[0] for batch in batches])
     with tempfile.TemporaryDirectory() as folder:
         for bits in (8, 7):
             graphq.export(model, path := Path(folder, "model.onnx"), weight_bits=bits)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from graphq.frameworks import paddle
-from graphq.frameworks.torch import aten
+from graphq.frontends.paddle import converters as paddle
+from graphq.frontends.torch import converters as torch
 from graphq.ir import OPS, ops
 
 PAGE = """\
@@ -52,14 +52,14 @@ def listed(names):
 
 def page():
     rows = [
-        f"| `{name}` | {precision(op)} | {listed(aten.SPELLINGS.get(name, ()))} | "
+        f"| `{name}` | {precision(op)} | {listed(torch.SPELLINGS.get(name, ()))} | "
         f"{listed(paddle.SPELLINGS.get(name, ()))} |"
         for name, op in sorted(OPS.items())
         if name not in PLUMBING
     ]
-    others = set(paddle.converters.CONVERTERS).difference(*paddle.SPELLINGS.values())
+    others = set(paddle.CONVERTERS).difference(*paddle.SPELLINGS.values())
     return PAGE.format(
-        rows="\n".join(rows), torch=listed(aten.SPELLINGS[""]), paddle=listed(others)
+        rows="\n".join(rows), torch=listed(torch.SPELLINGS[""]), paddle=listed(others)
     )
 
 

@@ -12,11 +12,12 @@ if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
 from graphq import patterns
 from graphq.api import convert, freeze, fuse, prepare, prepare_qat, quantize, trace
 from graphq.errors import GraphqError
-from graphq.formats import export, load, save
+from graphq.export import export
 from graphq.lowering import set_num_threads
 from graphq.quant import observers
 from graphq.quant.config import QConfig
 from graphq.report import report
+from graphq.store import load, save
 from graphq.version import __version__
 
 __all__ = [

@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from graphq import frameworks, pipeline, qat
+from graphq import frontend
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import Graph
 from graphq.patterns.loading import RuleSource, chosen
+from graphq.pipeline import steps
 from graphq.quant.selection import Key, QConfigs
+from graphq.training import workflow
 
 
 @explains_no_memory
@@ -36,21 +38,21 @@ def quantize(
     that much of float's stay in float.
     """
     _check_limit(evaluate, max_drop)
-    qat.refuse_trained(model)
+    workflow.refuse_trained(model)
     batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
-    preparation, observe = pipeline.prepared(model, example_inputs, qconfig, skip, rules)
+    preparation, observe = steps.prepared(model, example_inputs, qconfig, skip, rules)
     if calibration is None:
         observe(example_inputs)
         for piece in preparation.pieces.values():
             piece.calibrator.improvise()
     else:
-        pipeline.calibrate(observe, batches)
+        steps.calibrate(observe, batches)
     if not preparation.examples:
         raise GraphqError(
             "The calibration data is empty; give at least one example, and a fresh generator if "
             "this one was used before."
         )
-    return pipeline.converted(preparation, evaluate, max_drop or 0)
+    return steps.converted(preparation, evaluate, max_drop or 0)
 
 
 @explains_no_memory
@@ -63,8 +65,8 @@ def prepare(
     rules: RuleSource = (),
 ) -> Any:
     """A float model that records ranges whenever it is called, to be given to ``convert``."""
-    qat.refuse_trained(model)
-    preparation, _ = pipeline.prepared(model, example_inputs, qconfig, skip, rules)
+    workflow.refuse_trained(model)
+    preparation, _ = steps.prepared(model, example_inputs, qconfig, skip, rules)
     prepared = preparation.observing()
     vars(prepared)["_preparation"] = preparation
     return prepared
@@ -84,7 +86,7 @@ def prepare_qat(
 
     With ``learn_scales``, each scale has a factor among the parameters, which the optimizer learns.
     """
-    return qat.prepared(model, example_inputs, qconfig, skip, rules, learn_scales)
+    return workflow.prepared(model, example_inputs, qconfig, skip, rules, learn_scales)
 
 
 def freeze(model: Any, *, ranges: bool = True, batch_norm: bool = True) -> None:
@@ -92,7 +94,7 @@ def freeze(model: Any, *, ranges: bool = True, batch_norm: bool = True) -> None:
 
     Whichever is given as False follows the data again.
     """
-    if (training := qat.training_of(model)) is None:
+    if (training := workflow.training_of(model)) is None:
         raise GraphqError(f"freeze takes the result of prepare_qat, not a {type(model).__name__}.")
     training.simulation.freeze(ranges, batch_norm)
 
@@ -106,21 +108,21 @@ def convert(
 ) -> Any:
     """The int8 model for what ``prepared`` has seen, and the ``others`` that shared the work."""
     _check_limit(evaluate, max_drop)
-    if training := qat.training_of(prepared):
+    if training := workflow.training_of(prepared):
         if others or evaluate:
             raise GraphqError(
                 "The result of prepare_qat is converted alone and as it was trained; to keep "
                 "layers in float, give prepare_qat skip=."
             )
-        return qat.converted(training)
+        return workflow.converted(training)
     preparation, *rest = map(_preparation, (prepared, *others))
     if rest:
-        preparation = pipeline.merged(preparation, rest)
+        preparation = steps.merged(preparation, rest)
     if not preparation.examples:
         raise GraphqError(
             "The prepared model has seen no data; call it on some real batches before convert."
         )
-    return pipeline.converted(pipeline.resumed(preparation), evaluate, max_drop or 0)
+    return steps.converted(steps.resumed(preparation), evaluate, max_drop or 0)
 
 
 @explains_no_memory
@@ -137,27 +139,27 @@ def fuse(
     With ``layers``, such as ``[["conv1", "bn1"]]``, only those groups are fused, and the result is
     of the model's own class: a copy, unless ``inplace``.
     """
-    qat.refuse_trained(model)
+    workflow.refuse_trained(model)
     if layers is not None:
         if rules:
             raise GraphqError("fuse takes layers= or rules=, not both; call it twice.")
-        return frameworks.framework_of(model).fuse_layers(model, example_inputs, layers, inplace)
+        return frontend.of(model).fuse_layers(model, example_inputs, layers, inplace)
     if inplace:
         raise GraphqError("inplace=True needs layers=; without them, fuse builds a new model.")
     rule_set = chosen(rules)
-    return pipeline.fused(frameworks.trace(model, example_inputs), rule_set)
+    return steps.fused(frontend.trace(model, example_inputs), rule_set)
 
 
 @explains_no_memory
 def trace(model: Any, example_inputs: Any) -> Graph:
     """The model's graph, before any rewrite. Print it to read it."""
-    qat.refuse_trained(model)
-    return frameworks.trace(model, example_inputs).graph
+    workflow.refuse_trained(model)
+    return frontend.trace(model, example_inputs).graph
 
 
-def _preparation(prepared: Any) -> pipeline.Preparation:
+def _preparation(prepared: Any) -> steps.Preparation:
     preparation = getattr(prepared, "_preparation", None)
-    if not isinstance(preparation, pipeline.Preparation):
+    if not isinstance(preparation, steps.Preparation):
         raise GraphqError(
             f"convert takes the result of prepare or prepare_qat, not a {type(prepared).__name__}."
         )

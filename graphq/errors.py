@@ -18,6 +18,10 @@ class GraphqError(Exception):
     """Something graphq was given cannot be used. The message names the cause and the fix."""
 
 
+class Untraceable(GraphqError):
+    """The model runs, but not as one graph. Its parts may."""
+
+
 def explains_no_memory(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Makes running out of memory in ``function`` a ``GraphqError``."""
 

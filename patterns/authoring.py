@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from graphq import frontend
 from graphq.errors import GraphqError
 from graphq.ir import Graph
-from graphq.patterns.examples import traced
 from graphq.patterns.library import DEFAULT, SPELLINGS
 from graphq.patterns.loading import RuleSource, load_rules
 from graphq.rewrite import Pattern, Rewritten, Rule, RuleSet, rewrite
@@ -49,7 +49,7 @@ def check(rules: RuleSource, model: Any, example_inputs: Any) -> Rewritten:
         several = isinstance(example_inputs, tuple | list)
         graph, arrays = model, list(example_inputs) if several else [example_inputs]
     else:
-        trace = traced(model, example_inputs)
+        trace = frontend.trace(model, example_inputs)
         graph, arrays = trace.graph, trace.arrays(example_inputs)
     result = rewrite(graph, own.checked() + (DEFAULT - own), inputs=arrays)
     for rule in own:

@@ -7,10 +7,11 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from graphq import frontend
 from graphq.errors import GraphqError
 from graphq.ir import FLOAT, Array, Dim, Graph, Node, const, ops
 from graphq.ir.size import symbol_name
@@ -19,22 +20,10 @@ from graphq.rewrite import Pattern, host, language, require, rewrite
 from graphq.rewrite.pattern import Condition, agrees, as_pattern, call, number_of
 from graphq.rewrite.sizes import resized, resized_fields
 
-if TYPE_CHECKING:
-    from graphq.frameworks import Traced
 
-
-def traced(model: Any, example_inputs: Any) -> Traced:
-    from graphq import frameworks  # here, as it lies above this package
-
-    return frameworks.trace(model, example_inputs)
-
-
-def _framework(tensors: tuple[Any, ...]) -> Any:
-    from graphq import frameworks
-
-    packages = {cls.__module__.partition(".")[0] for x in tensors for cls in type(x).__mro__}
-    for name in packages & {"torch", "paddle"}:
-        return frameworks.framework(f"{name}.examples")
+def _frontend(tensors: tuple[Any, ...]) -> frontend.Frontend:
+    for name in (name for x in tensors for name in frontend.frameworks_of(x)):
+        return frontend.named(name)
     raise GraphqError("Example needs a torch or Paddle tensor for each of the function's inputs.")
 
 
@@ -45,11 +34,9 @@ class Example:
     """
 
     def __init__(self, function: Any, *tensors: Any) -> None:
-        self._framework, self._tensors = _framework(tensors), tensors
-        is_module: bool = isinstance(function, self._framework.Module)
-        self._module: Any = function
-        if not is_module:
-            self._module = self._framework.as_module(function)
+        self._frontend, self._tensors = _frontend(tensors), tensors
+        self._module = self._frontend.as_layer(function)
+        is_module = self._module is function
         signature = inspect.signature(self._module.forward if is_module else function)
         try:
             self._names = list(signature.bind(*tensors).arguments)
@@ -61,7 +48,7 @@ class Example:
     @functools.cached_property
     def graph(self) -> Graph:
         """What it traces to."""
-        return traced(self._module, self._tensors).graph
+        return frontend.trace(self._module, self._tensors).graph
 
     @functools.cached_property
     def patterns(self) -> tuple[Pattern, ...]:
@@ -96,9 +83,9 @@ class Example:
         module, random, names = copy.deepcopy(self._module), np.random.default_rng(0), {}
         for name, parameter in module.named_parameters():
             values = random.uniform(0.5, 1.5, tuple(parameter.shape)).astype(FLOAT)
-            self._framework.assign(parameter, values)
+            self._frontend.assign(parameter, values)
             names[_contents(values)] = name.replace(".", "_")
-        return traced(module, self._tensors).graph, names
+        return frontend.trace(module, self._tensors).graph, names
 
 
 def _contents(values: Array) -> bytes:

@@ -60,9 +60,10 @@ def test_a_call_carries_on_with_the_threads_that_it_can_get(tmp_path, monkeypatc
 def test_under_any_memory_limit_a_model_is_right_or_says_so(tmp_path):
     script = f"""
         import os, resource, signal
-        from graphq.formats.document import Document
+        from graphq.model import Compiled
+        from graphq.store.document import to_bytes
         path = {str(tmp_path / "m.graphq")!r}
-        open(path, "wb").write(Document(linear(1024, depth=2)).to_bytes())
+        open(path, "wb").write(to_bytes(Compiled(linear(1024, depth=2))))
         [x], seen = ones(4096, 1024), set()
         graphq.set_num_threads(8)
         for megabytes in [*range(0, 200, 13), 2000]:

@@ -9,7 +9,7 @@ FORKS = """
 import gc, os, signal, sys, threading, time
 
 def use(model):
-    nodes = model._engine.graph.inputs
+    nodes = model._compiled.graph.inputs
     shapes = [[size if isinstance(size, int) else 4 for size in node.shape] for node in nodes]
     return model(*[np.ones(shape, node.dtype) for shape, node in zip(shapes, nodes)])
 

@@ -10,18 +10,20 @@ from typing import Any
 
 import click
 
-from graphq import api, lowering, pipeline
+from graphq import api, lowering
+from graphq.check.stand_ins import Shapes, usual_shapes
 from graphq.cli import facts, models, options
 from graphq.cli.data import Batches
 from graphq.cli.images import Images
 from graphq.errors import GraphqError
+from graphq.notes import Notes
 from graphq.patterns import DEFAULT, PASSES, load_rules, rewrite
 from graphq.patterns.loading import chosen
+from graphq.pipeline import steps
 from graphq.quant.config import QConfig
 from graphq.quant.config_file import read_qconfig
 from graphq.report import report
 from graphq.report.gather import describe
-from graphq.report.inputs import Shapes, usual_shapes
 from graphq.report.text import counted, printable, size_text, summary
 from graphq.version import __version__
 
@@ -106,17 +108,18 @@ def optimize(
     source = models.open_source(model)
     models.check_output(output, source, overwrite)
     traced = source.trace()
-    fused = pipeline.fused(traced, rule_set.checked() if check else rule_set)
-    size, graph, counts = models.write(fused, output, overwrite), fused._graph, fused._notes.rules
+    fused = steps.fused(traced, rule_set.checked() if check else rule_set)
+    size, compiled = models.write(fused, output, overwrite), fused._compiled
+    graph, notes = compiled.graph, compiled.notes or Notes()
     if page:
-        describe(graph, replace(fused._notes, shapes=(), before=traced.graph)).save(page)
+        describe(graph, replace(notes, shapes=(), before=traced.graph)).save(page)
     before, after = (sum(facts.op_counts(g).values()) for g in (traced.graph, graph))
     found = {"output": str(output), "file_bytes": size, "ops_before": before, "ops_after": after}
     lines = [
-        f"Rules applied: {counted(counts) or 'none'}.",
+        f"Rules applied: {counted(notes.rules) or 'none'}.",
         f"Wrote {output}: {size_text(size)}, {after} ops where there were {before}.",
     ]
-    _show(as_json, {**found, "rules": dict(counts)}, lines)
+    _show(as_json, {**found, "rules": dict(notes.rules)}, lines)
 
 
 @command.command()

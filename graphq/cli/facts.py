@@ -9,13 +9,13 @@ import time
 from collections import Counter
 from typing import Any
 
+from graphq.check.stand_ins import Shapes, stand_ins
 from graphq.errors import GraphqError
-from graphq.formats.document import Document
-from graphq.formats.files import output_names
+from graphq.export.files import output_names
 from graphq.ir import Graph, Node, ops
 from graphq.lowering import Program
+from graphq.model import Compiled
 from graphq.report import Report
-from graphq.report.inputs import Shapes, stand_ins
 
 _WARM_UP = 3
 
@@ -32,7 +32,7 @@ def interface(graph: Graph) -> dict[str, Any]:
 
     return {
         "inputs": [tensor(node.attrs["name"], node) for node in graph.inputs],
-        "outputs": list(map(tensor, output_names(Document(graph)), graph.outputs)),
+        "outputs": list(map(tensor, output_names(Compiled(graph)), graph.outputs)),
     }
 
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphq import formats, frameworks
+from graphq import frontend, store
 from graphq.errors import GraphqError
-from graphq.formats.files import PADDLE_SUFFIXES, read
+from graphq.export import export
 from graphq.ir import Graph
-from graphq.quant.notes import Notes
+from graphq.notes import Notes
+from graphq.store.files import PADDLE_SUFFIXES, read
 
 _OUTPUTS = (".graphq", ".onnx", *PADDLE_SUFFIXES)
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pdparams", ".onnx")
@@ -26,8 +27,8 @@ class Source:
     model: Any
     files: Sequence[Path]
 
-    def trace(self) -> frameworks.Traced:
-        return frameworks.trace(self.model, None)
+    def trace(self) -> frontend.Traced:
+        return frontend.trace(self.model, None)
 
 
 def is_graphq(path: Path) -> bool:
@@ -44,7 +45,7 @@ def open_source(path: Path) -> Source:
         )
     if path.suffix.lower() == ".pt2":
         return Source(_exported_program(path), [path])
-    return Source(path, frameworks.framework("paddle").source_files(path))
+    return Source(path, _program_files(path))
 
 
 def open_graph(path: Path) -> tuple[Graph, Notes, Sequence[Path]]:
@@ -56,12 +57,19 @@ def open_graph(path: Path) -> tuple[Graph, Notes, Sequence[Path]]:
     return source.trace().graph, Notes(), source.files
 
 
+def _program_files(path: Path) -> Sequence[Path]:
+    frontend.named("paddle")
+    from graphq.frontends.paddle.saved.source import source_files
+
+    return source_files(path)
+
+
 def _exported_program(path: Path) -> Any:
     if not path.is_file():
         raise GraphqError(f"There is no file {path}.")
     if not zipfile.is_zipfile(path):
         raise GraphqError(f"{path} is not a .pt2 file, or is cut short; use torch.export.save.")
-    frameworks.framework("torch")
+    frontend.named("torch")
     import torch
 
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback, then raises
@@ -92,11 +100,11 @@ def check_output(output: Path, source: Source, overwrite: bool) -> None:
 def write(model: Any, output: Path, overwrite: bool, weight_bits: int | None = None) -> int:
     """The number of bytes written."""
     if is_graphq(output):
-        formats.save(model, output)
+        store.save(model, output)
     else:
-        formats.export(model, output, weight_bits=weight_bits, overwrite=overwrite)
+        export(model, output, weight_bits=weight_bits, overwrite=overwrite)
     if output.suffix.lower() in PADDLE_SUFFIXES:
-        return size_of(frameworks.framework("paddle").source_files(output))
+        return size_of(_program_files(output))
     return size_of([output])
 
 

@@ -8,18 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from graphq.ir import Graph, Node, ops
-from graphq.quant.calibration import Calibrator
+from graphq.notes import LayerNote, Notes
+from graphq.quant.calibration.calibrator import Calibrator
+from graphq.quant.calibration.padding import has_zero_rows
+from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.choice.equalization import equalized
+from graphq.quant.choice.scales import choose_scheme
+from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.config import QConfig
 from graphq.quant.distributions import distribution, output_range
-from graphq.quant.equalization import equalized
 from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_layer
 from graphq.quant.measurement import layer_errors
-from graphq.quant.notes import LayerNote, Notes
-from graphq.quant.padding import has_zero_rows
 from graphq.quant.placement import Placement, is_imported
-from graphq.quant.scales import choose_scheme
-from graphq.quant.schemes import Scheme, Static
-from graphq.quant.statistics import Statistics
 from graphq.quant.tables import int8_table
 
 _ENOUGH_EXAMPLES = 8

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from graphq.ir import Array
-from graphq.quant.notes import Histogram
-from graphq.quant.profiles import Profile
-from graphq.quant.schemes import Scheme, Static
-from graphq.quant.statistics import Statistics
+from graphq.notes import Histogram
+from graphq.quant.calibration.profiles import Profile
+from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.choice.schemes import Scheme, Static
 
 _BINS = 48
 _FEWEST_IN_BIN, _POOLED_BINS = 8, 8

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphq.ir import FLOAT, Array, Graph, Node, const, ops, rewired
+from graphq.quant.calibration.profiles import Profile
+from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.choice.schemes import Quantized, Scheme, Static
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, Site, is_imported
-from graphq.quant.profiles import Profile
-from graphq.quant.schemes import Quantized, Scheme, Static
-from graphq.quant.statistics import Statistics
 from graphq.quant.tables import Int8Table
 from graphq.quant.weights import Rounded, grouped, is_depthwise, rounded
 

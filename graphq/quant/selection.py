@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from graphq.errors import GraphqError
+from graphq.frontend import Marks
 from graphq.quant.config import QConfig
 
 Key: TypeAlias = str | type
 QConfigs: TypeAlias = "QConfig | Mapping[Any, QConfig | None] | None"
-Marks: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 
 Choice: TypeAlias = QConfig | str
 """A layer's settings, or else the reason why it stays in float."""

@@ -1,4 +1,5 @@
 """What became of each layer: as data, as text and as one HTML page."""
 
-from graphq.report.gather import outline, report
-from graphq.report.model import Kernel, Layer, Report
+from graphq.report.figures import Kernel, Layer
+from graphq.report.gather import report
+from graphq.report.views import Report

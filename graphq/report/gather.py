@@ -9,17 +9,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from graphq import frontend
+from graphq.check.stand_ins import Shapes, stand_ins, usual_shapes
+from graphq.check.work import weight_work
 from graphq.errors import GraphqError, explains_no_memory
-from graphq.frameworks.work import weight_work
-from graphq.ir import INT8, Graph, Node, const, ops, reference
+from graphq.ir import INT8, Graph, Node, ops, reference
 from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
-from graphq.quant.notes import LayerNote, Notes
-from graphq.report.inputs import Shapes, stand_ins, usual_shapes
-from graphq.report.model import Kernel, Layer, Report
+from graphq.model import Compiled, FloatWrapper, compiled_of
+from graphq.notes import LayerNote, Notes
+from graphq.report.figures import Kernel, Layer
 from graphq.report.text import counted
+from graphq.report.views import Report
 
 _TIMED_RUNS = 5
 _UNSHOWN = (ops.input_, ops.dequantize)
@@ -31,49 +32,37 @@ def report(model: Any) -> Report:
 
     The model is run a few times, on made-up inputs of the example's shapes, to time its kernels.
     """
-    if (graph := getattr(model, "_graph", None)) is not None:
-        return describe(graph, getattr(model, "_notes", None))
-    if hasattr(engine := getattr(model, "_engine", None), "notes"):
-        return _of_engine(engine)
-    # A model that could not be traced whole holds an engine in each of its parts.
-    inner: Any = getattr(model, "modules", None) or getattr(model, "sublayers", tuple)
-    engines = [getattr(part, "_engine", None) for part in inner()]
-    if engines := [engine for engine in engines if hasattr(engine, "notes")]:
-        return _joined(list(map(_of_engine, engines)), _untraced(model, engines))
+    if compiled := compiled_of(model):
+        if isinstance(model, FloatWrapper):
+            return describe(compiled.graph, compiled.notes)
+        return _timed(compiled)
+    # A model that could not be traced whole has a wrapper for each of its parts.
+    frontends = map(frontend.named, frontend.frameworks_of(model))
+    members = [x for each in frontends for x in each.members(model)]
+    if parts := [x for m in members if not isinstance(m, FloatWrapper) and (x := compiled_of(m))]:
+        return _joined(list(map(_timed, parts)), _untraced(model, parts))
     raise GraphqError(
         f"Cannot report on a {type(model).__name__}: give what graphq.quantize, convert, fuse or "
         "load returned."
     )
 
 
-def _of_engine(engine: Any) -> Report:
-    return describe(engine.graph, engine.notes, engine.program)
+def _timed(compiled: Compiled) -> Report:
+    return describe(compiled.graph, compiled.notes, compiled.program)
 
 
-def _untraced(model: Any, engines: Sequence[Any]) -> tuple[Layer, ...]:
+def _untraced(model: Any, parts: Sequence[Compiled]) -> tuple[Layer, ...]:
     """The layers outside every part. Where their work is not noted, each weight counts once."""
     work: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2:
             work[name.rpartition(".")[0]] += math.prod(parameter.shape)
-    notes = [note for engine in engines if engine.notes for note in engine.notes.layers]
+    notes = [note for part in parts if part.notes for note in part.notes.layers]
     noted = {note.name: note.multiply_adds for note in notes if note.multiply_adds is not None}
     return tuple(
         Layer(name, "untraced", "float", "it could not be traced", multiply_adds=noted.get(name, n))
         for name, n in work.items()
     )
-
-
-def outline(graph: Graph) -> Graph:
-    """``graph`` for drawing only: its weights keep their shapes and take no memory."""
-
-    def hollow(_: Node, node: Node) -> Node:
-        if not node.is_const or node.value.size <= 1:
-            return node
-        blank = np.broadcast_to(np.zeros((), node.dtype), node.value.shape)
-        return const(blank, node.dtype).named(node.layer)
-
-    return graph.rebuild(hollow)
 
 
 def describe(graph: Graph, notes: Notes | None = None, program: Program | None = None) -> Report:

@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 
 from graphq import rewrite
-from graphq.quant.notes import Histogram
+from graphq.notes import Histogram
 from graphq.report import text
-from graphq.report.model import Report
+from graphq.report.figures import Figures
 
 _LISTED = 5
 _DECIBEL_STEP, _MOST_DECIBELS = 10, 70
@@ -30,7 +30,7 @@ class _Axis:
         return round(100 * (min(max(value, low), high) - low) / (high - low), 2)
 
 
-def report_page(report: Report) -> str:
+def report_page(report: Figures) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("graphq.report", "."),
         autoescape=True,
@@ -63,7 +63,7 @@ def report_page(report: Report) -> str:
     )
 
 
-def _error_axis(report: Report) -> _Axis | None:
+def _error_axis(report: Figures) -> _Axis | None:
     ratios = [
         min(max(ratio, -_DECIBEL_STEP), _MOST_DECIBELS) / _DECIBEL_STEP
         for layer in report.layers
@@ -82,7 +82,7 @@ def _time_axis(longest: float) -> _Axis:
     return _Axis([step * i for i in range(math.ceil(longest / step) + 1)])
 
 
-def _kernel_groups(report: Report) -> list[dict[str, Any]]:
+def _kernel_groups(report: Figures) -> list[dict[str, Any]]:
     """The kernels that hold no layer, by what they compute, slowest first."""
     groups: dict[object, dict[str, Any]] = {}
     for kernel in report.other_kernels:

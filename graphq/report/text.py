@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from graphq.quant.notes import Speed
-from graphq.report.model import Layer, Report
+from graphq.notes import Speed
+from graphq.report.figures import Figures, Layer
 
 
 def decibels(value: float | None) -> str:
@@ -54,7 +54,7 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
-def fidelity(report: Report) -> str:
+def fidelity(report: Figures) -> str:
     if report.worst_sqnr_db is None:
         return f"{decibels(report.sqnr_db)} dB"
     return (
@@ -71,7 +71,7 @@ def speed(timed: Speed) -> str:
     )
 
 
-def summary(report: Report) -> list[str]:
+def summary(report: Figures) -> list[str]:
     int8 = sum(layer.precision == "int8" for layer in report.layers)
     lines = [
         f"{int8} of {len(report.layers)} layers and {percent(report.int8_fraction)} of "
@@ -85,7 +85,7 @@ def summary(report: Report) -> list[str]:
     return lines
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Figures) -> str:
     heads = ("layer", "precision", "kernel", ">ms", ">alone dB", ">accumulated dB", ">clipped")
     rows = [
         (

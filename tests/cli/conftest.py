@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from graphq.cli import main
-from tests.formats.samples import floats
-from tests.formats.test_frameworks import paddle_model, torch_model
+from tests.store.samples import floats
+from tests.store.test_frameworks import paddle_model, torch_model
 
 
 @pytest.fixture

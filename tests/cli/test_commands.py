@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import graphq
-from tests.formats.samples import CASES, NOTES, model_of
-from tests.formats.test_onnx import decibels, run, session
+from tests.export.test_onnx import decibels, run, session
+from tests.store.samples import CASES, NOTES, model_of
 
 BOTH = pytest.mark.parametrize("kind", ["paddle", "torch"])
 

@@ -8,7 +8,7 @@ from graphq import GraphqError
 from graphq.cli.data import Batches
 from graphq.cli.images import Images
 from graphq.ir import INT64
-from tests.formats.samples import H, N, T, W, floats, given
+from tests.store.samples import H, N, T, W, floats, given
 
 IMAGE = [given("image", N, 3, H, W)]
 TEXT = [given("ids", N, T, dtype=INT64), given("mask", N, T, dtype=INT64)]

@@ -39,7 +39,7 @@ def saved(layer, array, folder):
 def assert_only_conv_kernels(quantized, count):
     report = graphq.report(quantized)
     assert (report.host_ops, report.rules["fuse_snake"]) == ((), count)
-    kernels = quantized._engine.program.kernels
+    kernels = quantized._compiled.program.kernels
     holders = [k.name for k in kernels if any(node.op.name == "snake" for node in k.nodes)]
     assert holders == ["conv_int8"] * count
     assert len(kernels) <= count + 3  # the input's quantizer, the last layer, the result's layout

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import graphq
 from graphq import GraphqError, QConfig
 from graphq.ir import FLOAT, Graph, TensorType, ops, symbol
-from graphq.quant import calibration
-from graphq.quant.batches import is_separable
+from graphq.quant.calibration import calibrator
+from graphq.quant.calibration.batches import is_separable
 from tests.quant.helpers import batches, fixed_scales, in_one_step, in_two_steps, sqnr
 
 MINMAX = QConfig.portable(activation_observer="minmax")
@@ -107,10 +107,10 @@ def test_memory_does_not_grow_with_the_number_of_batches(model):
 
 
 def test_a_large_batch_is_taken_in_pieces_with_the_same_answers(model, data, monkeypatch):
-    monkeypatch.setattr(calibration, "_VALUES_AT_ONCE", 2000)
+    monkeypatch.setattr(calibrator, "_VALUES_AT_ONCE", 2000)
     prepared = graphq.prepare(model, data[0])
     assert sqnr(model, prepared, torch.cat(data)) > 100
-    assert len(prepared._engine.kept[0][0]) == 3
+    assert len(prepared._runner.kept[0][0]) == 3
 
 
 @pytest.mark.parametrize(

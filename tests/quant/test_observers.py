@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from graphq import GraphqError
+from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.observers import BY_NAME, KL, MSE, MinMax, Percentile, checked_range
-from graphq.quant.statistics import Statistics
 
 
 def watched(observer, *batches):

@@ -7,7 +7,7 @@ from torch import nn
 
 from graphq import QConfig
 from graphq.ir import FLOAT, INT8, UINT8, Graph, TensorType, const, ops, reference, symbol
-from graphq.quant.calibration import Calibrator
+from graphq.quant.calibration.calibrator import Calibrator
 from graphq.quant.conversion import Conversion
 from tests.quant.helpers import batches, in_one_step, nodes, sqnr
 
@@ -66,7 +66,7 @@ def test_a_value_that_is_never_stored_is_not_quantized():
 
 def test_a_batch_norm_that_cannot_fold_reads_and_writes_8_bits():
     result = quantized(lambda net, x: net.norm(torch.cat([x, net.a(x)], 1)).relu(), 16)
-    (norm,), graph = nodes(result, ops.batch_norm), result._engine.graph
+    (norm,), graph = nodes(result, ops.batch_norm), result._compiled.graph
     (relu,) = graph.users(norm)
     assert norm.inputs[0].op is ops.dequantize
     assert [user.op for user in graph.users(relu)] == [ops.quantize]

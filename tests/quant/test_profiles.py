@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import graphq
-from graphq.quant.profiles import Profile
-from graphq.quant.statistics import Statistics
+from graphq.quant.calibration.profiles import Profile
+from graphq.quant.calibration.statistics import Statistics
 from tests.quant.helpers import sqnr
 
 PERSON = torch.tensor([[0.31, -0.93, 0.74, 0.12, -0.55, 0.86, 0.47, -0.68]])
@@ -38,7 +38,7 @@ def quantized(rows, qconfig, convolves=False):
 
 def stored(model):
     """The graph's constants, and what the notes tell of the data."""
-    engine = model._engine
+    engine = model._compiled
     (note,) = engine.notes.layers
     constants = [node.value for node in engine.graph.nodes if node.is_const]
     return [*constants, note.output_range, note.histogram and note.histogram.edges]
@@ -124,9 +124,9 @@ def test_a_histogram_does_not_place_a_lone_value():
     crowd = torch.randn(200, 8, generator=torch.Generator().manual_seed(0))
     histograms = []
     for crowd[0, 0] in (110, 120):
-        histograms.append(quantized(crowd, None)._engine.notes.layers[0].histogram)
+        histograms.append(quantized(crowd, None)._compiled.notes.layers[0].histogram)
     assert histograms[0] == histograms[1] is not None
-    assert quantized(PERSON, None)._engine.notes.layers[0].histogram is None
+    assert quantized(PERSON, None)._compiled.notes.layers[0].histogram is None
 
 
 def test_an_outlier_does_not_cost_the_other_rows_their_precision():

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import graphq
-from graphq.report import outline
-from tests.formats.samples import CASES, NOTES, model_of
+from graphq.notes import outline
+from tests.store.samples import CASES, NOTES, model_of
 
 HOSTILE = '"></svg></title><script>window.ran = 1</script><img src=x onerror="window.ran = 1">&amp;'
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")

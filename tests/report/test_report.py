@@ -7,9 +7,8 @@ from torch import nn
 
 import graphq
 from graphq.ir import Graph, ops
-from graphq.quant.notes import LayerNote, Notes
-from graphq.report import outline
-from tests.formats.samples import CASES, NOTES, N, floats, given, linear, model_of, rounded
+from graphq.notes import LayerNote, Notes, outline
+from tests.store.samples import CASES, NOTES, N, floats, given, linear, model_of, rounded
 
 
 class Net(nn.Module):

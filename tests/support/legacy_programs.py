@@ -5,7 +5,7 @@ from paddle import inference
 from paddle.base import core
 from paddle.base.proto.framework_pb2 import ProgramDesc, VarType
 
-from graphq.frameworks.paddle.parameters import CODES, parameter_bytes
+from graphq.frontends.paddle.saved.parameters import CODES, parameter_bytes
 
 
 def op(kind, outputs="Out=y", **settings):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphq import verification
+from graphq.pipeline import verification
 
 
 @pytest.fixture(autouse=True)

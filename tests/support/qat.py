@@ -23,13 +23,13 @@ def placement(model):
     """Every op of a quantized model, with which of its operands come from 8 bits."""
     return [
         (node.op.name, [x.op is ops.dequantize for x in node.inputs])
-        for node in model._engine.graph.nodes
+        for node in model._compiled.graph.nodes
         if not node.is_const and node.op is not ops.dequantize
     ]
 
 
 def weight_scales(model):
-    graph = model._engine.graph
+    graph = model._compiled.graph
     return [node.inputs[1].inputs[1].value for node in graph.nodes if node.op in ops.WEIGHT_OPS]
 
 

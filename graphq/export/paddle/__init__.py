@@ -1,0 +1,1 @@
+"""A graph as a program that stock Paddle runs."""

@@ -1,0 +1,177 @@
+"""What a source of models provides, and the search for the one that takes a model.
+
+A frontend is a package under ``graphq.frontends``, imported only when a model of its kind arrives.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from graphq.check.original import Original
+from graphq.errors import GraphqError, Untraceable
+from graphq.forking import NO_FORK
+from graphq.ir import Array, Graph
+from graphq.ir.ops import HostCall
+from graphq.isolation import root_logger_kept
+from graphq.model import FloatWrapper, Runner, Wrapper
+from graphq.signature import Signature
+
+NAMES = ("torch", "paddle")
+_READ_FILES = ("paddle",)
+
+Marks: TypeAlias = Mapping[str, Mapping[str, Any] | None]
+"""The settings that a model carries for its layers, by path. None keeps a layer in float."""
+
+
+class Frontend(Protocol):
+    def accepts(self, model: Any) -> bool: ...
+
+    def trace(self, model: Any, example_inputs: Any) -> Traced:
+        """It raises ``Untraceable`` for a model that runs, but not as one graph."""
+
+    def trace_parts(
+        self, model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]
+    ) -> Parts:
+        """What can be traced of a model that raised ``error``, but for the paths ``refused``."""
+
+    def members(self, model: Any) -> Iterable[Any]:
+        """The layers within ``model``, at any depth."""
+
+    def fuse_layers(
+        self, model: Any, example_inputs: Any, layers: Sequence[Sequence[str]], inplace: bool
+    ) -> Any: ...
+
+    def load_host(self, data: bytes) -> HostCall:
+        """The host op whose ``dump`` gave ``data``."""
+
+    def as_layer(self, function: Any) -> Any:
+        """A function of tensors as a model; a model as itself."""
+
+    def assign(self, parameter: Any, values: Array) -> None: ...
+
+
+class Traced(Protocol):
+    """A user's model as a graph, with the way back to a model of the same kind."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def layers(self) -> Mapping[str, type]:
+        """The class of each layer, by its dotted path. A saved program has none."""
+
+    @property
+    def original(self) -> Original | None:
+        """The model that the graph was traced from. A pickle leaves it behind."""
+
+    @property
+    def marks(self) -> Marks: ...
+
+    @property
+    def quantized_outputs(self) -> Collection[str]:
+        """The layers whose results the model marks for quantization."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """The files that the model was read from."""
+
+    def arrays(self, batch: Any) -> list[Array]:
+        """The graph's inputs for an example or a calibration batch, without any labels."""
+
+    @property
+    def wrap(self) -> Callable[[Runner], Wrapper]:
+        """Makes a model that is called like the user's. It holds neither that nor the graph."""
+
+    def emit(self, graph: Graph) -> FloatWrapper:
+        """``graph`` as a float model of the user's kind."""
+
+
+class Parts(Protocol):
+    """The largest submodules that can be traced, of a model that cannot be as a whole."""
+
+    @property
+    def traced(self) -> Mapping[str, Traced]:
+        """By path. Their layers have their paths in the whole model."""
+
+    @property
+    def layers(self) -> Mapping[str, type]: ...
+
+    @property
+    def marks(self) -> Marks: ...
+
+    @property
+    def calls(self) -> Mapping[str, int]:
+        """How often the example calls each part."""
+
+    @property
+    def left(self) -> Mapping[str, int]:
+        """The layers with weights that are in no part, with their multiply-adds on the example."""
+
+    @property
+    def reason(self) -> str:
+        """What happened, for the user."""
+
+    @property
+    def original(self) -> Original | None:
+        """The whole model, on the tensors of its inputs and results."""
+
+    def arrays(self, batch: Any) -> list[Array]:
+        """Those inputs for a calibration batch, without its labels."""
+
+    def assemble(self, modules: Mapping[str, Any]) -> Any:
+        """A copy of the user's model with ``modules`` in the place of the parts."""
+
+    def runner(self, assembled: Any) -> Runner:
+        """Calls ``assembled`` itself, so any state of its own moves on."""
+
+    def emptied(self) -> Parts:
+        """Without what was ``traced``, which holds a copy of the weights."""
+
+
+def trace(model: Any, example_inputs: Any) -> Traced:
+    return of(model).trace(model, example_inputs)
+
+
+def of(model: Any) -> Frontend:
+    return named(name_of(model))
+
+
+def name_of(model: Any) -> str:
+    """Only the frontends that may take ``model`` are imported and asked."""
+    candidates = _READ_FILES if isinstance(model, str | os.PathLike) else frameworks_of(model)
+    for name in candidates:
+        if named(name).accepts(model):
+            return name
+    kind = repr(os.fspath(model)) if candidates is _READ_FILES else f"a {type(model).__name__}"
+    raise GraphqError(
+        f"Cannot trace {kind}: give a torch.nn.Module, an ExportedProgram, a paddle.nn.Layer, a "
+        "Paddle Program or the path of a saved Paddle inference program first, and the example "
+        "inputs second."
+    )
+
+
+def frameworks_of(value: Any) -> list[str]:
+    """Those from which the class of ``value`` descends."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+    return [name for name in NAMES if name in packages]
+
+
+def named(name: str) -> Frontend:
+    try:
+        with NO_FORK, root_logger_kept():
+            package: Any = importlib.import_module(f"graphq.frontends.{name}")
+        frontend: Frontend = package.FRONTEND
+        return frontend
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise GraphqError(
+            f"This model needs {name}, which is not installed; install graphq's [{name}] extra."
+        ) from error

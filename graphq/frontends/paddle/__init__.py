@@ -1,0 +1,56 @@
+"""Paddle Layers, static Programs and saved inference programs, to graphs and back."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from graphq.frontend import Frontend, Traced
+from graphq.frontends.paddle.fusion import fuse_layers
+from graphq.frontends.paddle.host import load_host
+from graphq.frontends.paddle.parts import trace_parts
+from graphq.frontends.paddle.saved.source import read_live, read_saved
+from graphq.frontends.paddle.tracing.models import trace_layer
+from graphq.frontends.paddle.tracing.programs import trace_program
+from graphq.ir import Array
+
+_OTHER_FILES = (".graphq", ".onnx", ".pt", ".pt2", ".pth", ".safetensors")
+
+
+class _Paddle:
+    trace_parts = staticmethod(trace_parts)
+    fuse_layers = staticmethod(fuse_layers)
+    load_host = staticmethod(load_host)
+
+    def accepts(self, model: Any) -> bool:
+        if isinstance(model, str | os.PathLike):
+            return not (Path(model).suffix.lower() in _OTHER_FILES and os.path.isfile(model))
+        kinds = paddle.nn.Layer, paddle.pir.Program, paddle.base.framework.Program
+        return isinstance(model, kinds)
+
+    def trace(self, model: Any, example_inputs: Any) -> Traced:
+        """For a program, ``example_inputs`` may be None."""
+        if isinstance(model, paddle.nn.Layer):
+            return trace_layer(model, example_inputs)
+        read = read_saved if isinstance(model, str | os.PathLike) else read_live
+        return trace_program(read(model), example_inputs)
+
+    def members(self, model: Any) -> Iterable[Any]:
+        return list(model.sublayers()) if isinstance(model, paddle.nn.Layer) else ()
+
+    def as_layer(self, function: Any) -> paddle.nn.Layer:
+        class Example(paddle.nn.Layer):
+            def forward(self, *tensors: paddle.Tensor) -> Any:
+                return function(*tensors)
+
+        return function if isinstance(function, paddle.nn.Layer) else Example()
+
+    def assign(self, parameter: paddle.Tensor, values: Array) -> None:
+        parameter.set_value(values)
+
+
+FRONTEND: Frontend = _Paddle()

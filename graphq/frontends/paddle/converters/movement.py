@@ -1,0 +1,255 @@
+"""Ops that move values and compute nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from graphq.frontends.paddle.converters.sizes import axes_of, ints, number, sizes
+from graphq.frontends.paddle.converters.table import converts, require
+from graphq.frontends.paddle.converters.views import (
+    channels_are_last,
+    channels_first,
+    permuted,
+    unshaped,
+    view,
+)
+from graphq.ir import Dim, Node, Shape, ops
+from graphq.ir.size import never_negative, product
+
+_Integers: TypeAlias = "Node | list[Node]"
+
+
+@converts("reshape", ops.reshape)
+def _reshape(x: Node, shape: _Integers) -> Node:
+    wanted = sizes(shape)
+    return view(x, [x.shape[i] if n == 0 and i < x.rank else n for i, n in enumerate(wanted)])
+
+
+@converts("flatten", ops.reshape)
+def _flatten(x: Node, *, start_axis: int, stop_axis: int) -> Node:
+    first, last = axes_of([start_axis, stop_axis], x.rank)
+    return view(x, (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+@converts("squeeze", ops.reshape)
+def _squeeze(x: Node, axes: _Integers) -> Node:
+    """A named axis of run-time size is taken to be 1, and any other size is refused."""
+    named = axes_of(axes, x.rank)
+    require(named or all(isinstance(size, int) for size in x.shape))
+    gone = {i for i in named or range(x.rank) if x.shape[i] == 1 or not isinstance(x.shape[i], int)}
+    return view(x, [size for i, size in enumerate(x.shape) if i not in gone])
+
+
+@converts("unsqueeze", ops.reshape)
+def _unsqueeze(x: Node, axes: _Integers) -> Node:
+    shape = list(x.shape)
+    for axis in ints(axes):
+        shape.insert(axis % (len(shape) + 1), 1)
+    return view(x, shape)
+
+
+@converts("transpose", ops.transpose)
+def _transpose(x: Node, *, perm: Sequence[int]) -> Node:
+    return permuted(x, axes_of(perm, x.rank))
+
+
+def _stretched(x: Node, shape: Shape) -> Node:
+    old = (*[1] * (len(shape) - x.rank), *x.shape)
+    shape = tuple(a if b == -1 else b for a, b in zip(old, shape, strict=True))
+    return view(x, shape) if shape == old else ops.expand(x, shape=shape)
+
+
+@converts("expand", ops.expand)
+def _expand(x: Node, shape: _Integers) -> Node:
+    return _stretched(x, sizes(shape))
+
+
+@converts("expand_as", ops.expand)
+def _expand_as(x: Node, y: Node | None, *, target_shape: Sequence[int]) -> Node:
+    return _stretched(x, y.shape if y else tuple(target_shape))
+
+
+@converts("tile")
+def _tile(x: Node, repeats: _Integers) -> Node:
+    counts = sizes(repeats)
+    x = view(x, (*[1] * (len(counts) - x.rank), *x.shape))
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        x = _repeated(x, axis, (count, x.shape[axis]), (1, x.shape[axis]))
+    return x
+
+
+@converts("repeat_interleave")
+def _repeat_interleave(x: Node, *, repeats: int, axis: int) -> Node:
+    (axis,) = axes_of(axis, x.rank)
+    return _repeated(x, axis, (x.shape[axis], repeats), (x.shape[axis], 1))
+
+
+def _repeated(x: Node, axis: int, wide: Shape, narrow: Shape) -> Node:
+    y = view(x, ops.with_size(x.shape, axis, *narrow))
+    y = _stretched(y, ops.with_size(x.shape, axis, *wide))
+    return view(y, ops.with_size(x.shape, axis, product(wide)))
+
+
+@converts("concat", ops.concat)
+def _concat(parts: list[Node], axis: Node) -> Node:
+    return ops.concat(*parts, axis=axes_of(axis, parts[0].rank)[0]) if parts[1:] else parts[0]
+
+
+@converts("stack", ops.concat)
+def _stack(parts: list[Node], *, axis: int) -> Node:
+    (axis,) = axes_of(axis, parts[0].rank + 1)
+    rows = [view(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    return ops.concat(*rows, axis=axis) if rows[1:] else rows[0]
+
+
+def _pieces(x: Node, axis: int, lengths: Sequence[Dim]) -> list[Node]:
+    edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [ops.slice_(x, axis=axis, start=start, stop=stop) for start, stop in edges]
+
+
+@converts("split", ops.slice_)
+def _split(x: Node, sections: _Integers, along: Node) -> list[Node]:
+    (axis,), lengths = axes_of(along, x.rank), sizes(sections)
+    rest = x.shape[axis] - sum(length for length in lengths if length != -1)
+    return _pieces(x, axis, [rest if length == -1 else length for length in lengths])
+
+
+@converts("split_with_num", ops.slice_)
+def _split_evenly(x: Node, along: Node, *, num: int) -> list[Node]:
+    (axis,) = axes_of(along, x.rank)
+    length = x.shape[axis] // num
+    return _pieces(view(x, ops.with_size(x.shape, axis, length * num)), axis, [length] * num)
+
+
+@converts("unbind unstack", ops.slice_)
+def _unbind(x: Node, *, axis: int, num: int = 0) -> list[Node]:
+    (axis,) = axes_of(axis, x.rank)
+    count = x.shape[axis] if isinstance(x.shape[axis], int) else num
+    require(count)
+    x = view(x, ops.with_size(x.shape, axis, count))
+    parts = _pieces(x, axis, [1] * ints([count])[0])
+    return [view(part, ops.with_size(x.shape, axis)) for part in parts]
+
+
+@converts("slice", ops.slice_)
+def _slice(
+    x: Node, starts: _Integers, ends: _Integers, *, axes: Sequence[int], decrease_axis: list[int]
+) -> Node:
+    dropped = axes_of(decrease_axis, x.rank)
+    for axis, start, end in zip(axes_of(axes, x.rank), sizes(starts), sizes(ends), strict=True):
+        if axis in dropped:
+            at = start + x.shape[axis] if never_negative(-start - 1) else start
+            x = x if x.shape[axis] == 1 else ops.slice_(x, axis=axis, start=at, stop=at + 1)
+        else:
+            x = ops.sliced(x, axis, start, end)
+    return view(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@converts("strided_slice", ops.slice_)
+def _strided_slice(
+    x: Node, starts: _Integers, ends: _Integers, strides: _Integers, *, axes: Sequence[int]
+) -> Node:
+    bounds = zip(axes_of(axes, x.rank), sizes(starts), sizes(ends), ints(strides), strict=True)
+    for axis, start, end, step in bounds:
+        if step < 0:
+            require(isinstance(start, int) and isinstance(end, int))
+            x, start, end = _flip(x, axis=[axis]), -1 - start, -1 - end
+        x = ops.sliced(x, axis, start, end, abs(step))
+    return x
+
+
+@converts("flip")
+def _flip(x: Node, *, axis: Sequence[int]) -> Node:
+    for i in axes_of(axis, x.rank):
+        x = ops.take(x, -ops.arange(count=x.shape[i]) + (x.shape[i] - 1), axis=i)
+    return x
+
+
+@converts("roll")
+def _roll(x: Node, shifts: _Integers, *, axis: Sequence[int]) -> Node:
+    require(axis)
+    for i, shift in zip(axes_of(axis, x.rank), sizes(shifts), strict=True):
+        cut = -shift % x.shape[i]
+        x = ops.concat(*reversed(_pieces(x, i, [cut, x.shape[i] - cut])), axis=i)
+    return x
+
+
+def _take(x: Node, index: Node, axis: int) -> Node:
+    if not (index.is_const and (index.value >= 0).all()):
+        index = ops.where(ops.less(index, 0), index + x.shape[axis], index)
+    return ops.take(x, index, axis=axis)
+
+
+@converts("gather", ops.take)
+def _gather(x: Node, index: Node, axis: Node) -> Node:
+    return _take(x, view(index, index.shape[:1]), axes_of(axis, x.rank)[0])
+
+
+@converts("index_select", ops.take)
+def _index_select(x: Node, index: Node, *, axis: int) -> Node:
+    return _take(x, view(index, index.shape[:1]), axes_of(axis, x.rank)[0])
+
+
+@converts("gather_nd", ops.take)
+def _gather_nd(x: Node, index: Node) -> Node:
+    require(index.shape[-1] == 1)
+    return _take(x, view(index, index.shape[:-1]), 0)
+
+
+def _padded(x: Node, padding: Sequence[tuple[Dim, Dim]], mode: str, value: float) -> Node:
+    """Paddle pads in five dimensions whatever the data has, so the added ones come off first."""
+    inner = unshaped(x)
+    shape = [a + size + b for size, (a, b) in zip(x.shape, padding, strict=True)]
+    for axes in itertools.combinations(range(x.rank), inner.rank):
+        kept = tuple(x.shape[axis] for axis in axes) == inner.shape
+        if kept and all(padding[i] == (0, 0) for i in range(x.rank) if i not in axes):
+            x, padding = inner, [padding[axis] for axis in axes]
+            break
+    return view(ops.pad(x, padding=padding, mode=mode, value=value or 0), shape)
+
+
+@converts("pad", ops.pad)
+def _pad(x: Node, value: Node, *, paddings: Sequence[int]) -> Node:
+    pairs = list(zip(paddings[::2], paddings[1::2], strict=True))
+    return _padded(x, pairs, "constant", number(value))
+
+
+@converts("pad3d", ops.pad)
+def _pad3d(x: Node, paddings: _Integers, *, mode: str, pad_value: float, data_format: str) -> Node:
+    widths = sizes(paddings)
+    pairs = list(zip(widths[-2::-2], widths[::-2], strict=True))
+    pairs.insert(3 if channels_are_last(data_format) else 0, (0, 0))
+    return _padded(x, [(0, 0), *pairs], mode, pad_value)
+
+
+@converts("pixel_shuffle")
+def _pixel_shuffle(x: Node, *, upscale_factor: int, data_format: str) -> Node:
+    def shuffle(data: Node) -> Node:
+        (n, c, h, w), r = data.shape, upscale_factor
+        y = permuted(view(data, (n, c // (r * r), r, r, h, w)), (0, 1, 4, 2, 5, 3))
+        return view(y, (n, c // (r * r), h * r, w * r))
+
+    return channels_first(x, data_format, shuffle)
+
+
+@converts("pixel_unshuffle")
+def _pixel_unshuffle(x: Node, *, downscale_factor: int, data_format: str) -> Node:
+    def unshuffle(data: Node) -> Node:
+        (n, c, h, w), r = data.shape, downscale_factor
+        y = permuted(view(data, (n, c, h // r, r, w // r, r)), (0, 1, 3, 5, 2, 4))
+        return view(y, (n, c * r * r, h // r, w // r))
+
+    return channels_first(x, data_format, unshuffle)
+
+
+@converts("channel_shuffle shuffle_channel")
+def _channel_shuffle(
+    x: Node, *, groups: int = 0, group: int = 0, data_format: str = "NCHW"
+) -> Node:
+    def shuffle(data: Node) -> Node:
+        grouped = view(data, ops.with_size(data.shape, 1, groups or group, -1))
+        return view(permuted(grouped, (0, 2, 1, 3, 4)), data.shape)
+
+    return channels_first(x, data_format, shuffle)

@@ -1,0 +1,180 @@
+"""Matrix products, embeddings and normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from graphq.frontends.paddle.converters.sizes import array, axes_of, constant, ints
+from graphq.frontends.paddle.converters.table import converts, require
+from graphq.frontends.paddle.converters.views import (
+    channels_first,
+    is_quantized_weight,
+    permuted,
+    unshaped,
+    view,
+)
+from graphq.ir import FLOAT, Array, Dim, Node, const, ops
+from graphq.ir.size import product, symbol_name
+
+
+def _filled(count: Dim, value: float) -> Array:
+    return np.full(ints([count]), value, FLOAT)
+
+
+def _swapped(x: Node) -> Node:
+    return permuted(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
+
+
+def _with_features(x: Node, count: Dim) -> Node:
+    """After a flatten the last size is a formula, and kernels need the number that it must be."""
+    if x.shape[-1] == count or symbol_name(x.shape[-1]):
+        return x
+    if x.op.elementwise and all(other.is_const for other in x.inputs[1:]):
+        return x.with_inputs(_with_features(x.inputs[0], count), *x.inputs[1:])
+    return view(x, (*x.shape[:-1], count))
+
+
+@converts("matmul bmm mv", ops.linear, ops.matmul)
+def _matmul(x: Node, y: Node, *, transpose_x: bool = False, transpose_y: bool = False) -> Node:
+    x, y = _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y
+    if y.rank == 1:
+        result = _matmul(x, view(y, (*y.shape, 1)))
+        return view(result, result.shape[:-1])
+    if y.rank == 2 and (is_quantized_weight(y) or (fixed := constant(y)) is not None):
+        weight = y if is_quantized_weight(y) or y.is_const else const(fixed, y.dtype)
+        rows = _with_features(x, y.shape[0])
+        return ops.linear(rows, _swapped(weight), _filled(y.shape[1], 0))
+    if x.rank == 1:
+        result = ops.matmul(view(x, (1, *x.shape)), y)
+        return view(result, (*result.shape[:-2], result.shape[-1]))
+    return ops.matmul(x, y)
+
+
+@converts("legacy_matmul", ops.matmul)
+def _legacy_matmul(x: Node, y: Node, *, transpose_x: bool, transpose_y: bool, alpha: float) -> Node:
+    result = _matmul(x, y, transpose_x=transpose_x, transpose_y=transpose_y)
+    return result if alpha == 1 else result * alpha
+
+
+@converts("matmul_with_flatten", ops.linear)
+def _flat_matmul(x: Node, y: Node, *, x_num_col_dims: int, y_num_col_dims: int) -> Node:
+    rows, columns = x.shape[:x_num_col_dims], y.shape[y_num_col_dims:]
+    weight = view(y, (-1, product(columns)))
+    return view(_matmul(view(x, (*rows, weight.shape[0])), weight), (*rows, *columns))
+
+
+@converts("addmm", ops.linear)
+def _addmm(addend: Node, x: Node, y: Node, *, beta: float, alpha: float) -> Node:
+    return _matmul(x, y) * alpha + addend * beta
+
+
+@converts("einsum", ops.matmul)
+def _einsum(operands: list[Node], *, equation: str) -> Node:
+    """Of two operands, where each label is in at least two of the three terms."""
+    terms, _, out = equation.partition("->")
+    require(len(operands) == 2 and "." not in equation)
+    left, right = terms.split(",")
+    require(all(len(set(term)) == len(term) for term in (left, right)))
+    require(all(equation.count(label) > 1 for label in left + right))
+    ones = [
+        {c for c, n in zip(t, x.shape, strict=True) if n == 1}
+        for t, x in zip((left, right), operands, strict=True)
+    ]
+    require(all((c in ones[0]) == (c in ones[1]) for c in left if c not in out))  # no broadcast
+    batch = [label for label in out if label in left and label in right]
+    summed = [label for label in left if label not in out]
+    rows, columns = ([label for label in out if label not in term] for term in (right, left))
+
+    def matrix(x: Node, term: str, first: list[str], second: list[str]) -> Node:
+        size = dict(zip(term, x.shape, strict=True))
+        x = permuted(x, [term.index(label) for label in (*batch, *first, *second)])
+        groups = (product(size[label] for label in group) for group in (first, second))
+        return view(x, (*x.shape[: len(batch)], *groups))
+
+    a, b = operands
+    y = _matmul(matrix(a, left, rows, summed), matrix(b, right, summed, columns))
+    free = [*(a.shape[left.index(i)] for i in rows), *(b.shape[right.index(i)] for i in columns)]
+    order = [*batch, *rows, *columns]
+    return permuted(view(y, (*y.shape[:-2], *free)), [order.index(label) for label in out])
+
+
+@converts("embedding", ops.take)
+def _embedding(ids: Node, table: Node, *, padding_idx: int) -> Node:
+    if padding_idx != -1:
+        rows = array(table).copy()
+        rows[padding_idx] = 0
+        table = const(rows, table.dtype)
+    return ops.take(table, ids, axis=0)
+
+
+@converts("lookup_table", ops.take)
+def _lookup_table(table: Node, ids: Node, *, padding_idx: int) -> Node:
+    return _embedding(view(ids, ids.shape[:-1]), table, padding_idx=padding_idx)
+
+
+@converts("batch_norm", ops.batch_norm)
+def _batch_norm(
+    x: Node,
+    mean: Node,
+    variance: Node,
+    weight: Node | None,
+    bias: Node | None,
+    *,
+    epsilon: float,
+    data_format: str,
+    use_global_stats: bool,
+    trainable_statistics: bool,
+) -> Node:
+    require(use_global_stats or not trainable_statistics)
+    scale = (array(weight) if weight else 1) / np.sqrt(array(variance).astype(np.float64) + epsilon)
+    shift = (array(bias) if bias else 0) - array(mean) * scale
+
+    def normalise(data: Node) -> Node:
+        source = unshaped(data) if unshaped(data).shape[:2] == data.shape[:2] else data
+        return view(ops.batch_norm(source, scale, shift), data.shape)
+
+    return channels_first(x, data_format, normalise)
+
+
+def _affine(
+    count: Dim, weight: Node | None, bias: Node | None
+) -> tuple[Node | Array, Node | Array]:
+    return (
+        view(weight, [-1]) if weight else _filled(count, 1),
+        view(bias, [-1]) if bias else _filled(count, 0),
+    )
+
+
+@converts("layer_norm", ops.layer_norm)
+def _layer_norm(
+    x: Node, weight: Node | None, bias: Node | None, *, epsilon: float, begin_norm_axis: int
+) -> Node:
+    rows = view(x, (*x.shape[:begin_norm_axis], product(x.shape[begin_norm_axis:])))
+    return view(ops.layer_norm(rows, *_affine(rows.shape[-1], weight, bias), eps=epsilon), x.shape)
+
+
+@converts("group_norm instance_norm", ops.group_norm)
+def _group_norm(
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    *,
+    epsilon: float,
+    groups: int | None = None,
+    data_format: str = "NCHW",
+) -> Node:
+    def normalise(data: Node) -> Node:
+        affine = _affine(data.shape[1], weight, bias)
+        return ops.group_norm(data, *affine, groups=groups or affine[0].shape[0], eps=epsilon)
+
+    return channels_first(x, data_format, normalise)
+
+
+def _along_axis(op: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda x, *, axis: op(x, axis=axes_of(axis, x.rank)[0])
+
+
+converts("softmax", ops.softmax)(_along_axis(ops.softmax))
+converts("log_softmax", ops.log_softmax)(_along_axis(ops.log_softmax))

@@ -1,0 +1,116 @@
+"""Scales trained in Paddle, as quantize and dequantize nodes.
+
+A Paddle scale is the largest magnitude, not the step, and its zero point is never used.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphq.frontends.paddle.converters.elementwise import cast
+from graphq.frontends.paddle.converters.sizes import array, constant
+from graphq.frontends.paddle.converters.table import converts, require
+from graphq.frontends.paddle.converters.views import view
+from graphq.ir import FLOAT, INT8, Array, Node, const, ops
+from graphq.ir.ops.quantization import SMALLEST_SCALE
+
+_TIES_AWAY = 1
+_MIDDLE = np.uint8(128)
+
+
+def _top(bits: int) -> int:
+    require(2 <= bits <= 8)
+    return (1 << (bits - 1)) - 1
+
+
+def _step(scale: Array, top: int, rank: int, axis: int = -1) -> Array:
+    shape = [] if scale.size == 1 else [-1 if i == axis else 1 for i in range(rank)]
+    return np.asarray(np.maximum(scale.astype(FLOAT).reshape(shape) / top, SMALLEST_SCALE), FLOAT)
+
+
+def _levels(x: Node, step: Array, low: int, top: int, round_type: int) -> tuple[Node, Node]:
+    """``x`` as integers from ``low`` to ``top``, with their zero point."""
+    if (weight := constant(x)) is not None:
+        steps = weight / step
+        whole = np.trunc(steps + np.copysign(0.5, steps)) if round_type else np.rint(steps)
+        return const(np.clip(whole, low, top).astype(INT8)), const(0, INT8)
+    if top < 127:
+        x = ops.minimum(x, step * top)
+    if low > -128 and x.op is not ops.relu:
+        x = ops.maximum(x, step * low)
+    return ops.quantize(x, step, _MIDDLE), const(_MIDDLE)
+
+
+def _simulated(x: Node, scale: Array, top: int, round_type: int, axis: int = -1) -> Node:
+    step = _step(scale, top, x.rank, axis)
+    levels, zero = _levels(x, step, -top if round_type == _TIES_AWAY else -top - 1, top, round_type)
+    return ops.dequantize(levels, step, zero)
+
+
+@converts("fake_quantize_dequantize_abs_max", ops.quantize)
+def _abs_max(x: Node, *, bit_length: int, round_type: int = _TIES_AWAY) -> Node:
+    if (weight := constant(x)) is not None:
+        return _simulated(x, np.abs(weight).max(), _top(bit_length), round_type)
+    largest = ops.reshaped(ops.reduce_max(ops.absolute(x), axes=tuple(range(x.rank))), ())
+    step = ops.maximum(largest / _top(bit_length), SMALLEST_SCALE)
+    return ops.dequantize(ops.quantize(x, step, _MIDDLE), step, _MIDDLE)
+
+
+@converts("fake_channel_wise_quantize_dequantize_abs_max", ops.quantize)
+def _channel_wise(x: Node, *, bit_length: int, quant_axis: int, round_type: int = 1) -> Node:
+    others = tuple(axis for axis in range(x.rank) if axis != quant_axis)
+    return _simulated(x, np.abs(array(x)).max(others), _top(bit_length), round_type, quant_axis)
+
+
+@converts("fake_quantize_dequantize_moving_average_abs_max", ops.quantize)
+def _moving_average(
+    x: Node, scale: Node, *state: Node | None, bit_length: int, round_type: int = _TIES_AWAY
+) -> Node:
+    return _simulated(x, array(scale), _top(bit_length), round_type)
+
+
+converts("moving_average_abs_max_scale")(lambda x, *state: x)
+
+
+@converts("quantize_linear", ops.quantize)
+def _quantize_linear(
+    x: Node,
+    scale: Node,
+    *state: Node | None,
+    quant_axis: int,
+    qmax: int,
+    round_type: int = 0,
+    only_observer: bool = False,
+) -> Node:
+    """Paddle's result is whole numbers in float32. It reads neither ``bit_length`` nor ``qmin``."""
+    if only_observer:
+        return x
+    require(1 <= qmax <= 127)
+    y = _simulated(x, array(scale), qmax, round_type, quant_axis)
+    return ops.dequantize(y.inputs[0], const(1.0), y.inputs[2])
+
+
+@converts("dequantize_linear", ops.dequantize)
+def _dequantize_linear(
+    x: Node,
+    scale: Node,
+    *state: Node | None,
+    quant_axis: int,
+    qmax: int,
+    only_observer: bool = False,
+) -> Node:
+    """Never left to Paddle, whose op of this name in PIR quantizes."""
+    if only_observer:
+        return x
+    if (fixed := constant(scale)) is not None:
+        return _scaled(x, _step(fixed, qmax, x.rank, quant_axis))
+    shape = [-1 if axis == quant_axis else 1 for axis in range(x.rank)]
+    return cast(x, FLOAT) * view(scale / qmax, shape)
+
+
+def _scaled(x: Node, step: Array) -> Node:
+    if x.op is ops.dequantize and x.inputs[1].is_const:
+        return ops.dequantize(x.inputs[0], const(x.inputs[1].value * step), x.inputs[2])
+    if x.is_const and np.array_equal(x.value, x.value.astype(INT8)):
+        return ops.dequantize(const(x.value.astype(INT8)), step, const(0, INT8))
+    return ops.cast(x, dtype=FLOAT) * step

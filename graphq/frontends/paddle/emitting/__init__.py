@@ -1,0 +1,1 @@
+"""A graph in Paddle's own ops."""

@@ -1,0 +1,216 @@
+"""Running a graph with Paddle's ops, in dynamic or in static mode."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from graphq.errors import GraphqError
+from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
+from graphq.frontends.paddle.host import SubProgram
+from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ancestors, ops
+from graphq.ir.binding import bind, bind_inputs, check_guards
+from graphq.ir.size import Atom, evaluate, symbol_name, worked_out
+
+_STEPS = {"+": paddle.add, "*": paddle.multiply, "/": paddle.divide, "floor": paddle.floor}
+_STEPS |= {"ceil": paddle.ceil, "n": functools.partial(paddle.cast, dtype="float64")}
+_BROKEN = {"==": operator.ne, "!=": operator.eq, ">=": operator.lt}
+
+
+class Interpreter:
+    """One run of a graph. Override ``compute`` to change what a node does."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        self.graph = graph
+        self.static = not paddle.in_dynamic_mode()
+        self.known: dict[str, Any] = {}
+        self._axes: dict[str, tuple[Tensor, int]] = {}
+        if self.static:
+            for node, tensor in zip(graph.inputs, inputs, strict=True):
+                self._note_axes(node.shape, tensor)
+            inputs = [self._guarded(inputs[0]), *inputs[1:]]
+        else:
+            self.known = bind_inputs(graph, [_outline(tensor) for tensor in inputs])
+        self.inputs = dict(zip(graph.inputs, inputs, strict=True))
+
+    def run(self, given: Mapping[Node, Tensor]) -> list[Tensor]:
+        """The graph's outputs. ``given`` holds a tensor for any of its constants."""
+        return self.values(self.graph.outputs, {**given, **self.inputs})
+
+    def values(self, nodes: Sequence[Node], given: Mapping[Node, Tensor]) -> list[Tensor]:
+        order = ancestors(nodes, stop=given)
+        uses = Counter([*nodes, *(operand for node in order for operand in node.inputs)])
+        values = dict(given)
+        for node in order:
+            values[node] = self.compute(node, [values[operand] for operand in node.inputs])
+            for operand in node.inputs:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return [values[node] for node in nodes]
+
+    def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
+        if not self.static:
+            check_guards(node, self.known)
+        if node.is_const:
+            return paddle.to_tensor(node.value, node.dtype.name)
+        if node.op is ops.host:
+            return self._host(node, operands)
+        if node.op is ops.item:
+            return operands[0][node.attrs["index"]]
+        result = NotImplemented
+        if self.static and node.op is ops.reshape and (found := _unit_axes(node)):
+            result = found[0](operands[0], found[1])
+        elif OPS.get(node.op.name) is node.op and _is_spelled(node):
+            result = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
+        if result is NotImplemented:
+            return self.computed_as(_spelled_out(node), node, operands)
+        return self._typed(node, result)
+
+    def computed_as(self, equal: Node, node: Node, operands: list[Tensor]) -> Tensor:
+        """The value of ``node``, by way of an ``equal`` one on the same operands."""
+        return self.values([equal], dict(zip(node.inputs, operands, strict=True)))[0]
+
+    def _typed(self, node: Node, result: Tensor) -> Tensor:
+        if node.op is ops.take and result.ndim != node.rank:
+            result = paddle.reshape(result, [self.size(size) for size in node.shape])
+        if pir.numpy_dtype(result.dtype) != node.dtype:  # Paddle sums integers as int64
+            result = paddle.cast(result, node.dtype.name)
+        if self.static and node.inputs:  # Paddle's own shape rules give up sooner
+            pir.set_shape(result, node.shape)
+        return result
+
+    def _attrs(self, node: Node) -> dict[str, Any]:
+        attrs = {**node.attrs, **(_without_sizes(node) if self.static else {})}
+        return {key: self._resolved(value) for key, value in attrs.items()}
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._resolved, value))
+        return self.size(value) if isinstance(value, Size) else value
+
+    def size(self, size: Dim) -> Any:
+        """An ``int``, or in static mode a scalar tensor."""
+        if isinstance(size, int) or not self.static:
+            return evaluate(size, self.known)
+        if size.text not in self.known:
+            terms = [_product([*map(self._atom, atoms), k]) for atoms, k in size.terms.items()]
+            self.known[size.text] = sum(terms[1:], terms[0])
+        return self.known[size.text]
+
+    def _atom(self, atom: Atom) -> Tensor:
+        if atom.text not in self.known:
+            if atom.function is None:
+                tensor, axis = self._axes[atom.text]
+                self.known[atom.text] = paddle.cast(paddle.shape(tensor)[axis], "int64")
+            elif atom.function in _FUNCTIONS:
+                a, b = (scalar(self.size(x)) for x in atom.operands)
+                function: Callable[..., Tensor] = _FUNCTIONS[atom.function]
+                self.known[atom.text] = function(a, b)
+            else:
+                operands = (scalar(self.size(x)) for x in atom.operands)
+                result = worked_out(atom.function, operands, _STEPS)
+                self.known[atom.text] = paddle.cast(result, "int64")
+        return self.known[atom.text]
+
+    def _note_axes(self, shape: Sequence[Dim], tensor: Tensor) -> None:
+        for axis, size in enumerate(shape):
+            if name := symbol_name(size):
+                self._axes.setdefault(name, (tensor, axis))
+
+    def _guarded(self, x: Tensor) -> Tensor:
+        """``x`` through a reshape that fails at sizes for which the graph does not hold."""
+        node, broken = self.graph.inputs[0], []
+        for guard in self.graph.guards:
+            sides = (scalar(self.size(n)) for n in (guard.left, guard.right))
+            broken.append(paddle.cast(_BROKEN[guard.relation](*sides), "int64"))
+        if not broken:
+            return x
+        first, *rest = (self.size(size) for size in node.shape or (1,))
+        return self._typed(
+            ops.reshape(node, shape=node.shape), paddle.reshape(x, [sum(broken, first), *rest])
+        )
+
+    def _host(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
+        call, types = node.attrs["call"], node.attrs["results"]
+        if not self.static:
+            arrays = call([tensor.numpy() for tensor in operands])
+            bind([f"A result of {call.name}"] * len(types), types, arrays, self.known)
+            return [paddle.to_tensor(array) for array in arrays]
+        if not isinstance(call, SubProgram):
+            raise GraphqError(
+                f"The op {call.name} runs only in {call.framework}, so a Paddle program cannot "
+                "hold it; replace it with a rule, or use graphq.save."
+            )
+        results = call.splice(operands)
+        for tensor_type, tensor in zip(types, results, strict=True):
+            self._note_axes(tensor_type.shape, tensor)
+        return results
+
+
+_FUNCTIONS = {"floordiv": paddle.floor_divide, "min": paddle.minimum}
+
+
+def _is_spelled(node: Node) -> bool:
+    """Paddle holds an op's numbers in float32, where an expansion has them as constants."""
+    return node.op.name in FUNCTIONS and not (node.dtype == DOUBLE and node.op.expand)
+
+
+def _spelled_out(node: Node) -> Node:
+    if node.op.expand:
+        return node.op.expand(*node.inputs, **node.attrs)
+    return {ops.attention: ops.spelled_attention, ops.max_pool: ops.spelled_max_pool}[node.op](node)
+
+
+def _product(factors: list[Any]) -> Tensor:
+    """Never with Python's numbers: the predictor drops a ``scale`` after integer arithmetic."""
+    kept = [x for x in factors if not isinstance(x, int) or x != 1] or [1]
+    return functools.reduce(paddle.multiply, map(scalar, kept))
+
+
+def _outline(tensor: Tensor) -> Any:
+    """An array of the tensor's shape and dtype that holds no memory."""
+    return np.broadcast_to(np.zeros((), pir.numpy_dtype(tensor.dtype)), tensor.shape)
+
+
+def _unit_axes(node: Node) -> tuple[Callable[..., Tensor], list[int]] | None:
+    """A reshape that only adds or only drops axes of size 1 needs no sizes."""
+    old, new = node.inputs[0].shape, node.shape
+    shorter, longer = sorted((old, new), key=len)
+    rest, axes = list(shorter), []
+    for axis, size in enumerate(longer):
+        if rest and size == rest[0]:
+            del rest[0]
+        else:
+            axes.append(axis)
+    if len(old) == len(new) or rest or any(longer[axis] != 1 for axis in axes):
+        return None
+    return paddle.squeeze if longer is old else paddle.unsqueeze, axes
+
+
+def _without_sizes(node: Node) -> dict[str, Any]:
+    """Attributes in Paddle's own shorthand, so that a program need not work sizes out."""
+    old = node.inputs[0].shape if node.inputs else ()
+    if node.op is ops.reshape and 0 not in node.shape:
+        kept = [
+            i < len(old) and n == old[i] and isinstance(n, Size) for i, n in enumerate(node.shape)
+        ]
+        shape = [0 if same else size for same, size in zip(kept, node.shape, strict=True)]
+        if free := [i for i, size in enumerate(shape) if isinstance(size, Size)]:
+            shape[max(free, key=lambda i: len(str(shape[i])))] = -1
+        return {"shape": tuple(shape)}
+    if node.op is ops.slice_ and node.attrs["stop"] == old[node.attrs["axis"]]:
+        return {"stop": 2**31 - 1}
+    if node.op is ops.resize and not node.attrs["factors"]:
+        ratios = [new // size for new, size in zip(node.shape[2:], old[2:], strict=True)]
+        exact = tuple(r * size for r, size in zip(ratios, old[2:], strict=True)) == node.shape[2:]
+        if exact and all(isinstance(ratio, int) for ratio in ratios):
+            return {"factors": tuple(map(float, ratios)), "size": (0,) * len(ratios)}  # type: ignore[arg-type]
+    return {}

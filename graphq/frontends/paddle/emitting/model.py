@@ -1,0 +1,113 @@
+"""A float graph as a Layer of ordinary Paddle ops."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.emitting.functions import Tensor
+from graphq.frontends.paddle.emitting.interpreter import Interpreter
+from graphq.frontends.paddle.wrapper import Interface, StandIn
+from graphq.ir import FLOAT, Array, Graph, Node, const, ops
+from graphq.model import Compiled, FloatWrapper
+
+_LEARNED = (
+    *ops.WEIGHT_OPS,
+    ops.batch_norm,
+    ops.layer_norm,
+    ops.rms_norm,
+    ops.group_norm,
+    ops.prelu,
+)
+
+
+class _Forward:
+    """A method with the user's parameter names, which ``paddle.jit.save`` needs to see."""
+
+    def __get__(self, layer: GraphLayer | None, owner: type | None = None) -> Any:
+        @paddle.jit.not_to_static
+        def forward(self: GraphLayer, *args: Any, **kwargs: Any) -> Any:
+            return _run(self, args, kwargs)
+
+        if layer is None:
+            return forward
+        names = dict.fromkeys(
+            ["self", *filter(str.isidentifier, layer._interface.signature.arguments)]
+        )
+        parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
+        forward.__signature__ = inspect.Signature(parameters)
+        return types.MethodType(forward, layer)
+
+
+class GraphLayer(StandIn, FloatWrapper):
+    """Weights are parameters and other constants are buffers, so it trains and saves as usual.
+
+    A subclass changes what it computes by overriding ``_interpreter``.
+    """
+
+    def __init__(self, graph: Graph, interface: Interface) -> None:
+        super().__init__(interface)
+        self._source = graph
+        self._names: list[str] = []  # of the constants, in the graph's order
+        with pir.eager():
+            for node, name, learned in _constants(graph):
+                self._names.append(name)
+                tensor = paddle.to_tensor(node.value, node.dtype.name)
+                if learned:
+                    self.add_parameter(
+                        name, paddle.base.framework.EagerParamBase.from_tensor(tensor)
+                    )
+                else:
+                    self.register_buffer(name, tensor)
+
+    def _tensors(self) -> dict[Node, Tensor]:
+        nodes = (node for node in self._source.nodes if node.is_const)
+        return {node: getattr(self, name) for node, name in zip(nodes, self._names, strict=True)}
+
+    def _interpreter(self, inputs: list[Tensor]) -> Interpreter:
+        return Interpreter(self._source, inputs)
+
+    @property
+    def _compiled(self) -> Compiled:
+        tensors = self._tensors()
+        graph = self._source.rebuild(
+            lambda old, new: (
+                const(tensors[old].numpy(), old.dtype).named(old.layer) if old in tensors else new
+            )
+        )
+        return Compiled(graph, self._interface.signature, self._notes)
+
+    def _runner(self, arrays: Sequence[Array]) -> list[Array]:
+        with pir.eager():
+            inputs = [paddle.to_tensor(x) for x in arrays]
+            return list(map(np.asarray, self._interpreter(inputs).run(self._tensors())))
+
+    forward = _Forward()
+
+
+def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = layer._interface.inputs(args, kwargs)
+    inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
+    return layer._interface.outputs(layer._interpreter(inputs).run(layer._tensors()), given)
+
+
+def _constants(graph: Graph) -> Iterator[tuple[Node, str, bool]]:
+    """Each constant, a name for it after the layer that reads it, and whether it is a weight."""
+    taken: set[str] = set()
+    for index, node in enumerate(node for node in graph.nodes if node.is_const):
+        name, learned = f"constant_{index}", False
+        for user in graph.users(node):
+            if user.op in _LEARNED and node in user.inputs[1:]:
+                role = "weight" if node is user.inputs[1] else "bias"
+                name, learned = f"{user.layer or user.op.name}_{role}".replace(".", "_"), True
+            elif user.op is ops.take and node is user.inputs[0] and node.dtype == FLOAT:
+                name, learned = f"{user.layer or 'table'}_weight".replace(".", "_"), True
+        name = f"{name}_{index}" if name in taken else name
+        taken.add(name)
+        yield node, name, learned

@@ -1,0 +1,1 @@
+"""A Layer or a program as a graph."""

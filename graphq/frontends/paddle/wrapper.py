@@ -1,0 +1,123 @@
+"""The Layer that runs graphq's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from graphq.caching import cached_property
+from graphq.errors import GraphqError, explains_no_memory
+from graphq.frontends.paddle.calls import Call, filled
+from graphq.ir import Array
+from graphq.model import Compiled, Runner, Wrapper
+from graphq.signature import Signature, Slot, write_back
+from graphq.store.states import restored, state_of
+
+_CPU = paddle.CPUPlace()
+_STATE = "engine"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How the user's Layer is called, what it returns, and the attributes that stay readable."""
+
+    call: Call
+    result: Any
+    attributes: Mapping[str, Any]
+
+    @cached_property
+    def signature(self) -> Signature:
+        return self.call.signature(self.result)
+
+    @cached_property
+    def _bare_inputs(self) -> int | None:
+        plain = not self.call.kwargs and all(isinstance(arg, Slot) for arg in self.call.args)
+        return len(self.call.args) if plain else None
+
+    def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not kwargs and len(args) == self._bare_inputs:
+            return args
+        return self.signature.flatten(args, kwargs)
+
+    def outputs(self, tensors: list[Any], inputs: Any) -> Any:
+        if self.call.updates and paddle.in_dynamic_mode():
+            tensors = [y.clone() for y in tensors]  # one may be a view of an input's old value
+            write_back(inputs, tensors, self.call.updates)
+        return tensors[0] if isinstance(self.result, Slot) else filled(self.result, tensors)
+
+
+class StandIn(paddle.nn.Layer, Wrapper):
+    """A Layer that is called like the user's."""
+
+    def __init__(self, interface: Interface) -> None:
+        super().__init__()
+        self.__dict__.update(interface.attributes, _interface=interface, training=False)
+
+
+class QuantizedLayer(StandIn):
+    """For inference, in dynamic mode. Its state dict is a .graphq file, as one uint8 tensor."""
+
+    def __init__(self, runner: Runner, interface: Interface) -> None:
+        super().__init__(interface)
+        self._runner = runner
+
+    @explains_no_memory
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._interface.inputs(args, kwargs)
+        results = self._runner(self._interface.call.as_arrays([_array(x) for x in given]))
+        return self._interface.outputs([_tensor(y) for y in results], given)
+
+    def _state_dict_impl(
+        self,
+        destination: dict[str, Any] | None = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> dict[str, Any]:
+        """Paddle both saves and loads through this, in a parent too. It loads without hooks."""
+        destination = {} if destination is None else destination
+        if self._compiled and use_hook:
+            state = _tensor(np.frombuffer(state_of(self._compiled), np.uint8))
+            destination[structured_name_prefix + _STATE] = state
+        elif self._compiled:
+            destination[structured_name_prefix + _STATE] = _Receiver(self, self._compiled)
+        return destination
+
+
+class _AnyLength:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class _Receiver:
+    """Takes a parameter's place in ``set_state_dict``, which would skip one of another length."""
+
+    name = _STATE
+    shape = (_AnyLength(),)
+
+    def __init__(self, layer: QuantizedLayer, compiled: Compiled) -> None:
+        self.layer, self.compiled = layer, compiled
+
+    def set_value(self, state: Any) -> None:
+        self.layer._runner = restored(self.compiled, np.asarray(state).tobytes())
+
+
+def _array(x: Any) -> Any:
+    if isinstance(x, paddle.pir.Value):
+        raise GraphqError(
+            "A quantized Layer runs graphq's kernels, which a static program cannot hold; use "
+            "graphq.export for a Paddle program, or graphq.save."
+        )
+    # Paddle would give bfloat16 as its bits, in uint16.
+    return x.numpy() if isinstance(x, paddle.Tensor) and x.dtype != paddle.bfloat16 else x
+
+
+def _tensor(y: Array) -> Any:
+    """A tensor on the array's own memory."""
+    return paddle.Tensor(y if y.flags.carray else y.copy(), _CPU, False, True)

@@ -1,0 +1,71 @@
+"""A model that is a graph already, with named inputs and no class of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from graphq.check.original import Original
+from graphq.errors import GraphqError
+from graphq.frontend import Marks
+from graphq.ir import Array, Graph, TensorType
+from graphq.model import Compiled, Runner
+from graphq.plain import FloatPlain, Plain, as_array
+from graphq.signature import Signature, flat_signature
+
+
+@dataclass(frozen=True)
+class TracedProgram:
+    """A graph whose inputs are given in order or by name, as ``graphq.frontend.Traced``."""
+
+    graph: Graph
+    sources: tuple[Path, ...] = ()
+    original: Original | None = None
+
+    @property
+    def layers(self) -> Mapping[str, type]:
+        return {}
+
+    @property
+    def marks(self) -> Marks:
+        return {}
+
+    @property
+    def quantized_outputs(self) -> Collection[str]:
+        return ()
+
+    @property
+    def signature(self) -> Signature:
+        return flat_signature(self.graph)
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return named_arrays({x.attrs["name"]: x.type for x in self.graph.inputs}, batch)
+
+    @property
+    def wrap(self) -> Callable[[Runner], Plain]:
+        return partial(Plain, self.signature, [node.dtype for node in self.graph.inputs])
+
+    def emit(self, graph: Graph) -> FloatPlain:
+        return FloatPlain.of(Compiled(graph, self.signature, sources=self.sources))
+
+
+def named_arrays(types: Mapping[str, TensorType], batch: Any) -> list[Array]:
+    """An array for each name in ``types``. Whatever else the batch holds is taken for labels."""
+    names = list(types)
+    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping):
+        batch = batch[0]
+    if isinstance(batch, Mapping):
+        given = [batch[name] for name in names if name in batch]
+        held = f"has the keys {list(batch)}"
+    else:
+        given = list(batch) if isinstance(batch, tuple | list) else [batch]
+        held = f"holds {len(given)} value(s)"
+    if len(given) < len(names):
+        raise GraphqError(
+            f"The program takes ({', '.join(names)}) but the example or batch {held}; give a "
+            "tuple in that order, or a mapping with those names."
+        )
+    return [as_array(value, types[name].dtype) for name, value in zip(names, given, strict=False)]

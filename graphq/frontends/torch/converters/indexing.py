@@ -1,0 +1,133 @@
+"""Operators that read a tensor at positions held in other tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphq.frontends.torch.converters.table import (
+    axis_of,
+    broadcast,
+    compact,
+    converts,
+    counts_along,
+    is_all,
+    permuted,
+    positions,
+    prefix,
+    require,
+    swapped,
+    typed,
+)
+from graphq.ir import BOOL, INT64, Dim, Node, TensorType, ops
+from graphq.ir.size import product
+
+
+@converts("embedding", ops.take)
+def embedding(out: TensorType, table: Node, index: Node, *training_options: Any) -> Node:
+    rows = ops.take(table, compact(index), axis=0)
+    return broadcast(rows, out.shape) if index.op is ops.expand else rows
+
+
+@converts("index_select", ops.take)
+def index_select(out: TensorType, x: Node, dim: int, index: Node) -> Node:
+    return ops.take(x, ops.reshaped(index, (-1,)), axis=axis_of(x, dim))
+
+
+@converts("flip", ops.take)
+def flip(out: TensorType, x: Node, dims: Sequence[int]) -> Node:
+    for dim in dims:
+        size = x.shape[dim]
+        x = ops.take(x, ops.sub(size - 1, ops.arange(count=size)), axis=axis_of(x, dim))
+    return x
+
+
+@converts("unfold", ops.take)
+def unfold(out: TensorType, x: Node, dim: int, size: Dim, step: Dim) -> Node:
+    axis = axis_of(x, dim)
+    index = positions(out.shape[axis], 0, 2) * step + positions(size, 1, 2)
+    order = [*range(axis + 1), *range(axis + 2, out.rank), axis + 1]
+    return permuted(ops.take(x, index, axis=axis), order)
+
+
+@converts("im2col", ops.take)
+def im2col(out: TensorType, x: Node, *pairs: Sequence[int]) -> Node:
+    """The pairs are the window, dilation, padding and stride."""
+    first = x.rank - 2
+    if any(pairs[2]):
+        x = ops.pad(x, padding=[(0, 0)] * first + [(width, width) for width in pairs[2]])
+    for axis, size, gap, _, step in zip((first, first + 2), *pairs, strict=True):
+        count = (x.shape[axis] - (size - 1) * gap - 1) // step + 1
+        x = ops.take(x, positions(size, 0, 2) * gap + positions(count, 1, 2) * step, axis=axis)
+    return ops.reshaped(swapped(x, first + 1, first + 2), out.shape)
+
+
+def _wrapped(index: Node, size: Dim) -> Node:
+    """Python's negative indices, counted from the start."""
+    if counts_along(index) is not None or (index.is_const and (index.value >= 0).all()):
+        return index
+    return ops.where(ops.less(index, 0), index + size, index)
+
+
+def _picked(x: Node, axis: int, indices: Sequence[Node]) -> Node:
+    """``x`` at one index for each axis from ``axis`` on."""
+    sizes = x.shape[axis : axis + len(indices)]
+    flat = indices[0]
+    for index, size in zip(indices[1:], sizes[1:], strict=True):
+        # An index out of range must stay an error, and not reach into the next row.
+        inside = ops.logical_and(ops.less_equal(0, index), ops.less(index, size))
+        flat = ops.where(inside, flat * size + index, -1)
+    merged = (*x.shape[:axis], product(sizes), *x.shape[axis + len(sizes) :])
+    return ops.take(ops.reshaped(x, merged), flat, axis=axis)
+
+
+def _counts_in_order(indices: Sequence[Node]) -> bool:
+    """Whether the indices are a grid of the first positions along each axis."""
+    axes = [counts_along(index) for index in indices if not is_all(index, 0)]
+    return None not in axes and axes == sorted(set(filter(None, axes)))
+
+
+@converts("index _unsafe_index", ops.take)
+def index(out: TensorType, x: Node, given: Sequence[Node | None]) -> Node:
+    axes = [axis for axis, index in enumerate(given) if index is not None]
+    require(all(index is None or index.dtype.kind == "i" for index in given))
+    indices = [typed(index, INT64) for index in given if index is not None]
+    sizes, first = [x.shape[axis] for axis in axes], axes[0]
+    if axes[-1] - first >= len(axes):
+        x, first = permuted(x, [*axes, *(i for i in range(x.rank) if i not in axes)]), 0
+    if _counts_in_order(indices):
+        for axis, counted in enumerate(indices, first):
+            x = prefix(x, axis, product(counted.shape))
+        return ops.reshaped(x, out.shape)
+    return _picked(x, first, list(map(_wrapped, indices, sizes)))
+
+
+@converts("gather", ops.take)
+def gather(out: TensorType, x: Node, dim: int, index: Node, **options: Any) -> Node:
+    axis = axis_of(x, dim)
+    if all(size == 1 for size in ops.with_size(x.shape, axis)):
+        return ops.take(ops.reshaped(x, (-1,)), index, axis=0)
+    indices = [positions(size, i, x.rank) for i, size in enumerate(index.shape)]
+    indices[axis] = typed(index, INT64)
+    return _picked(x, 0, indices)
+
+
+@converts("index_put", ops.where)
+def index_put(
+    out: TensorType, x: Node, given: Sequence[Node | None], value: Node, accumulate: bool = False
+) -> Node:
+    """Only ``x[mask] = number``."""
+    *skipped, mask = given
+    require(not any(skipped) and not accumulate and product(value.shape) == 1)
+    assert mask is not None
+    require(mask.dtype == BOOL)
+    mask = ops.reshaped(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
+    return ops.where(mask, typed(ops.reshaped(value, ()), x.dtype), x)
+
+
+@converts("one_hot")
+def one_hot(out: TensorType, x: Node, classes: int = -1) -> Node:
+    require(classes != -1)
+    counted = ops.arange(count=classes)
+    checked = ops.take(counted, ops.reshaped(x, (*x.shape, 1)), axis=0)
+    return typed(ops.equal(checked, counted), out.dtype)

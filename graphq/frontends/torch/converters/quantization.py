@@ -1,0 +1,92 @@
+"""Scales trained in torch: its fake-quantize operators, and the pairs in a PT2E graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphq.frontends.torch.converters.table import converts, require
+from graphq.ir import FLOAT, INT8, UINT8, Array, Node, TensorType, const, ops
+
+
+def _values(x: Node | float | None) -> Array:
+    if isinstance(x, Node):
+        require(x.is_const)
+        return x.value
+    return np.asarray(x or 0)
+
+
+def _along(x: Node, axis: int, parameter: Node | float | None) -> Array:
+    """A scale or zero point that broadcasts against ``x``: a scalar wherever one will do."""
+    values = _values(parameter).ravel()
+    if values.min() == values.max():
+        return values[:1].reshape(())
+    return values.reshape([-1 if i == axis % x.rank else 1 for i in range(x.rank)])
+
+
+def _levels(x: Node, scale: Array, zero: Array, least: int, most: int, dtype: Any) -> Node:
+    limits, scale = np.iinfo(dtype), scale.astype(FLOAT)
+    require(dtype in (INT8, UINT8) and limits.min <= least <= most <= limits.max)
+    if x.is_const:
+        return const(np.clip(np.rint(x.value * (1 / scale)) + zero, least, most).astype(dtype))
+    if least > limits.min:
+        x = ops.maximum(x, ((least - zero) * scale).astype(FLOAT))
+    if most < limits.max:
+        x = ops.minimum(x, ((most - zero) * scale).astype(FLOAT))
+    return ops.quantize(x, scale, zero.astype(dtype))
+
+
+def _restored(q: Node, scale: Array, zero: Array) -> Node:
+    """In the form that the kernels take: activations unsigned, and weights signed."""
+    scale, zero = scale.astype(FLOAT), zero.astype(np.int64)
+    if q.is_const and q.dtype not in (INT8, UINT8):
+        return const((q.value - zero) * scale)
+    if q.is_const and q.dtype == UINT8:
+        q, zero = const((q.value ^ 128).view(INT8)), zero - 128
+    elif q.op is ops.quantize and q.dtype == INT8:
+        x, step, own = q.inputs
+        q, zero = q.with_inputs(x, step, (own.value.astype(int) + 128).astype(UINT8)), zero + 128
+    return ops.dequantize(q, scale, zero.astype(q.dtype))
+
+
+@converts("fake_quantize_per_channel_affine graphq.fake_quantize")
+def fake_quantize_per_channel(
+    out: TensorType, x: Node, scale: Any, zero: Any, axis: int, least: int, most: int
+) -> Node:
+    scale, zero = _along(x, axis, scale), _along(x, axis, zero)
+    require(np.array_equal(zero, np.rint(zero)))
+    return _restored(
+        _levels(x, scale, zero, least, most, INT8 if least < 0 else UINT8), scale, zero
+    )
+
+
+@converts("fake_quantize_per_tensor_affine")
+def fake_quantize(out: TensorType, x: Node, scale: Any, zero: Any, least: int, most: int) -> Node:
+    return fake_quantize_per_channel(out, x, scale, zero, 0, least, most)
+
+
+@converts("quantized_decomposed.quantize_per_channel", ops.quantize)
+def quantize_per_channel(
+    out: TensorType, x: Node, scale: Any, zero: Any, axis: int, least: int, most: int, dtype: Any
+) -> Node:
+    return _levels(x, _along(x, axis, scale), _along(x, axis, zero), least, most, out.dtype)
+
+
+@converts("quantized_decomposed.quantize_per_tensor", ops.quantize)
+def quantize(out: TensorType, x: Node, scale: Any, zero: Any, *limits: Any) -> Node:
+    return quantize_per_channel(out, x, scale, zero, 0, *limits)
+
+
+@converts("quantized_decomposed.dequantize_per_channel", ops.dequantize)
+def dequantize_per_channel(
+    out: TensorType, q: Node, scale: Any, zero: Any, axis: int, *limits: Any, out_dtype: Any = None
+) -> Node:
+    return _restored(q, _along(q, axis, scale), _along(q, axis, zero))
+
+
+@converts("quantized_decomposed.dequantize_per_tensor", ops.dequantize)
+def dequantize(
+    out: TensorType, q: Node, scale: Any, zero: Any, *limits: Any, out_dtype: Any = None
+) -> Node:
+    return dequantize_per_channel(out, q, scale, zero, 0)

@@ -1,0 +1,1 @@
+"""A graph in torch's own ops."""

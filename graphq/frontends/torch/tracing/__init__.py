@@ -1,0 +1,1 @@
+"""A module or an exported program as a graph."""

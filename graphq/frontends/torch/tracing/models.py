@@ -1,0 +1,202 @@
+"""From a user's model and example to a graph, with as many sizes free as the model allows."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_unflatten
+
+from graphq.check.original import Original
+from graphq.errors import GraphqError
+from graphq.frontend import Marks
+from graphq.frontends.rounded_inputs import in_working_types
+from graphq.frontends.torch.calls import Call, binds, is_plain
+from graphq.frontends.torch.eager import example_of
+from graphq.frontends.torch.emitting.model import FloatModule
+from graphq.frontends.torch.marks import marks_of
+from graphq.frontends.torch.original import of_fused, of_module, of_program, precision_of
+from graphq.frontends.torch.tracing.attempts import freest_graph
+from graphq.frontends.torch.tracing.exporting import ROOT, Exported, users_line
+from graphq.frontends.torch.tracing.inference import at_inference
+from graphq.frontends.torch.tracing.mutation import functional
+from graphq.frontends.torch.tracing.programs import is_user_tensor, to_graph, updates, user_results
+from graphq.frontends.torch.tracing.sizes import Inexpressible
+from graphq.frontends.torch.wrapper import Interface, QuantizedModule, wrap
+from graphq.ir import Array, Graph
+from graphq.ir.binding import bind_inputs
+from graphq.isolation import TURN
+from graphq.model import Runner
+from graphq.signature import Signature, Slot
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    layers: Mapping[str, type]
+    interface: Interface
+    original: Original | None
+    marks: Marks = field(default_factory=dict)
+    quantized_outputs: Collection[str] = ()
+    sources: tuple[Path, ...] = ()
+
+    @property
+    def signature(self) -> Signature:
+        return self.interface.call.signature
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return self.interface.arrays(self.interface.call.batch_leaves(batch))
+
+    @property
+    def wrap(self) -> Callable[[Runner], QuantizedModule]:
+        return partial(wrap, self.interface)
+
+    def emit(self, graph: Graph) -> FloatModule:
+        return FloatModule(graph, self.interface, self.layers)
+
+
+def trace(model: Any, example_inputs: Any) -> Traced:
+    if isinstance(model, QuantizedModule):
+        raise GraphqError("This model has been through graphq already; give the float model.")
+    if isinstance(model, FloatModule):
+        traced = Traced(model._compiled.graph, model._layers, model._interface, None)
+    elif isinstance(model, ExportedProgram):
+        example_inputs = _own_example(model) if example_inputs is None else example_inputs
+        with TURN:
+            return _trace_program(model, example_inputs)
+    else:
+        call, tensors = example_of(model, example_inputs)
+        return replace(trace_module(model, call, tensors), marks=marks_of(model, call, tensors))
+    bind_inputs(traced.graph, arrays := traced.arrays(example_inputs))
+    return replace(traced, original=of_fused(model, arrays))
+
+
+def trace_module(
+    model: nn.Module, call: Call, tensors: list[torch.Tensor], path: str = ""
+) -> Traced:
+    """``path`` is the model's own, if it is part of another."""
+    call = replace(call, implied=_transformers_keywords(model))
+    # A cache of past keys is state between calls, which a graph does not have.
+    uncached = {"use_cache": False, **call.kwargs}
+    has_cache = "use_cache" in call.implied and binds(call.parameters, call.args, uncached)
+    traced_call = replace(call, kwargs=uncached) if has_cache else call
+    exported, graph = freest_graph(model, traced_call, tensors, path)
+    interface = _interface(call, exported, graph, {})
+    traced_call = replace(traced_call, updates=interface.call.updates)
+    original, written = of_module(model, traced_call, tensors, graph, interface.arrays(tensors))
+    shapes = [x.shape for x in tensors]
+    retrace = partial(to_graph, exported, call.input_names, shapes, ROOT, path)
+    return _traced(
+        graph,
+        layer_types(model, path),
+        replace(interface, attributes=_kept_attributes(model, written)),
+        replace(original, retrace=retrace, precision=precision_of(exported.program)),
+    )
+
+
+def _traced(
+    graph: Graph, layers: Mapping[str, type], interface: Interface, original: Original
+) -> Traced:
+    graph, original = in_working_types(graph, original)
+    dtypes = tuple(node.dtype for node in graph.inputs)
+    return Traced(graph, layers, replace(interface, dtypes=dtypes), original)
+
+
+def layer_types(model: nn.Module, path: str = "") -> dict[str, type]:
+    return {
+        name: nn.utils.parametrize.type_before_parametrizations(module)
+        for name, module in model.named_modules(prefix=path, remove_duplicate=False)
+    }
+
+
+def _kept_attributes(model: nn.Module, written: Collection[str]) -> dict[str, Any]:
+    """What callers read off a model: its ``config``, and plain values such as ``num_classes``."""
+    public = {k: v for k, v in vars(model).items() if k[0] != "_" and k != "training"}
+    stale = {name.partition(".")[0] for name in written}
+    kept = {name: value for name, value in public.items() if is_plain(value) and name not in stale}
+    for name in ("config", "main_input_name", "input_modalities"):
+        if not isinstance(value := getattr(model, name, model), nn.Module):
+            kept[name] = value
+    return copy.deepcopy(kept) | {"_class_name": type(model).__name__}
+
+
+def _transformers_keywords(model: nn.Module) -> dict[str, Any]:
+    if not any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
+        return {}
+    names = ("return_dict", "output_attentions", "output_hidden_states")
+    keywords = {name: getattr(model.config, name, None) for name in names}
+    return keywords | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
+
+
+def _interface(
+    call: Call, exported: Exported, graph: Graph, attributes: dict[str, Any]
+) -> Interface:
+    dtypes = tuple(node.meta["val"].dtype for node in user_results(exported.program))
+    call = replace(
+        call, result=exported.result, result_dtypes=dtypes, updates=updates(exported.program)
+    )
+    return Interface(call, tuple(node.dtype for node in graph.inputs), attributes)
+
+
+def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
+    """The program keeps the sizes it was exported with, fixed or free."""
+    try:
+        program = functional(given := at_inference(program), fresh=False)
+        signature = program.graph_signature
+        inputs = [spec for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
+        outputs = [spec for spec in signature.output_specs if spec.kind.name == "USER_OUTPUT"]
+        args, kwargs = tree_unflatten(_slots(inputs), program.call_spec.in_spec)
+        result = tree_unflatten(_slots(outputs), program.call_spec.out_spec)
+        names = program.module_call_graph[0].signature.forward_arg_names or []
+        names = [*names[: len(args)], *(f"args_{i}" for i in range(len(names), len(args))), *kwargs]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        call, exported = Call(parameters, args, kwargs, {}), Exported(program, result)
+        leaves = call.batch_leaves(example_inputs)
+        retrace = partial(to_graph, exported, call.input_names, [x.shape for x in leaves], "", "")
+        graph = retrace()
+    except Inexpressible as error:
+        raise GraphqError(
+            f"Cannot use this ExportedProgram{users_line(error)}: {error}. Give graphq the "
+            "torch.nn.Module instead."
+        ) from error
+    interface = _interface(call, exported, graph, {})
+    bind_inputs(graph, arrays := interface.arrays(leaves))
+    original = replace(of_program(given, interface.call, graph, arrays), retrace=retrace)
+    return _traced(graph, _recorded_layers(program), interface, original)
+
+
+def _own_example(program: ExportedProgram) -> tuple[Any, ...]:
+    if program.example_inputs is None:
+        raise GraphqError(
+            "This ExportedProgram was saved without its example; give example_inputs."
+        )
+    args, kwargs = program.example_inputs
+    return (*args, *(kwargs[name] for name in program.call_spec.in_spec.child(1).context))
+
+
+def _slots(specs: Sequence[Any]) -> list[Any]:
+    indices = iter(range(len(specs)))
+    if not all(is_user_tensor(spec) or hasattr(spec.arg, "value") for spec in specs):
+        raise Inexpressible("it takes or returns a symbolic number")
+    return [Slot(next(indices)) if is_user_tensor(spec) else spec.arg.value for spec in specs]
+
+
+def _recorded_layers(program: ExportedProgram) -> dict[str, type]:
+    """A program has only the names of its layers' classes, so only torch's own are found."""
+    stacks = [node.meta.get("nn_module_stack", {}) for node in program.graph.nodes]
+    names = {path: str(name) for stack in stacks for path, name in stack.values()}
+    return {
+        path: getattr(nn, name.rpartition(".")[2], nn.Module)
+        if name.startswith("torch.nn.")
+        else nn.Module
+        for path, name in names.items()
+    }

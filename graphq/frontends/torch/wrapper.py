@@ -1,0 +1,171 @@
+"""The torch module that runs a compiled model and is called like the user's model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from graphq.errors import GraphqError, explains_no_memory
+from graphq.frontends.torch.calls import Call, filled
+from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
+from graphq.ir import Array
+from graphq.ir.floats import as_input
+from graphq.model import Runner, Wrapper
+from graphq.signature import Slot, write_back
+from graphq.store.states import restored, state_of
+
+_STATE_KEY = "graphq"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All that a stand-in for the model needs, apart from the graph."""
+
+    call: Call
+    dtypes: tuple[np.dtype[Any], ...]
+    attributes: Mapping[str, Any]
+
+    def arrays(self, leaves: Sequence[Any]) -> list[Array]:
+        return [self.array(leaf, index) for index, leaf in enumerate(leaves)]
+
+    def array(self, leaf: Any, index: int) -> Array:
+        """Input ``index``. A wrong kind of dtype is left for the graph to refuse."""
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
+            leaf = to_array(leaf)
+        elif not isinstance(leaf, np.ndarray | np.generic):
+            kind = (
+                "sparse or meta tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+            )
+            raise GraphqError(
+                f"Input {self.call.input_names[index]!r} is a {kind}; give a dense tensor or a "
+                "NumPy array, as in the example."
+            )
+        array, wanted = np.asarray(leaf), self.dtypes[index]
+        widens = wanted.kind == "i" and np.can_cast(array.dtype, wanted)
+        return array.astype(wanted, copy=False) if widens else as_input(array, wanted)
+
+
+class Forward:
+    """A module's ``forward``. It does not refer to the module, which is so freed when dropped."""
+
+    def __init__(self, interface: Interface, runner: Runner) -> None:
+        self.interface, self.runner = interface, runner
+        call = interface.call
+        self._dtypes = [TORCH_DTYPES[dtype] for dtype in interface.dtypes]
+        self._casts = any(
+            dtype != graph_dtype(dtype) or dtype in (torch.float64, torch.complex128)
+            for dtype in call.result_dtypes
+        )
+        self._is_bare = isinstance(call.result, Slot)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return self.interface.call.parameters
+
+    @explains_no_memory
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.interface.call
+        leaves = call.leaves(args, kwargs)
+        arrays: list[Array] = []
+        for leaf, dtype in zip(leaves, self._dtypes):  # noqa: B905 (the keyword costs 0.2 us)
+            try:
+                array = leaf.numpy() if leaf.dtype is dtype else None
+            except (AttributeError, RuntimeError, TypeError):
+                array = None
+            arrays.append(self.interface.array(leaf, len(arrays)) if array is None else array)
+        results = self.runner(arrays)
+        if isinstance(leaves[0], torch.Tensor):
+            results = [torch.from_numpy(y if y.flags.writeable else y.copy()) for y in results]
+            if self._casts or not leaves[0].is_cpu:
+                pairs: Any = zip(results, call.result_dtypes, strict=True)
+                results = [y.to(leaves[0].device, dtype) for y, dtype in pairs]
+        if call.updates:
+            write_back(leaves, results, call.updates)
+        return results[0] if self._is_bare else filled(call.result, results)
+
+
+class StandIn(nn.Module, Wrapper):
+    """A module with the plain attributes of the user's model, such as ``config``."""
+
+    def __init__(self, interface: Interface) -> None:
+        super().__init__()
+        self._interface = interface
+        self.training = False
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "_interface" not in vars(self) or name not in self._interface.attributes:
+                raise
+            return self._interface.attributes[name]
+
+    # A transformers pipeline asks for these three.
+    @property
+    def device(self) -> torch.device:
+        return next((x.device for x in self.parameters()), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def can_generate(self) -> bool:
+        return False
+
+
+class QuantizedModule(StandIn):
+    """Its state dict is one tensor: the bytes of a .graphq file."""
+
+    def __init__(self, interface: Interface, runner: Runner) -> None:
+        super().__init__(interface)
+        self.forward = Forward(interface, runner)
+
+    @property
+    def _runner(self) -> Runner:  # type: ignore[override]
+        return self.forward.runner
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self._compiled:
+            data = bytearray(state_of(self._compiled))
+            destination[prefix + _STATE_KEY] = torch.frombuffer(data, dtype=torch.uint8)
+
+    def _load_from_state_dict(
+        self,
+        state: Mapping[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        key = prefix + _STATE_KEY if self._compiled else None
+        unexpected += [name for name in state if name.startswith(prefix) and name != key]
+        if self._compiled and key and key in state:
+            compiled = restored(self._compiled, to_array(state[key]).tobytes())
+            self.forward = Forward(self._interface, compiled)
+        elif key:
+            missing.append(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {k: v for k, v in vars(self).items() if k != "forward"}
+        return wrap, (self._interface, self._runner), state
+
+
+@functools.cache
+def _named(name: str) -> type[QuantizedModule]:
+    return type(name, (QuantizedModule,), {})
+
+
+def wrap(interface: Interface, runner: Runner) -> QuantizedModule:
+    # A transformers pipeline tells a model's task from the name of its class.
+    is_transformer = bool(interface.call.implied)
+    cls = _named(interface.attributes["_class_name"]) if is_transformer else QuantizedModule
+    return cls(interface, runner)

@@ -1,0 +1,109 @@
+"""How a quantized model does against the user's own, for the report: its error and its speed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphq.check.fidelity import Powers, powers, spread, typical_and_worst
+from graphq.check.inputs import has_free_integers, largest_tensor, sample, varied
+from graphq.check.original import Original
+from graphq.errors import GraphqError
+from graphq.ir import Array, Graph
+from graphq.model import Runner
+from graphq.notes import Notes, Speed
+from graphq.quant.calibration.padding import real_positions, visibilities
+
+_FEWEST = 4
+# Where the examples' figures differ so much, a few hard inputs hold most of the error, and a small
+# sample has none of them.
+_UNEVEN_DB, _FOR_UNEVEN = 4, 64
+_POOR_DB = 12
+_TIMED_VALUES = 2**22  # in one tensor
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Inputs that did not set the ranges: those ``held_out``, and others made from those ``seen``.
+
+    ``graph`` is the float graph, if the model is one.
+    """
+
+    held_out: Sequence[Sequence[Array]]
+    seen: Sequence[Sequence[Array]]
+    graph: Graph | None = None
+
+    def variations(self) -> Iterator[Sequence[Array]]:
+        integers = self.graph is not None and has_free_integers(self.graph)
+        sources = itertools.cycle(self.held_out if len(self.held_out) >= _FEWEST else self.seen)
+        return (varied(x, seed, integers) for seed, x in enumerate(sources, 1))
+
+
+def with_fidelity(notes: Notes, original: Original, runner: Runner, examples: Examples) -> Notes:
+    """Both models get the same inputs in the same order, so that any state of theirs is alike."""
+    exact = original.start()
+    found: list[list[Powers]] = []
+
+    def measure(inputs: Iterable[Sequence[Array]]) -> None:
+        for arrays in inputs:
+            with contextlib.suppress(GraphqError):  # either may refuse what is made up
+                with original.seeded():
+                    expected = exact(arrays)
+                with original.seeded():
+                    answers = runner(arrays)
+                found.append(_powers(examples.graph, arrays, expected, answers))
+
+    measure(examples.held_out)
+    held, variations = len(found), examples.variations()
+    measure(itertools.islice(variations, max(0, _FEWEST - held)))
+    if (ratios := typical_and_worst(found)) is None:
+        return notes
+    if held and spread(found) > _UNEVEN_DB:
+        measure(itertools.islice(variations, _FOR_UNEVEN))
+        ratios = min(ratios, typical_and_worst(found) or ratios)  # made-up ones may be easier
+    sources = {"held-out calibration example": held, "made-up variation": len(found) - held}
+    return replace(
+        notes,
+        sqnr_db=ratios[0],
+        worst_sqnr_db=ratios[1],
+        measured_on=" and ".join(f"{n} {what}{'s' * (n > 1)}" for what, n in sources.items() if n),
+        messages=(*notes.messages, *_poor_result(ratios[0])),
+    )
+
+
+def _powers(
+    graph: Graph | None, arrays: Sequence[Array], exact: Sequence[Array], near: Sequence[Array]
+) -> list[Powers]:
+    """For each output, without the positions that an attention mask hides."""
+    masks: list[Any] = [...] * len(exact)
+    if graph is not None:
+        real = real_positions(graph, visibilities(graph), arrays)
+        masks = [real.get(output.shape[:2], ...) for output in graph.outputs]
+    triples = zip(exact, near, masks, strict=False)
+    return [powers(a[m], b[m]) if a.shape == b.shape else Powers() for a, b, m in triples]
+
+
+def _poor_result(sqnr_db: float) -> tuple[str, ...]:
+    if sqnr_db >= _POOR_DB:
+        return ()
+    return (
+        f"On a typical example the int8 result is {10 ** (-sqnr_db / 20):.0%} off the float "
+        "one. Check the model's accuracy; evaluate= and max_drop= return the most harmful layers "
+        "to float.",
+    )
+
+
+def with_speed(notes: Notes, original: Original, model: Any, graph: Graph | None) -> Notes:
+    """On the example, or on its first rows if it is large. ``model`` is called many times."""
+    if original.timed is None or (arrays := original.example) is None:
+        return notes
+    if graph is not None:
+        arrays = sample(graph, arrays) if largest_tensor(graph, arrays) > _TIMED_VALUES else arrays
+    try:
+        seconds = original.timed(None, arrays), original.timed(model, arrays)
+    except Exception:  # the user's code may raise anything at being called again and again
+        return notes
+    return replace(notes, speed=Speed(*seconds, tuple(x.shape for x in arrays)))

@@ -1,0 +1,1 @@
+"""Scales from what calibration saw."""

@@ -1,0 +1,78 @@
+"""A model's call structure to and from JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from graphq.errors import GraphqError
+from graphq.ir import Graph
+from graphq.signature import Fields, Record, Signature, Slot, fields, slots
+from graphq.store import limits
+from graphq.store.limits import at_most, require
+from graphq.store.values import Reader
+
+_KEYED: dict[str, Callable[[Any], Any]] = {"dict": dict, "record": Record, "fields": fields}
+
+
+def write_signature(signature: Signature) -> dict[str, Any]:
+    return {
+        "positional": list(signature.positional),
+        "arguments": {name: _write(tree) for name, tree in signature.arguments.items()},
+        "result": _write(signature.result),
+        **({"updates": list(signature.updates)} if signature.updates else {}),
+    }
+
+
+def read_signature(data: dict[str, Any], graph: Graph, reader: Reader) -> Signature:
+    require(isinstance(data["arguments"], dict), "The arguments must be a JSON object")
+    arguments = {name: _read(tree, 1) for name, tree in data["arguments"].items()}
+    result = _read(data["result"], 1)
+    taken = sorted(index for index, _ in slots(arguments))
+    require(taken == list(range(len(graph.inputs))), "Each input needs one place in the arguments")
+    updates = reader.read(data.get("updates", []), tuple[int, ...])
+    results = len(graph.outputs) - len(updates)
+    given = {index for index, _ in slots(result)}
+    fits = results >= 0 and given == set(range(results))
+    require(fits, "Each output needs a place in the result")
+    for index, new in zip(updates, graph.outputs[results:], strict=True):
+        require(index in taken and graph.inputs[index].rank == new.rank, "An update has no input")
+    return Signature(reader.read(data["positional"], tuple[str, ...]), arguments, result, updates)
+
+
+def _write(tree: Any) -> Any:
+    match tree:
+        case Slot(index):
+            return {"tensor": index}
+        case float():
+            return {"float": repr(tree)}
+        case Fields():
+            return {"fields": _pairs(tree._asdict())}
+        case dict():
+            return {"record" if isinstance(tree, Record) else "dict": _pairs(tree)}
+        case tuple() | list():
+            return {type(tree).__name__: [_write(item) for item in tree]}
+    return tree
+
+
+def _pairs(mapping: dict[Any, Any]) -> list[list[Any]]:
+    return [[_write(key), _write(value)] for key, value in mapping.items()]
+
+
+def _read(data: Any, depth: int) -> Any:
+    at_most(depth, limits.NESTING, "The nesting of the inputs or outputs")
+    if data is None or isinstance(data, int | str):
+        return data
+    match list(data.items()) if isinstance(data, dict) else None:
+        case [("tensor", int(index))]:
+            return Slot(int(index))
+        case [("float", str(text))]:
+            return float(text)
+        case [("list" | "tuple" as kind, list(items))]:
+            values = [_read(item, depth + 1) for item in items]
+            return values if kind == "list" else tuple(values)
+        case [(kind, list(pairs))] if kind in _KEYED:
+            parts = {_read(key, depth + 1): _read(value, depth + 1) for key, value in pairs}
+            require(kind == "dict" or all(isinstance(k, str) for k in parts), "A field has no name")
+            return _KEYED[kind](parts)
+    raise GraphqError(f"{ascii(data)[:40]} is not part of an input or a result.")

@@ -1,0 +1,193 @@
+"""Giving a model a fake quantizer for each tensor and weight that will be deployed in 8 bits."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import networkx as nx
+import numpy as np
+
+from graphq.ir import Array, Node, ops, reference
+from graphq.ir.binding import bind_inputs
+from graphq.ir.size import evaluate
+from graphq.quant.placement import Site
+from graphq.quant.selection import lineage
+from graphq.quant.weights import grouped, is_depthwise
+from graphq.training.backend import Backend, Layer
+from graphq.training.graph import Deployed, int8_nodes, tensor_names
+from graphq.training.quantizers import ActivationQuantizer, Granularity, State, WeightQuantizer
+from graphq.training.simulation import Key, Product, Recording, Simulation, Summary, Tap
+
+_NORMS = (ops.layer_norm, ops.rms_norm)
+
+
+def jitter(backend: Backend, model: Layer) -> None:
+    """Change the vectors of ``model`` a little, so that no layer of it is the identity.
+
+    Tensors are told apart by their values, which a fresh batch norm would leave the same.
+    """
+    rng = np.random.default_rng(0)
+    for tensor in model.state_dict().values():
+        if backend.is_float(tensor) and sum(size != 1 for size in tensor.shape) <= 1:
+            values = backend.numpy(tensor)
+            backend.assign(tensor, values + rng.uniform(0.05, 0.15, values.shape))
+
+
+@dataclass(frozen=True)
+class Planner:
+    """The outcome depends on the model's structure alone, so checkpoints fit a fresh plan."""
+
+    simulation: Simulation
+    deployed: Deployed
+    recording: Recording
+    learned: bool
+
+    def install(self, arrays: Sequence[Array] | None) -> None:
+        """The recording is of a run on ``arrays``. Without them no tensor is shared."""
+        simulation, placement = self.simulation, self.deployed.placement
+        groups = list(self._groups())
+        taps = {} if arrays is None else self._taps(groups, arrays)
+        names = tensor_names(placement.graph)
+        for sites in groups:
+            if tap := taps.get(sites[0]):
+                key, axis = tap
+                quantizer = self._activation(sites, *key, shared=True)
+                simulation.taps[key] = Tap(quantizer, axis)
+                simulation.tapped[names[sites[0].tensor]] = quantizer
+            elif sites[0].layers:
+                path = self._keys(sites[0])[0][0]
+                quantizer = self._activation(sites, path, "input", shared=False)
+            for site in sites:
+                for layer in site.layers:
+                    self._add_products(layer, site, quantizer, shared=bool(tap))
+        for node in int8_nodes(placement):
+            table = simulation.layers.get(node.layer)
+            if node.op is ops.take and simulation.backend.is_table(table):
+                simulation.tables.add(node.layer)
+
+    def _keys(self, site: Site) -> list[Key]:
+        return [key for layer in site.layers for key in self.deployed.keys[layer]]
+
+    def _groups(self) -> Iterator[list[Site]]:
+        """The sites with one quantizer: a layer has the same scales in all its calls."""
+        sites = self.deployed.placement.sites
+        links: nx.Graph[Site | Key] = nx.Graph()
+        links.add_nodes_from(sites)
+        links.add_edges_from((site, key) for site in sites for key in self._keys(site))
+        for members in nx.connected_components(links):
+            yield [site for site in sites if site in members]
+
+    def _taps(
+        self, groups: Sequence[list[Site]], arrays: Sequence[Array]
+    ) -> Mapping[Site, tuple[Key, int]]:
+        """For the tensors that are stored only in 8 bits, where they first pass a layer's edge."""
+        graph = self.deployed.placement.graph
+        copies = Counter(site.tensor for site in self.deployed.placement.sites)
+
+        def is_only_copy(site: Site) -> bool:
+            everyone = len(site.layers) + len(site.others) == len(graph.users(site.tensor))
+            inner = bool(site.others) and everyone and site.tensor not in graph.outputs
+            return copies[site.tensor] == 1 and (site.returned or inner)
+
+        sites = [site for site, *more in groups if not more and is_only_copy(site)]
+        given = dict(zip(graph.inputs, arrays, strict=True))
+        values = reference.values_of([s.tensor for s in sites], given, bind_inputs(graph, arrays))
+        edges = [edge for edge in self.recording.tensors if self.recording.calls[edge[0][0]] == 1]
+        taps = {}
+        for site, value in zip(sites, values, strict=True):
+            wanted = Summary.of(value, -1 if site.axis is None else site.axis)
+            near = {*_edges([site.tensor], "output"), *_edges(graph.users(site.tensor), "input")}
+            same = (
+                (key, axis) for key, axis, seen in edges if key in near and wanted.matches(seen)
+            )
+            if found := next(same, None):
+                taps[site] = found
+                edges = [edge for edge in edges if edge[0] != found[0]]
+        return taps
+
+    def _activation(
+        self, sites: Sequence[Site], path: str, role: str, shared: bool
+    ) -> ActivationQuantizer:
+        site, config = sites[0], sites[0].config
+        layers = [layer for each in sites for layer in each.layers]
+        split = any(self._split(key) == "inputs" for each in sites for key in self._keys(each))
+        granularity = "tensor" if split else _granularity(sites, shared)
+        channels = 1 if granularity == "tensor" else _channels(site)
+        state, model = self._state(path, role), self.simulation.model
+        state.add("range", (3, channels), model)
+        state.add("batches", (1,), model)
+        if self.learned and granularity != "row" and not split:
+            state.add("log_scale", (2 * channels,), model, learned=True)  # for each end
+        # Dense weights take on their input's unevenness, so there it is evened out by half.
+        own = 0.75 if all(map(is_depthwise, layers)) else 0.5
+        quantizer = ActivationQuantizer(state, granularity, config.activation_symmetric, own)
+        if config.activation_observer == "minmax":
+            quantizer.follows = "widest"
+        elif len(sites) > 1:  # an average over unlike calls would clip the widest one
+            quantizer.follows = "peak"
+        return quantizer
+
+    def _add_products(
+        self, layer: Node, site: Site, activation: ActivationQuantizer, shared: bool
+    ) -> None:
+        simulation, config = self.simulation, site.config
+        source = activation if is_folded(layer, activation) else None
+        # A scale for each output channel takes up a batch norm's exactly, so no level changes.
+        whole = config.weight_granularity == "tensor"
+        fused = (simulation.layers.get(path) for path in layer.fused if whole)
+        norm = next(filter(simulation.backend.is_norm, fused), None)
+        for key in self.deployed.keys[layer]:
+            if key in simulation.products:
+                continue
+            state = self._state(key[0], "weight")
+            if self.learned and self._split(key) is None:
+                shape = (1,) if whole else (math.prod(self.recording.weights[key][0].shape[:2]),)
+                state.add("log_scale", shape, simulation.model, learned=True)
+            weight = WeightQuantizer(state, config, source, norm)
+            simulation.products[key] = Product(activation, weight, shared)
+
+    def _split(self, key: Key) -> str | None:
+        shard = self.simulation.backend.shard(self.simulation.layers[key[0]])
+        return None if shard is None else shard.split
+
+    def _state(self, path: str, role: str) -> State:
+        """Under a name that the layer does not use yet."""
+        backend, layer = self.simulation.backend, self.simulation.layers[path]
+        states = (State(backend, layer, f"qat_{role}{number or ''}") for number in count())
+        return next(s for s in states if s["range"] is None and s["log_scale"] is None)
+
+
+def _edges(nodes: Sequence[Node], role: str) -> set[Key]:
+    """The inputs or outputs of all the layers that hold one of ``nodes``."""
+    names = (name for node in nodes for name in (node.layer, *node.fused))
+    return {(path, role) for name in names for path in lineage(name)}
+
+
+def is_folded(layer: Node, activation: ActivationQuantizer) -> bool:
+    """Whether the steps of ``layer``'s input go into its weight."""
+    return activation.granularity != "tensor" and not is_depthwise(layer)
+
+
+def _granularity(sites: Sequence[Site], shared: bool) -> Granularity:
+    """As ``quantize`` mostly chooses, but without looking at any values."""
+    config = sites[0].config
+    wanted = config.activation_granularity
+    if wanted == "tensor" or sites[0].axis is None:
+        return "tensor"
+    linear = all(layer.op is ops.linear for site in sites for layer in site.layers)
+    if wanted == "channel" or shared or not linear:
+        return "channel"
+    tokens = any(site.tensor.rank > 2 or site.tensor.op in _NORMS for site in sites)
+    by_row = wanted == "row" or (tokens and config.activation_observer == "auto")
+    return "row" if by_row else "channel"
+
+
+def _channels(site: Site) -> int:
+    if site.layers:
+        groups, _, inputs, _ = grouped(site.layers[0]).shape
+        return int(groups * inputs)
+    return evaluate(site.tensor.shape[site.axis or 0], {})

@@ -1,0 +1,202 @@
+"""torch's side of quantization-aware training."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import distributed, nn
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from graphq.errors import GraphqError
+from graphq.frontends.torch.calls import mapped, split
+from graphq.frontends.torch.eager import called, copied, example_of, inference
+from graphq.frontends.torch.tensors import to_array, to_tensor
+from graphq.ir import Array
+from graphq.training.backend import Layout
+
+# For each function: the names of its input and weight, the position of the first, that of its
+# groups, and whether the weight has its inputs first.
+_CONV = ("input", "weight"), 0, 6, False
+_TRANSPOSED = ("input", "weight"), 0, 6, True
+_MATMUL = ("input", "other"), 0, None, True
+_ADDMM = ("mat1", "mat2"), 1, None, True
+_PRODUCTS: dict[Any, tuple[tuple[str, str], int, int | None, bool]] = {
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONV),
+    **dict.fromkeys((F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), _TRANSPOSED),
+    **dict.fromkeys((torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__), _MATMUL),
+    **dict.fromkeys((torch.mm, torch.Tensor.mm), _MATMUL),
+    torch.addmm: _ADDMM,
+    F.linear: (("input", "weight"), 0, None, False),
+}
+
+
+class _Products(TorchFunctionMode):
+    """Hands each weight op to the innermost module that is running, however that module calls it.
+
+    While it is on, torch's transformer layers also leave out their fused shortcut.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: list[tuple[Callable[..., Any], Counter[str]]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is F.multi_head_attention_forward:
+            with self:
+                return redispatch_function(function, types, args, kwargs)
+        if function in _PRODUCTS:
+            args, kwargs = self._operands(_PRODUCTS[function], list(args), dict(kwargs))
+        return function(*args, **kwargs)
+
+    def _operands(self, form: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        names, at, groups_at, transposed = form
+        args += [kwargs.pop(name) for name in names[max(len(args) - at, 0) :] if name in kwargs]
+        if len(args) < at + 2:
+            return args, kwargs
+        x, weight = args[at : at + 2]
+        if groups_at is None:
+            base = weight if weight._base is None else weight._base
+            if weight.ndim != 2 or (transposed and not isinstance(base, nn.Parameter)):
+                return args, kwargs
+            layout = Layout(-1, transposed)
+        else:
+            groups = args[groups_at] if len(args) > groups_at else kwargs.get("groups", 1)
+            layout = Layout(1 - weight.ndim, transposed, groups)
+        product, seen = self.running[-1]
+        shape = str(list(weight.shape))
+        args[at : at + 2] = product(f"{shape} {seen[shape]}", x, weight, layout)
+        seen[shape] += 1
+        return args, kwargs
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.mode = _Products()
+
+
+_thread = _Thread()
+
+
+class _Torch:
+    """As ``graphq.training.backend.Backend``."""
+
+    xp = torch
+
+    def is_float(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+    def cast(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return x.to(dtype)
+
+    def numpy(self, x: torch.Tensor) -> Array:
+        return to_array(x.detach())
+
+    def assign(self, x: torch.Tensor, values: Any) -> None:
+        x.detach().copy_(values if torch.is_tensor(values) else to_tensor(values))
+
+    def largest(self, values: torch.Tensor) -> torch.Tensor:
+        if distributed.is_available() and distributed.is_initialized():
+            # A maximum may drop a NaN on some processes and not on others.
+            values = values.nan_to_num(torch.inf, torch.inf, torch.inf)
+            distributed.all_reduce(values, distributed.ReduceOp.MAX)
+        return values
+
+    def add_state(self, layer: Any, name: str, values: Array, model: Any, learned: bool) -> None:
+        neighbour = next(chain(layer.parameters(), model.parameters(), model.buffers()), None)
+        tensor = to_tensor(values).to("cpu" if neighbour is None else neighbour.device)
+        if learned:
+            layer.register_parameter(name, nn.Parameter(tensor))
+        else:
+            layer.register_buffer(name, tensor)
+
+    def layers(self, model: nn.Module) -> Mapping[str, nn.Module]:
+        modules = model.named_modules()
+        return {path: m for path, m in modules if not isinstance(m, torch.jit.ScriptModule)}
+
+    def is_norm(self, layer: Any) -> bool:
+        return isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_var is not None
+
+    def norm_scale(self, norm: nn.Module) -> torch.Tensor:
+        scale = (norm.running_var + norm.eps).rsqrt()
+        return scale if norm.weight is None else scale * norm.weight
+
+    def is_table(self, layer: Any) -> bool:
+        return getattr(type(layer), "forward", None) is nn.Embedding.forward
+
+    def shard(self, layer: nn.Module) -> None:
+        return None
+
+    def intercepted(
+        self, layer: nn.Module, forward: Callable[..., Any], product: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            mode = _thread.mode
+            mode.running.append((product, Counter()))
+            try:
+                if len(mode.running) > 1:
+                    return forward(*args, **kwargs)
+                with mode:
+                    return forward(*args, **kwargs)
+            finally:
+                mode.running.pop()
+
+        return call
+
+    def copied(self, model: Any) -> nn.Module:
+        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+            raise GraphqError(f"Cannot train a {type(model).__name__}; give a torch.nn.Module.")
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise GraphqError(
+                "Give prepare_qat the model itself, and wrap its result in DistributedDataParallel."
+            )
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise GraphqError("The model has lazy layers with no weights yet; call it once first.")
+        if any(tensor.is_meta for tensor in model.parameters()):
+            raise GraphqError("The model's weights are on the meta device; load them first.")
+        with torch.inference_mode(False):
+            return copied(model)
+
+    def make_standalone(self, model: nn.Module) -> None:
+        model.cpu()
+
+    def detached(self, example: Any) -> Any:
+        return mapped(example, lambda x: x.detach().cpu().clone() if torch.is_tensor(x) else x)
+
+    def run(self, model: nn.Module, example: Any, arrays: Sequence[Array] | None) -> list[Array]:
+        call, tensors = example_of(model, example)
+        if arrays is not None:
+            tensors = [to_tensor(a).to(like) for a, like in zip(arrays, tensors, strict=True)]
+        with inference(), _borrowed(model), torch.random.fork_rng([]):
+            result = called(model, call, [x.clone() for x in tensors])
+        return [to_array(torch.as_tensor(x)) for x in split(result)[1]]
+
+
+@contextlib.contextmanager
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    """``model`` in eval mode, with changes undone after. A twin would not be simulated."""
+    holders: list[Any] = [vars(module) for module in model.modules()]
+    holders += [v for state in holders for v in state.values() if type(v) in (dict, list)]
+    saved = [holder.copy() for holder in holders]
+    try:
+        copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+        for module in model.modules():
+            module.training = False
+            module._buffers.update({k: copies.get(id(v), v) for k, v in module._buffers.items()})
+        yield
+    finally:
+        for holder, contents in zip(holders, saved, strict=True):
+            holder.clear()
+            (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+
+
+BACKEND = _Torch()

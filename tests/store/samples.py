@@ -1,0 +1,212 @@
+"""Small graphs, built without a framework, that between them use every op."""
+
+import numpy as np
+
+from graphq.ir import FLOAT, INT64, OPS, Graph, TensorType, const, ops, symbol
+from graphq.ir.size import resolve
+from graphq.model import Compiled
+from graphq.notes import Histogram, LayerNote, Notes
+from graphq.plain import Plain
+from graphq.signature import flat_signature
+
+N, H, W, T = map(symbol, "nhwt")
+SIZES = {"n": 2, "h": 9, "w": 11, "t": 5}
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, FLOAT)
+
+
+def given(name, *shape, dtype=FLOAT):
+    return ops.input_(name=name, type=TensorType(dtype, shape))
+
+
+def inputs_for(graph, seed=0, **sizes):
+    rng = np.random.default_rng(seed)
+    shapes = [resolve(node.shape, {**SIZES, **sizes}) for node in graph.inputs]
+    return [
+        rng.standard_normal(shape, FLOAT) if node.dtype == FLOAT else rng.integers(0, 10, shape)
+        for node, shape in zip(graph.inputs, shapes, strict=True)
+    ]
+
+
+def model_of(graph, notes=None):
+    return Plain.of(Compiled(graph, flat_signature(graph), notes))
+
+
+def rounded(x, scale=0.04, zero=120):
+    zero = np.asarray(zero, np.uint8)
+    return ops.dequantize(ops.quantize(x, np.float32(scale), zero), np.float32(scale), zero)
+
+
+def weight(*shape, axis=0):
+    values = floats(*shape) / np.sqrt(np.prod(shape[1:], dtype=FLOAT))
+    others = tuple(i for i in range(len(shape)) if i != axis)
+    scale = np.abs(values).max(others, keepdims=True) / 127
+    return ops.dequantize(const(np.rint(values / scale).astype(np.int8)), scale, np.int8(0))
+
+
+def conv(x, channels, window=3, stride=1, groups=1):
+    return ops.conv(
+        x,
+        weight(channels, x.shape[1] // groups, window, window),
+        floats(channels) / 4,
+        stride=(stride, stride),
+        padding=((window // 2, window // 2),) * 2,
+        dilation=(1, 1),
+        groups=groups,
+    )
+
+
+def linear(x, features):
+    return ops.linear(x, weight(features, x.shape[-1]), floats(features) / 4)
+
+
+def cnn():
+    """Static per-tensor scales, as `QConfig.portable()` gives."""
+    image = given("image", N, 3, H, W)
+    x = rounded(ops.relu(conv(rounded(image), 8, stride=2).named("stem", ("bn",))), 0.02, 0)
+    y = rounded(ops.hardswish(conv(x, 8, groups=8).named("block.depthwise")))
+    y = rounded(ops.relu(conv(y, 8, window=1).named("block.project") + x), 0.03, 0)
+    pooled = ops.reshaped(ops.mean(y, axes=(2, 3)), (N, 8))
+    return Graph((image,), (linear(rounded(pooled), 4).named("head"),), output_names=("logits",))
+
+
+def transformer(per_row=True):
+    ids, mask = given("ids", N, T, dtype=INT64), given("mask", N, T, dtype=INT64)
+    table = np.rint(floats(10, 8) * 30).astype(np.int8)
+    scales = np.abs(floats(10, 1)) / 30
+    x = ops.dequantize(ops.take(table, ids, axis=0), ops.take(scales, ids, axis=0), np.int8(0))
+    y = ops.layer_norm(x, floats(8), floats(8, seed=1), eps=1e-5)
+    if per_row:
+        scale = ops.row_scale(y)
+        y = ops.dequantize(ops.quantize(y, scale, np.uint8(128)), scale, np.uint8(128))
+    y = linear(y if per_row else rounded(y), 8).named("attention.qkv")
+    heads = ops.transpose(ops.reshaped(y, (N, T, 2, 4)), axes=(0, 2, 1, 3))
+    bias = ops.where(ops.equal(mask, 0), np.float32(-np.inf), np.float32(0))
+    y = ops.attention(heads, heads, heads, ops.reshaped(bias, (N, 1, 1, T)), scale=0.5)
+    x = x + ops.reshaped(ops.transpose(y, axes=(0, 2, 1, 3)), (N, T, 8))
+    return Graph((ids, mask), (ops.gelu(linear(rounded(x), 6).named("mlp")), x))
+
+
+def left_padded_attention():
+    """Padding at the lowest float under a causal -inf, and a query that sees no key."""
+    x, mask = given("x", N, 2, T, 4), given("mask", T, T)
+    values = np.triu(np.full((6, 6), -np.inf, FLOAT), 1)
+    values[:, :3] += np.finfo(FLOAT).min
+    values[4] = -np.inf
+    graph = Graph((x, mask), (ops.attention(x, x, x, mask, scale=0.5),))
+    return graph, [floats(2, 2, 6, 4), values]
+
+
+def integer_ops(dtype):
+    """A graph and its inputs, which overflow a byte."""
+    x = given("x", N, 4, H, W, dtype=dtype)
+    y = ops.take(x, np.int64([1, 2, 3, 0]), axis=1)
+    window = {"window": (3, 2), "stride": (2, 2), "padding": ((1, 1), (0, 1)), "dilation": (1, 2)}
+    results = [x + y, x - y, x * y, ops.where(ops.less(x, y), x, y)]
+    results += [ops.max_pool(x, **window, ceil_mode=ceil) for ceil in (False, True)]
+    results += [ops.cast(x, dtype=np.dtype(np.uint8))]
+    if dtype.kind == "i":
+        results += [ops.reduce_sum(x, axes=(2,)), ops.cumsum(x, axis=3)]
+    values = np.random.default_rng(0).integers(-300, 300, (2, 4, 8, 9)).astype(dtype)
+    return Graph((x,), tuple(results)), [values]
+
+
+def _cases():
+    x = given("x", N, 4, H, W)
+    positive, whole = ops.absolute(x) + 0.5, ops.cast(x * 4, dtype=INT64)
+    low, high = ops.less(x, 0.5), ops.less_equal(-0.5, x)
+    four, row = floats(4), ops.transpose(x, axes=(0, 2, 3, 1))
+    window = {"window": (3, 2), "stride": (2, 2), "padding": ((1, 1), (0, 1))}
+    unary = (
+        "relu sigmoid silu softplus mish gelu gelu_tanh hardswish hardsigmoid elu leaky_relu ceil "
+        "floor rint neg exp sin cos tanh erf expm1"
+    )
+    scales = np.float32([0.02, 0.03, 0.04, 0.05]).reshape(4, 1, 1)
+    cases = {name: OPS[name](x) for name in unary.split()}
+    cases |= {name: OPS[name](positive) for name in ("sqrt", "rsqrt", "log", "log1p")}
+    cases |= {name: OPS[name](positive, base=2) for name in ("exponential", "logarithm")}
+    cases |= {name: OPS[name](x, positive) for name in ("sub", "div", "maximum", "minimum")}
+    for name in ("reduce_sum", "reduce_max", "reduce_min", "mean"):
+        cases[name] = OPS[name](x, axes=(1, 3))
+    for name in ("softmax", "log_softmax", "argmax", "cumsum"):
+        cases[name] = OPS[name](x, axis=2)
+    for mode in ("constant", "reflect", "replicate", "circular"):
+        padding = ((0, 0), (0, 0), (1, 2), (W % 2, 3))
+        cases[f"pad {mode}"] = ops.pad(x, padding=padding, mode=mode, value=0.5)
+    for mode in ("nearest", "linear", "cubic"):
+        for rule in ("asymmetric", "half_pixel", "half_pixel_or_first", "align_corners"):
+            resized = ops.resize(x, size=(2 * H, W // 2 + 2), mode=mode, coordinates=rule)
+            cases[f"resize {mode} {rule}"] = resized
+    for ceil in (False, True):
+        cases[f"max_pool {ceil}"] = ops.max_pool(x, **window, dilation=(1, 2), ceil_mode=ceil)
+        for count in (False, True):
+            pooled = ops.avg_pool(x, **window, ceil_mode=ceil, count_padding=count)
+            cases[f"avg_pool {ceil} {count}"] = pooled
+    same = ((H % 2, 1), (W % 2, 1))
+    steps = {"stride": (2, 1), "dilation": (1, 2), "groups": 2}
+    cases |= {
+        "clip": ops.clip(x, high=0.5),
+        "prelu": ops.prelu(x, scales),
+        "power": x**3 + positive**-1.5,
+        "floor_div": ops.floor_div(whole, 3),
+        "logic": ops.logical_or(ops.logical_and(low, high), ops.logical_not(high)),
+        "where": ops.where(ops.equal(whole, 1), x, positive),
+        "where on booleans": ops.where(low, high, ops.equal(low, high)),
+        "size": x * (H * W // 3) + ops.cast(ops.arange(count=W), dtype=FLOAT),
+        "reshape": ops.reshaped(x, (N, 2, -1)),
+        "expand": ops.expand(ops.mean(x, axes=(2,)), shape=(3, N, 4, H // 2, W)),
+        "slice": ops.sliced(ops.sliced(x, 3, 1, -1, 2), 2, None, 7),
+        "concat": ops.concat(x, positive, x, axis=3),
+        "take": ops.take(x, np.int64([[3, 0], [1, 1]]), axis=1),
+        "batch_norm": ops.batch_norm(x, four, -four),
+        "group_norm": ops.group_norm(x, four, -four, groups=2, eps=1e-5),
+        "layer_norm": ops.layer_norm(row, four, -four, eps=1e-5),
+        "rms_norm": ops.rms_norm(row, four, eps=1e-6),
+        "adaptive_avg_pool": ops.adaptive_avg_pool(x, size=(3, 4)),
+        "adaptive_max_pool": ops.adaptive_max_pool(x, size=(1, 4)),
+        "resize by factors": ops.resize(x, size=(3 * H // 2, 2 * W), factors=(1.5, 2.0)),
+        "resize twice as large": ops.resize(x, size=(2 * H, 2 * W)),
+        "conv": ops.conv(x, floats(6, 2, 3, 2), floats(6), padding=same, **steps),
+        "conv_transpose": ops.conv_transpose(
+            x,
+            floats(4, 3, 3, 2),
+            floats(6),
+            padding=((1, 0), (0, 1)),
+            output_padding=(1, 0),
+            **steps,
+        ),
+        "conv_transpose padded past its stride": ops.conv_transpose(
+            x,
+            floats(4, 3, 3, 2),
+            floats(3),
+            stride=(1, 2),
+            padding=((1, 1), (0, 0)),
+            output_padding=(2, 3),
+            dilation=(3, 4),
+        ),
+        "linear": ops.linear(row, floats(3, 4), floats(3)),
+        "matmul": ops.matmul(x, ops.transpose(positive, axes=(0, 1, 3, 2))),
+        "causal attention": ops.attention(row, row, row, scale=0.5, causal=True),
+        "per-channel scales": conv(rounded(x, scales, scales * 3000), 4, groups=4),
+    }
+    return {name: Graph((x,), (node,)) for name, node in cases.items()}
+
+
+CASES = {**_cases(), "cnn": cnn(), "transformer": transformer()}
+
+_HISTOGRAM = Histogram((-4.0, 4.0), (1, 20, 300, 25, 0, 2), (-3.0, 3.5))
+_RANGE = np.float32([[-6] * 8, [6] * 7 + [3]])
+NOTES = Notes(
+    layers=(
+        LayerNote("stem", "by default", "per tensor", 41.5, 41.5, 0.002, _HISTOGRAM, _RANGE),
+        LayerNote("block.depthwise", "by default", "per tensor", 22.25, 22.0, 0.0, None, _RANGE),
+        LayerNote("block.project", "by default", "per tensor", 38.0, 21.0, 0.0, None, _RANGE),
+        LayerNote("head", "by default", "per tensor", float("inf"), 30.0, 0.0, _HISTOGRAM),
+    ),
+    rules={"fold_batch_norm": 1},
+    shapes=((2, 3, 9, 11),),
+    sqnr_db=30.0,
+    messages=("One example was seen.",),
+)
