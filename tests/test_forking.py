@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.processes import run_script
 
-FILES = Path(__file__).parent / "formats" / "format_1"
+FILES = Path(__file__).parent / "store" / "format_1"
 FORKS = """
 import gc, os, signal, sys, threading, time
 

@@ -5,16 +5,21 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llvmlite import binding as llvm
 
+from graphq.errors import GraphqError
 from graphq.lowering.jit.cache import CodeCache
 from graphq.lowering.jit.function import NAME
 from graphq.lowering.jit.ownership import Owner, with_owner
 from graphq.lowering.jit.targets import Target, host_features
 from graphq.version import __version__
+
+# The names of the compiler's own helpers. llvmlite's linker aborts on a call out of the code.
+_LIBRARY_CALL = re.compile(rb"\0_?(__[a-z]{3,}[dst][if][0-9]?|mem(?:cpy|move|set))\0")
 
 
 def _cpu(target: Target) -> tuple[str, str]:
@@ -55,6 +60,11 @@ def optimised(source: str, target_machine: Any, own: Owner | None = None) -> Any
 def _compiled(source: str, cpu: tuple[str, str], own: Owner) -> bytes:
     target_machine = own(machine(*cpu))
     code: bytes = target_machine.emit_object(optimised(source, target_machine, own))
+    if call := _LIBRARY_CALL.search(code):
+        raise GraphqError(
+            f"A generated kernel would call {call[1].decode()}, which cannot be linked. Please "
+            "report this with the model; GRAPHQ_TARGET=generic may avoid it."
+        )
     return code
 
 

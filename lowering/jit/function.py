@@ -60,10 +60,12 @@ class Function(Code):
 
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:
-        if isinstance(condition, bool):
-            condition = literal(self, condition, BOOL)
         body, end = self.name("then"), self.name("end")
-        self.do(f"br {condition}, label %{body}, label %{end}\n{body}:")
+        if isinstance(condition, bool):
+            # LLVM works on a loop behind ``br false``, and counts its turns by a library call.
+            self.do(f"br label %{body if condition else end}\n{body}:")
+        else:
+            self.do(f"br {condition}, label %{body}, label %{end}\n{body}:")
         with self.scope():
             yield
         self.do(f"br label %{end}\n{end}:")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from graphq import GraphqError
 from graphq.lowering.jit import ownership
 from graphq.lowering.jit.compiler import Library
 from graphq.lowering.jit.function import Function
@@ -140,3 +141,12 @@ def test_a_child_forked_while_another_thread_walks_a_graph_can_walk_one():
         assert os.waitpid(child, 0)[1] == 0
     """
     run_script(script)
+
+
+def test_a_kernel_that_needs_a_library_is_refused_before_it_is_linked():
+    f = Function(2)
+    a, b = (f.result(f"zext {x} to i128") for x in f.parameters)
+    quotient = f.result(f"udiv i128 {f.result(f'shl i128 {a}, 60')}, {b}")
+    f.do(f"store i128 {quotient}, ptr {f.table(0).name}")
+    with pytest.raises(GraphqError, match="__udivti3"):
+        Library([f.source()], TARGETS["generic"])

@@ -70,3 +70,8 @@ def test_a_pool_that_rounds_up_takes_every_remainder(kind, rank):
     for side in (6, 7, 8):
         x = torch.randn(1, 3, *[side] * rank)
         assert_close(torch.from_numpy(reference.run(graph, [x.numpy()])[0]), model(x))
+
+
+def test_an_example_with_no_rows_is_pooled():
+    model, x = Net(lambda m, x: F.avg_pool3d(x, (1, 2, 3), (1, 2, 3))), torch.ones(0, 1, 4, 5, 4)
+    assert graphq.quantize(model, x)(x).shape == model(x).shape
