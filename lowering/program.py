@@ -97,10 +97,9 @@ class Program:
         ]
 
     def _described(self, label: Label) -> KernelInfo:
-        found = ((at, self.graph.nodes[int(at)]) for at in label.origins if at)
+        found = ((at, self.graph.nodes[at]) for at in sorted(label.origins))
         # A product belongs to the kernel that sums it, not to one that finishes or moves it.
-        own = (int(at) for at, node in found if at == label.main or _multiply_adds(node) == 0)
-        nodes = tuple(self.graph.nodes[at] for at in sorted(own))
+        nodes = tuple(x for at, x in found if at == label.main or _multiply_adds(x) == 0)
         return KernelInfo(f"{label.kind}_{'int8' if label.int8 else 'float'}", nodes, label.int8)
 
     def _run(

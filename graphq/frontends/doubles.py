@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import BOOL, DOUBLE, FLOAT, Graph, Node, ancestors, const, in_layer, ops
+from graphq.ir import BOOL, DOUBLE, FLOAT, Graph, Node, Origin, ancestors, const, located, ops
 from graphq.ir.floats import as_float32
 
 _LARGEST = float(np.finfo(FLOAT).max)
@@ -59,13 +59,13 @@ def narrowed(graph: Graph) -> Graph:
         if node.dtype != DOUBLE or done[node].dtype == (DOUBLE if is_wide else FLOAT):
             return done[node]
         if node.is_const:
-            return const(as_float32(node.value)).named(node.layer, node.fused)
+            return const(as_float32(node.value)).at(node.origin)
         if is_wide:
             new = ops.cast(done[node], dtype=DOUBLE)
         else:
             finite = _within_float32(done[node]) if _may_be_mask(node, graph) else done[node]
             new = ops.cast(finite, dtype=FLOAT)
-        return in_layer(new, {done[node]}, node.layer)
+        return located(new, {done[node]}, Origin(node.layer))
 
     for node in graph.nodes:
         operands = [typed(operand, node in wide) for operand in node.inputs]
@@ -84,7 +84,7 @@ def _apart_from_large_bias(node: Node) -> Node:
         return node
     product = node.with_inputs(x, weight, const(np.zeros_like(bias.value), DOUBLE))
     offset = bias.value.reshape(-1, *[1] * (weight.rank - 2))
-    return in_layer(product + offset, {product}, node.layer)
+    return located(product + offset, {product}, Origin(node.layer))
 
 
 def _has_doubles(node: Node) -> bool:

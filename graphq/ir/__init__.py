@@ -1,7 +1,8 @@
 """The graph that both frameworks trace to, its ops, and their NumPy meaning."""
 
 from graphq.ir import ops
-from graphq.ir.graph import Graph, ancestors, expanded, in_layer, rewired
+from graphq.ir.encoding import ACTIVATION, WEIGHT, Encoding, encoding_of, encodings
+from graphq.ir.graph import Graph, ancestors, expanded, located, rewired
 from graphq.ir.node import (
     BOOL,
     DOUBLE,
@@ -17,4 +18,5 @@ from graphq.ir.node import (
     TensorType,
     const,
 )
+from graphq.ir.origin import Origin
 from graphq.ir.size import Dim, Guard, Shape, Size, symbol

@@ -59,7 +59,7 @@ def _box(node: Node, is_marked: bool) -> Box:
         f"{name}({', '.join(str(x.type) for x in node.inputs)})",
         *(f"{key}={value}" for key, value in node.attrs.items() if key not in hidden),
         f"gives {node.type}" if node.op.name != "host" else "",
-        " + ".join(filter(None, (layer, *node.fused))),
+        " + ".join(filter(None, (layer, *node.origin.fused))),
     ]
     kind = "marked" if is_marked else _KINDS.get(node.op.name, "plain")
     return Box(name, layer or str(node.type), "\n".join(filter(None, hint)), kind)

@@ -11,6 +11,7 @@ from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.ir.drawing import graph_svg
 from graphq.ir.node import Node
+from graphq.ir.origin import NOWHERE, Origin
 from graphq.ir.size import Guard
 from graphq.ir.text import graph_text
 
@@ -100,12 +101,12 @@ def rewired(node: Node, replacements: Mapping[Node, Node]) -> Node:
     return node.with_inputs(*inputs)
 
 
-def in_layer(result: Node, old: Container[Node], layer: str, fused: tuple[str, ...] = ()) -> Node:
-    """``result``, with the nameless nodes between it and the ``old`` ones given to ``layer``."""
+def located(result: Node, old: Container[Node], origin: Origin) -> Node:
+    """``result``, with ``origin`` for the nodes that have none between it and the ``old`` ones."""
     done: dict[Node, Node] = {}
     for node in ancestors([result], stop=old):
         new = rewired(node, done)
-        done[node] = new if node.layer or node.op.name == "input" else new.named(layer, fused)
+        done[node] = new if node.origin != NOWHERE or node.op.name == "input" else new.at(origin)
     return done.get(result, result)
 
 
@@ -116,5 +117,5 @@ def expanded(node: Node, keep: Callable[[Node], bool] = lambda node: False) -> N
     result = node.op.expand(*node.inputs, **node.attrs)
     done: dict[Node, Node] = {}
     for inner in ancestors([result], stop=node.inputs):
-        done[inner] = expanded(rewired(inner, done).named(node.layer, node.fused), keep)
+        done[inner] = expanded(rewired(inner, done).at(node.origin), keep)
     return done.get(result, result)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphq.errors import GraphqError
+from graphq.ir.origin import NOWHERE, Origin
 from graphq.ir.size import Dim, Guard, Shape, Size, never_negative
 
 Array: TypeAlias = NDArray[Any]
@@ -129,21 +130,20 @@ class Op:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """An op applied to other nodes.
-
-    ``layer`` is the user's name for where it came from, and ``fused`` names the layers that
-    rewrites have folded into it.
-    """
+    """An op applied to other nodes."""
 
     op: Op
     inputs: tuple[Node, ...]
     attrs: Mapping[str, Any]
     type: TensorType
     guards: tuple[Guard, ...] = ()
-    layer: str = ""
-    fused: tuple[str, ...] = ()
+    origin: Origin = NOWHERE
 
     __array_ufunc__ = None  # so that `array * node` builds a node
+
+    @property
+    def layer(self) -> str:
+        return self.origin.layer
 
     @property
     def shape(self) -> Shape:
@@ -171,13 +171,15 @@ class Node:
         """The same op and layer on other operands, with any of its attributes changed."""
         inputs = _as_nodes(operands)
         if not attrs and [x.type for x in inputs] == [x.type for x in self.inputs]:
-            return Node(self.op, inputs, self.attrs, self.type, self.guards, self.layer, self.fused)
-        return self.op(*inputs, **{**self.attrs, **attrs}).named(self.layer, self.fused)
+            return Node(self.op, inputs, self.attrs, self.type, self.guards, self.origin)
+        return self.op(*inputs, **{**self.attrs, **attrs}).at(self.origin)
 
-    def named(self, layer: str, fused: tuple[str, ...] = ()) -> Node:
+    def at(self, origin: Origin) -> Node:
+        return self if origin == self.origin else replace(self, origin=origin)
+
+    def named(self, layer: str) -> Node:
         """A copy that belongs to ``layer``."""
-        same = (layer, fused) == (self.layer, self.fused)
-        return self if same else replace(self, layer=layer, fused=fused)
+        return self.at(Origin(layer))
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}{f' in {self.layer!r}' if self.layer else ''}>"

@@ -40,5 +40,5 @@ def _call(node: Node, names: dict[Node, str]) -> str:
 
 
 def _origin(node: Node) -> str:
-    layers = [repr(name)[1:-1] for name in (node.layer, *node.fused) if name]
+    layers = [repr(name)[1:-1] for name in (node.layer, *node.origin.fused) if name]
     return f"  # {' + '.join(layers)}" if layers else ""

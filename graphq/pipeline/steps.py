@@ -97,7 +97,9 @@ def _pieces(
     rules: RuleSet,
 ) -> Callable[[str], tuple[Piece, Original]]:
     """What makes the piece at a path."""
-    names = {name for t in traces.values() for n in t.graph.nodes for name in (n.layer, *n.fused)}
+    names = {
+        name for t in traces.values() for n in t.graph.nodes for name in (n.layer, *n.origin.fused)
+    }
     marks = _marks(owner, traces.values(), qconfig)
     layers = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
 
@@ -282,7 +284,9 @@ def _with_merged(
     products = (*ops.WEIGHT_OPS, ops.matmul)
     weighted = {node.layer for node in (before.nodes if before else ()) if node.op in products}
     return tuple(
-        replace(note, merged=tuple(n for n in node.fused if n in weighted and n != node.layer))
+        replace(
+            note, merged=tuple(n for n in node.origin.fused if n in weighted and n != node.layer)
+        )
         for note, node in zip(notes, nodes, strict=True)
     )
 

@@ -84,7 +84,7 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
         )
         marked = any(
             tensor in graph.outputs or any(user.layer != name for user in users)
-            for name in (tensor.layer, *tensor.fused)
+            for name in (tensor.layer, *tensor.origin.fused)
             if name in outputs
         )
         if not marked:

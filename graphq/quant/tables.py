@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, Array, Node, const, in_layer, ops
+from graphq.ir import FLOAT, INT32, Array, Node, Origin, const, located, ops
 from graphq.quant.config import QConfig
 from graphq.quant.weights import rounded
 
@@ -26,11 +26,11 @@ class Int8Table:
     def apply(self, lookup: Node) -> Node:
         ids = lookup.inputs[1]
         taken = (lookup.with_inputs(part, ids) for part in (self.values, self.scales))
-        rows = ops.dequantize(*taken, np.int8(0)).named(lookup.layer, lookup.fused)
+        rows = ops.dequantize(*taken, np.int8(0)).at(lookup.origin)
         if not (self.slots and self.errors):
             return rows
         errors = ops.take(self.errors, ops.take(self.slots, ids, axis=0), axis=0)
-        return in_layer(rows + errors, (rows, ids), lookup.layer)
+        return located(rows + errors, (rows, ids), Origin(lookup.layer))
 
 
 def int8_table(lookup: Node, config: QConfig, exact_rows: bool = True) -> Int8Table:

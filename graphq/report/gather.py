@@ -176,7 +176,7 @@ def _other_kernel(kernel: KernelInfo, seconds: float | None) -> Kernel:
 
 def _fused(node: Node, kernel: KernelInfo | None) -> tuple[str, ...]:
     """The layers that rules folded into ``node``, then the ops in its kernel's epilogue."""
-    after, names = {node}, list(node.fused)
+    after, names = {node}, list(node.origin.fused)
     for other in kernel.nodes if kernel else ():
         if not after.isdisjoint(other.inputs):
             after.add(other)

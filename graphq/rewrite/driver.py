@@ -115,11 +115,8 @@ def _record_layers(match: Match, made: Sequence[Node], dead: Sequence[Node]) -> 
         return
     heir = next((node for node in made if node.op in ops.WEIGHT_OPS), made[-1])
     rebuilt = {(node.op, node.layer) for node in made}
-    names = dict.fromkeys(heir.fused)
-    for node in match.nodes:
-        if node in dead and (node.op, node.layer) not in rebuilt:
-            names.update(dict.fromkeys((node.layer, *node.fused)))
-    edit(heir, fused=tuple(name for name in names if name not in ("", heir.layer)))
+    lost = (x for x in match.nodes if x in dead and (x.op, x.layer) not in rebuilt)
+    edit(heir, origin=heir.origin.absorbing(node.origin for node in lost))
 
 
 def _record_lineage(

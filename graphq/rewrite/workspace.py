@@ -58,8 +58,8 @@ class Workspace:
         if node.op.name in ("const", "input"):
             self.readers.setdefault(node, {})
             return node
-        layer = node.layer or layer
-        copy = Node(node.op, inputs, node.attrs, node.type, node.guards, layer, node.fused)
+        origin = replace(node.origin, layer=layer) if layer and not node.layer else node.origin
+        copy = Node(node.op, inputs, node.attrs, node.type, node.guards, origin)
         twin = self._twin(copy)
         if twin is copy:
             self._link(copy)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphq.errors import GraphqError
-from graphq.ir import OPS, Graph, Guard, Node, Op, Shape, Size, TensorType, expanded, ops
+from graphq.ir import OPS, Graph, Guard, Node, Op, Origin, Shape, Size, TensorType, expanded, ops
 from graphq.ir.size import symbol_name, symbols
 from graphq.store import limits
 from graphq.store.limits import at_most, require
@@ -35,7 +35,7 @@ def write_graph(graph: Graph, writer: Writer) -> dict[str, Any]:
             "inputs": [places[operand] for operand in node.inputs],
             "attrs": writer.write(node.attrs),
             "layer": node.layer,
-            "fused": list(node.fused),
+            "fused": list(node.origin.fused),
         }
         return {key: value for key, value in fields.items() if value}
 
@@ -106,7 +106,7 @@ def _node(entry: Any, nodes: list[Node], reader: Reader) -> Node:
     for type_ in (node.type, *attrs.get("results", ())):
         _check_type(type_, reader)
     layer = reader.read(entry.get("layer", ""), str)
-    return node.named(layer, reader.read(entry.get("fused", []), _NAMES))
+    return node.at(Origin(layer, reader.read(entry.get("fused", []), _NAMES)))
 
 
 def _shapes(value: Any) -> Iterator[Shape]:

@@ -40,7 +40,7 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
         if isinstance(reason := placement.choices[node], str):
             return LayerNote(node.layer, reason)
         scales = "per table row" if node in tables else schemes[node.inputs[0], node].name
-        merged = tuple(path for path, _ in deployed.keys.get(node, ()) if path in node.fused)
+        merged = tuple(path for path, _ in deployed.keys.get(node, ()) if path in node.origin.fused)
         return LayerNote(node.layer, "it was trained with its scales", scales, merged=merged)
 
     return graph, tuple(map(note, placement.choices))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import Array, Graph, Node, ops
+from graphq.ir import Array, Graph, Node, Origin, ops
 from graphq.patterns import constants, weights
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, place
@@ -63,12 +63,12 @@ def deployed(
         sources.update({tag_of[key]: _unmoved(old.inputs[0]) for key in keys})
         weight = ungrouped(node, recording.weights[keys[0]][1])
         node = node.with_inputs(node.inputs[0], weight, node.inputs[2])
-        return node.named(node.layer, (*node.fused, *(tag_of[key] for key in keys)))
+        return node.at(Origin(node.layer, (*node.origin.fused, *(tag_of[key] for key in keys))))
 
     def group(node: Node) -> object:
         """Ops that read one tensor may merge. Ops in a row may not: training rounds in between."""
         choice = choices[node.layer]
-        source = next((sources[name] for name in node.fused if name in sources), None)
+        source = next((sources[name] for name in node.origin.fused if name in sources), None)
         return choice, source, node.layer if _has_one_scale(choice) else None
 
     unwanted = [*_MOVE_INPUTS]
@@ -80,8 +80,8 @@ def deployed(
     keys: dict[Node, tuple[Key, ...]] = {}
 
     def untagged(old: Node, new: Node) -> Node:
-        new = new.named(new.layer, tuple(name for name in old.fused if name not in tags))
-        keys[new] = tuple(tags[name] for name in old.fused if name in tags)
+        new = new.at(Origin(new.layer, tuple(x for x in old.origin.fused if x not in tags)))
+        keys[new] = tuple(tags[name] for name in old.origin.fused if name in tags)
         return new
 
     placement = place(result.graph.rebuild(untagged), choices, outputs)

@@ -138,7 +138,7 @@ class Planner:
         source = activation if is_folded(layer, activation) else None
         # A scale for each output channel takes up a batch norm's exactly, so no level changes.
         whole = config.weight_granularity == "tensor"
-        fused = (simulation.layers.get(path) for path in layer.fused if whole)
+        fused = (simulation.layers.get(path) for path in layer.origin.fused if whole)
         norm = next(filter(simulation.backend.is_norm, fused), None)
         for key in self.deployed.keys[layer]:
             if key in simulation.products:
@@ -163,7 +163,7 @@ class Planner:
 
 def _edges(nodes: Sequence[Node], role: str) -> set[Key]:
     """The inputs or outputs of all the layers that hold one of ``nodes``."""
-    names = (name for node in nodes for name in (node.layer, *node.fused))
+    names = (name for node in nodes for name in (node.layer, *node.origin.fused))
     return {(path, role) for name in names for path in lineage(name)}
 
 

@@ -155,7 +155,7 @@ def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Key]) -> dict[
         path: mark and {name: value for name, value in mark.items() if "observer" not in name}
         for path, mark in getattr(owner, "marks", {}).items()
     }
-    names = {name for node in nodes for name in (node.layer, *node.fused)}
+    names = {name for node in nodes for name in (node.layer, *node.origin.fused)}
     choices = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
     if any(
         c.weight_observer != "minmax" or c.activation_observer not in ("auto", "minmax")

@@ -63,7 +63,7 @@ class _Fuser:
         self.grouping = Grouping()
         self._graph, self._fixed, self._homes = graph, FixedValues(), Homes(graph)
         self._values = dict(zip(graph.inputs, map(load, inputs), strict=True))
-        self._inlined: dict[Expr, str] = {}
+        self._inlined: dict[Expr, int | None] = {}
         self._visitors: dict[str, Callable[[Node], Expr]] = {
             **dict.fromkeys(_MOVES, self._moved),
             **dict.fromkeys(REDUCTIONS, self._reduced),
@@ -99,11 +99,14 @@ class _Fuser:
             return load(new_view(node.dtype, node.shape, array=array))
         return load(new_view(node.dtype, node.shape, recipe=node))
 
-    def _origins(self, node: Node, expr: Expr) -> list[str]:
-        return [node.layer, *(self._inlined[x] for x in parts([expr]) if x in self._inlined)]
+    def _origins(self, node: Node, expr: Expr) -> list[int | None]:
+        return [
+            node.origin.position,
+            *(self._inlined[x] for x in parts([expr]) if x in self._inlined),
+        ]
 
     def _copy(self, node: Node, view: View) -> View:
-        return self.grouping.stored(self._value(node), view, [node.layer])
+        return self.grouping.stored(self._value(node), view, [node.origin.position])
 
     def _plain(self, node: Node, axis: int | None = None, in_arena: bool = False) -> Expr:
         """``node`` as one strided load, contiguous along ``axis``."""
@@ -157,7 +160,7 @@ class _Fuser:
         operands = tuple(self._broadcast(x, node.shape) for x in node.inputs)
         expr = Expr(node.op.name, operands, node.dtype)
         if self._is_inlined(node, expr):
-            self._inlined[expr] = node.layer
+            self._inlined[expr] = node.origin.position
             return expr
         order, group = _order_of(expr), self.grouping.open_group(expr, node.shape)
         if group and group.axis is not None and node.shape[group.axis] != 1:
@@ -194,7 +197,7 @@ class _Fuser:
                 expr = Expr(name, (value,), node.dtype)
             else:
                 attrs = {"op": name, "axis": axis, "shape": shape}
-                group = Group("pool", reduced, long[-1], [value], attrs, node.layer)
+                group = Group("pool", reduced, long[-1], [value], attrs, node.origin.position)
                 expr = Expr("anchor", (), node.dtype)
             view = new_view(node.dtype, reduced, order)
             value = load(self.grouping.add(group, expr, view, self._origins(node, value)))
@@ -205,9 +208,11 @@ class _Fuser:
 
     def _opened(self, node: Node, group: Group, result: str = "anchor", order: Order = ()) -> Expr:
         assert group.axis is not None
-        group.main = node.layer
+        group.main = node.origin.position
         home = self._homes.home(node, order or innermost_last(node.rank, group.axis))
-        return load(self.grouping.add(group, Expr(result, (), node.dtype), home, [node.layer]))
+        return load(
+            self.grouping.add(group, Expr(result, (), node.dtype), home, [node.origin.position])
+        )
 
     def _sums(self, node: Node) -> Expr:
         filter = node.attrs["filter"]

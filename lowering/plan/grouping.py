@@ -33,16 +33,16 @@ class Grouping:
         self._members: list[_Member] = []
         self._ranks: dict[Group, int] = {}
 
-    def add(self, group: Group, expr: Expr, view: View, origins: Iterable[str] = ()) -> View:
+    def add(self, group: Group, expr: Expr, view: View, origins: Iterable[int | None] = ()) -> View:
         """Has ``group`` compute ``expr``, and gives the view to read it by."""
         view = replace(view, writers=(len(self._members),), whole=True)
         self._ranks.setdefault(group, len(self._ranks))
         self._members.append(_Member(group, expr, view))
         group.size += expr.size
-        group.origins.update(origins)
+        group.origins.update(at for at in origins if at is not None)
         return view
 
-    def stored(self, expr: Expr, view: View, origins: Iterable[str] = ()) -> View:
+    def stored(self, expr: Expr, view: View, origins: Iterable[int | None] = ()) -> View:
         """The same, in the group that suits it or else a new one."""
         group = self.open_group(expr, view.shape)
         if not group or (group.axis is not None and not view.is_contiguous_along(group.axis)):

@@ -26,8 +26,8 @@ class Group:
     axis: int | None = None
     operands: Sequence[Expr] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    main: str = ""
-    origins: set[str] = field(default_factory=set)
+    main: int | None = None
+    origins: set[int] = field(default_factory=set)
     size: int = 0
     stores: list[tuple[View, Expr]] = field(default_factory=list)
 

@@ -1,6 +1,6 @@
 """A graph rewritten in the ops that have kernels.
 
-Here a node's ``layer`` is the position, in the user's graph, of the node that it came from.
+Each node's origin has the position, in the user's graph, of the node that it came from.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT64, Graph, Node, const, expanded, in_layer, ops
+from graphq.ir import FLOAT, INT64, Graph, Node, Origin, const, expanded, located, ops
 from graphq.ir.ops.movement import reshaped
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.interleaving import before_interleave, interleave
@@ -22,8 +22,8 @@ _Change = Callable[[Node, Container[Node]], Node]
 
 
 def simplified(graph: Graph) -> Graph:
-    tags = {node: str(at) for at, node in enumerate(graph.nodes) if node.op is not ops.input_}
-    graph = graph.rebuild(lambda old, new: new.named(tags[old]) if old in tags else new)
+    at = {x: Origin(position=i) for i, x in enumerate(graph.nodes) if x.op is not ops.input_}
+    graph = graph.rebuild(lambda old, new: new.at(at[old]) if old in at else new)
     fixed = FixedValues()
     concats: dict[tuple[int, tuple[Node, ...]], Node] = {}
     changes: list[_Change] = [
@@ -39,11 +39,11 @@ def simplified(graph: Graph) -> Graph:
     return graph
 
 
-class _Named:
-    """The nodes that have a layer, which those of a new replacement do not."""
+class _Located:
+    """The nodes that have a position, which those of a new replacement do not."""
 
     def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and bool(node.layer)
+        return isinstance(node, Node) and node.origin.position is not None
 
 
 def _changed(graph: Graph, change: _Change, fixed: FixedValues) -> Graph:
@@ -53,7 +53,7 @@ def _changed(graph: Graph, change: _Change, fixed: FixedValues) -> Graph:
 
     def changed(old: Node, new: Node) -> Node:
         if new.inputs and not fixed.is_fixed(new) and (result := change(new, shared)) is not new:
-            new = in_layer(result, _Named(), new.layer)
+            new = located(result, _Located(), new.origin)
         if reads[old] > 1:
             shared.add(new)
         return new

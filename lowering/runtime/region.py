@@ -40,8 +40,8 @@ class Label:
 
     kind: str
     int8: bool
-    main: str
-    origins: Collection[str]
+    main: int | None
+    origins: Collection[int]
 
 
 class _Workspace:

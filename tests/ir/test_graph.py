@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphq import GraphqError
-from graphq.ir import Graph, Guard, const, expanded, ops, reference, symbol
+from graphq.ir import Graph, Guard, Origin, const, expanded, ops, reference, symbol
 from graphq.ir.size import smaller, substituted
 from tests.support.graphs import conv, given, graph_of, linear, normal, op_names
 
@@ -12,7 +12,7 @@ X = given("n", 4)
 
 
 def test_the_text_has_a_line_for_each_op_with_its_layer():
-    y = ops.leaky_relu(linear(X, 2).named("fc", ("bn",)), slope=0.5) * 2
+    y = ops.leaky_relu(linear(X, 2).at(Origin("fc", ("bn",))), slope=0.5) * 2
     assert str(Graph((X,), (y,), (Guard(symbol("n"), ">=", 2, ""),))).splitlines() == [
         "graph(%x: float32[n, 4]):",
         "  require n >= 2",
@@ -49,9 +49,9 @@ def test_a_constant_is_out_of_reach_of_its_source():
 
 
 def test_other_operands_give_a_new_type_and_the_same_layer():
-    layer = linear(X).named("fc", ("bn",))
+    layer = linear(X).at(Origin("fc", ("bn",)))
     other = layer.with_inputs(X, normal(7, 4), normal(7))
-    assert (other.shape, other.layer, other.fused) == ((symbol("n"), 7), "fc", ("bn",))
+    assert (other.shape, other.layer, other.origin.fused) == ((symbol("n"), 7), "fc", ("bn",))
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_projections_of_one_input_merge_and_keep_their_names(counts):
     outputs = [heads(x, count, name) for count, name in zip(counts, names, strict=True)]
     graph = rewritten(*outputs, rules=PASSES["merge_projections"])
     (merged,) = [node for node in graph.nodes if node.op is ops.linear]
-    assert sorted([merged.layer, *merged.fused]) == sorted(names)
+    assert sorted([merged.layer, *merged.origin.fused]) == sorted(names)
 
 
 def test_a_gated_feed_forward_keeps_its_two_layers_and_their_epilogues():

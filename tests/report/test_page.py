@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import graphq
+from graphq.ir import Origin
 from graphq.notes import outline
 from tests.store.samples import CASES, NOTES, model_of
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH
 @pytest.fixture(scope="module")
 def report():
     def rename(old, node):
-        return node.named(HOSTILE, (HOSTILE + "2",)) if node.layer == "stem" else node
+        return node.at(Origin(HOSTILE, (HOSTILE + "2",))) if node.layer == "stem" else node
 
     graph = CASES["cnn"].rebuild(rename)
     stem = dataclasses.replace(NOTES.layers[0], name=HOSTILE, reason=HOSTILE)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import graphq
-from graphq.ir import Graph, ops
+from graphq.ir import Graph, Origin, ops
 from graphq.notes import LayerNote, Notes, outline
 from tests.store.samples import CASES, NOTES, N, floats, given, linear, model_of, rounded
 
@@ -76,7 +76,7 @@ def test_a_float_model_is_refused_by_name(made):
 
 def test_merged_layers_each_have_a_row_and_share_the_work():
     x = given("x", N, 4)
-    graph = Graph((x,), (linear(rounded(x), 5).named("q", ("k", "v")),))
+    graph = Graph((x,), (linear(rounded(x), 5).at(Origin("q", ("k", "v"))),))
     notes = Notes((LayerNote("q", "", merged=("k", "v")),), shapes=((1, 4),))
     layers = graphq.report(model_of(graph, notes)).layers
     assert [(x.name, x.multiply_adds) for x in layers] == [("q", 7), ("k", 7), ("v", 6)]

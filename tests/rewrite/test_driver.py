@@ -174,18 +174,18 @@ def test_tied_weights_stay_one_constant_when_both_uses_are_folded_alike():
 def test_a_weight_op_keeps_its_layer_and_records_what_is_fused_into_it():
     y = (batch_norm(conv(given("n", 4, 5, 5), layer="a.conv"), "a.bn") * 2).named("a.scale")
     (node,) = rewritten(y).outputs
-    assert (node.layer, set(node.fused)) == ("a.conv", {"a.bn", "a.scale"})
+    assert (node.layer, set(node.origin.fused)) == ("a.conv", {"a.bn", "a.scale"})
 
 
 def test_a_new_op_takes_the_layer_of_what_it_replaces():
     (node,) = rewritten((X * ops.sigmoid(X).named("gate")).named("act")).outputs
-    assert (node.op, node.layer, node.fused) == (ops.silu, "act", ("gate",))
+    assert (node.op, node.layer, node.origin.fused) == (ops.silu, "act", ("gate",))
 
 
 def test_weight_ops_of_different_groups_are_not_merged():
     heads = [ops.reshape(linear(X, layer=name), shape=(symbol("n"), 2, 2)) for name in "qkv"]
     graph = rewrite(graph_of(*heads), DEFAULT, group=lambda node: node.layer == "k").graph
-    layers = [{node.layer, *node.fused} for node in graph.nodes if node.op is ops.linear]
+    layers = [{node.layer, *node.origin.fused} for node in graph.nodes if node.op is ops.linear]
     assert layers == [{"q", "v"}, {"k"}]
 
 

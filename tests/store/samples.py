@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT64, OPS, Graph, TensorType, const, ops, symbol
+from graphq.ir import FLOAT, INT64, OPS, Graph, Origin, TensorType, const, ops, symbol
 from graphq.ir.size import resolve
 from graphq.model import Compiled
 from graphq.notes import Histogram, LayerNote, Notes
@@ -65,7 +65,7 @@ def linear(x, features):
 def cnn():
     """Static per-tensor scales, as `QConfig.portable()` gives."""
     image = given("image", N, 3, H, W)
-    x = rounded(ops.relu(conv(rounded(image), 8, stride=2).named("stem", ("bn",))), 0.02, 0)
+    x = rounded(ops.relu(conv(rounded(image), 8, stride=2).at(Origin("stem", ("bn",)))), 0.02, 0)
     y = rounded(ops.hardswish(conv(x, 8, groups=8).named("block.depthwise")))
     y = rounded(ops.relu(conv(y, 8, window=1).named("block.project") + x), 0.03, 0)
     pooled = ops.reshaped(ops.mean(y, axes=(2, 3)), (N, 8))

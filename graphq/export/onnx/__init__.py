@@ -15,7 +15,7 @@ from graphq.export.onnx.narrowing import with_narrow_weights
 from graphq.export.onnx.operators import SPELLINGS, is_spelled
 from graphq.export.onnx.outputs import with_rounded_convs
 from graphq.export.onnx.simplify import SIMPLER
-from graphq.ir import DOUBLE, OPS, Graph, Node, Size, ancestors, expanded, in_layer, ops
+from graphq.ir import DOUBLE, OPS, Graph, Node, Origin, Size, ancestors, expanded, located, ops
 from graphq.notes import Notes
 
 _OPSET, _IR_VERSION = 20, 9
@@ -79,7 +79,7 @@ def _check_type(node: Node) -> None:
 def _simplified(_: Node, node: Node) -> Node:
     if node.op.name not in SIMPLER or OPS[node.op.name] is not node.op:
         return node
-    return in_layer(SIMPLER[node.op.name](node), node.inputs, node.layer)
+    return located(SIMPLER[node.op.name](node), node.inputs, Origin(node.layer))
 
 
 def _described(node: Node, name: str) -> onnx.ValueInfoProto:

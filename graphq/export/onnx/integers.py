@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import INT32, Node, in_layer, ops
+from graphq.ir import INT32, Node, Origin, located, ops
 
 _ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.neg, ops.absolute, ops.reduce_sum, ops.cumsum)
 
@@ -25,7 +25,7 @@ def widened(node: Node) -> Node:
         result = _wrapped(_wide(node.inputs[0]), node.dtype)
     else:
         return node
-    return in_layer(result, node.inputs, node.layer)
+    return located(result, node.inputs, Origin(node.layer))
 
 
 def _wide(x: Node) -> Node:

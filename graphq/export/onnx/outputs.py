@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Graph, Node, in_layer, ops
+from graphq.ir import FLOAT, Array, Graph, Node, Origin, located, ops
 from graphq.ir.size import product
 from graphq.notes import Notes
 
@@ -36,7 +36,7 @@ def with_rounded_convs(graph: Graph, notes: Notes) -> Graph:
         # With a free batch size, OpenVINO drops the channel factors of a map of one pixel.
         one_pixel = product(node.shape[2:]) == 1
         rounded = _rounded(node, seen, per_tensor=one_pixel or _feeds_int8_add(graph, old))
-        return in_layer(rounded, node.inputs, node.layer)
+        return located(rounded, node.inputs, Origin(node.layer))
 
     return graph.rebuild(change)
 

@@ -6,8 +6,7 @@ per-tensor and per-channel constants as well as per-row values computed at run t
 
 from __future__ import annotations
 
-import numpy as np
-
+from graphq.ir.encoding import ACTIVATION, Encoding
 from graphq.ir.node import (
     FLOAT,
     INT8,
@@ -41,8 +40,7 @@ def _quantize_type(needs: Needs, x: TensorType, scale: TensorType, zero: TensorT
 
 
 def _quantize(x: Array, scale: Array, zero: Array) -> Array:
-    limits = np.iinfo(zero.dtype)
-    return np.asarray(np.clip(np.rint(x / scale) + zero, limits.min, limits.max))
+    return Encoding.of_dtype(zero.dtype).levels(x, scale, zero)
 
 
 def _dequantize_type(
@@ -62,11 +60,11 @@ dequantize = register(Op("dequantize", _dequantize_type, expand=_dequantize, ele
 
 
 def _row_scale(x: Node) -> Node:
-    return maximum(reduce_max(absolute(x), axes=(x.rank - 1,)) / 127, SMALLEST_SCALE)
+    return maximum(reduce_max(absolute(x), axes=(x.rank - 1,)) / ACTIVATION.reach, SMALLEST_SCALE)
 
 
 @composite(_row_scale)
 def row_scale(needs: Needs, x: TensorType) -> TensorType:
-    """The symmetric scale of each row along the last axis, for a zero point of 128."""
+    """The symmetric scale of each row along the last axis, for a zero point in the middle."""
     needs.that(x.dtype == FLOAT and x.rank > 0, "the data must be float32 rows")
     return TensorType(FLOAT, (*x.shape[:-1], 1))

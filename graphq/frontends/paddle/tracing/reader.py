@@ -16,7 +16,7 @@ from graphq.frontends.paddle.converters import CONVERTERS, Operand
 from graphq.frontends.paddle.converters.sizes import constant
 from graphq.frontends.paddle.converters.views import view, with_bias
 from graphq.frontends.paddle.host import cut_out
-from graphq.ir import Array, Node, TensorType, const, in_layer, ops, symbol
+from graphq.ir import Array, Node, Origin, TensorType, const, located, ops, symbol
 from graphq.ir.size import evaluate, symbols
 
 _SOURCES = {"data": "name", "feed": "name", "parameter": "parameter_name"}
@@ -117,7 +117,7 @@ class Reader:
         if any(x.dtype.name not in _KERNEL_DTYPES for x in (*nodes, *_flat(operands[:1]))):
             value = constant(nodes[0])
             return [] if value is None or nodes[1:] else [const(value, value.dtype)]
-        named = [in_layer(node, self._made, layer) for node in nodes]
+        named = [located(node, self._made, Origin(layer)) for node in nodes]
         return [named if isinstance(result, list) else named[0]]
 
     def _biased(self, op: Any, operands: list[Operand]) -> Node | None:

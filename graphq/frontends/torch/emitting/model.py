@@ -21,7 +21,7 @@ from graphq.frontends.torch.tensors import (
     to_tensor,
 )
 from graphq.frontends.torch.wrapper import Interface, StandIn
-from graphq.ir import FLOAT, OPS, Array, Graph, Guard, Node, const, expanded, ops
+from graphq.ir import FLOAT, OPS, Array, Graph, Guard, Node, Origin, const, expanded, ops
 from graphq.ir.binding import bind, bind_inputs
 from graphq.ir.size import resolve
 from graphq.model import Compiled, FloatWrapper
@@ -41,8 +41,7 @@ class Step:
     operands: tuple[int, ...]
     attrs: Mapping[str, Any]
     guards: tuple[Guard, ...]
-    layer: str
-    fused: tuple[str, ...]
+    origin: Origin
     last: tuple[int, ...]
 
 
@@ -61,8 +60,7 @@ class FloatModule(StandIn, FloatWrapper):
                 tuple(position[operand] for operand in node.inputs),
                 self._attrs(node, graph),
                 node.guards,
-                node.layer,
-                node.fused,
+                node.origin,
                 tuple(
                     {
                         position[x]
@@ -125,7 +123,7 @@ class FloatModule(StandIn, FloatWrapper):
                 node = const(values, step.attrs.get("dtype"))
             else:
                 node = OPS[step.op](*(nodes[operand] for operand in step.operands), **step.attrs)
-            nodes.append(node.named(step.layer, step.fused))
+            nodes.append(node.at(step.origin))
         graph = replace(self._graph, outputs=tuple(nodes[index] for index in self._outputs))
         return Compiled(graph, self._interface.call.signature, self._notes)
 

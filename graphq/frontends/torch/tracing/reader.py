@@ -19,7 +19,7 @@ from graphq.frontends.torch.tensors import to_array
 from graphq.frontends.torch.tracing.mutation import out_of_place, table_name
 from graphq.frontends.torch.tracing.sizes import Inexpressible, Sizes
 from graphq.frontends.torch.tracing.symbolic import STANDS_FOR
-from graphq.ir import Guard, Node, Size, TensorType, ancestors, const, in_layer, ops
+from graphq.ir import Guard, Node, Origin, Size, TensorType, ancestors, const, located, ops
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # How many arguments come before the body, in the operators that only set a mode around it.
@@ -93,7 +93,7 @@ class Conversion:
             node, target, args, kwargs
         )
         layer = self._layer(node)
-        results = [result and in_layer(result, self.built, layer) for result in results]
+        results = [result and located(result, self.built, Origin(layer)) for result in results]
         self.built.update(ancestors([result for result in results if result], stop=self.built))
         if table_name(target) == "squeeze":
             self._guard_squeeze(node, *args)
