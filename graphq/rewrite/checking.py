@@ -11,7 +11,7 @@ from graphq.errors import GraphqError
 from graphq.ir import Array, Graph, Node, ancestors, reference
 from graphq.ir.binding import bind_inputs
 from graphq.rewrite.matches import Match
-from graphq.rewrite.workspace import place
+from graphq.rewrite.workspace import location
 
 TOLERANCE = 1e-3
 """Of the largest value. Reordered float32 sums differ by far less, and a wrong rule by more."""
@@ -29,8 +29,8 @@ class Checker:
             before, after = self._value(old), self._value(new)
             if difference := _difference(before, after):
                 raise GraphqError(
-                    f"Rule {match.rule.name!r} changed the numbers in {place(old)}: {difference}. "
-                    "Mend its replacement, or rule this case out with require(...)."
+                    f"Rule {match.rule.name!r} changed the numbers in {location(old)}: "
+                    f"{difference}. Mend its replacement, or rule this case out with require(...)."
                 )
 
     def forget(self, nodes: Sequence[Node]) -> None:

@@ -12,7 +12,7 @@ from graphq.rewrite.agenda import Agenda
 from graphq.rewrite.checking import Checker
 from graphq.rewrite.matches import Attempt, Group, Match, attempts, closes_cycle, learnt_sizes
 from graphq.rewrite.rules import Rules, RuleSet
-from graphq.rewrite.workspace import Workspace, edit, place
+from graphq.rewrite.workspace import Workspace, edit, location
 
 MOST_GENERATIONS = 100
 """How often a rewrite may be made wholly of the results of earlier ones."""
@@ -83,7 +83,7 @@ def _layer(match: Match) -> str:
 def _admit(attempt: Attempt, space: Workspace) -> tuple[list[tuple[Node, Node]], list[Node]]:
     """Put the replacements in the workspace: the (old, new) pairs, and the ops that are new."""
     match = attempt.match
-    failure = f"Rule {match.rule.name!r} failed in {place(match.outputs[0])}"
+    failure = f"Rule {match.rule.name!r} failed in {location(match.outputs[0])}"
     layer = _layer(match)
     done: dict[Node, Node] = {}
     made: dict[Node, None] = {}
@@ -128,7 +128,7 @@ def _record_lineage(
     if len(lineage) > MOST_GENERATIONS:
         names = " and ".join(map(repr, sorted(set(lineage[MOST_GENERATIONS // 2 :]))))
         raise GraphqError(
-            f"The rules never settle: {names} rewrote the same ops in {place(match.outputs[0])} "
+            f"The rules never settle: {names} rewrote the same ops in {location(match.outputs[0])} "
             f"{MOST_GENERATIONS} times over. A rule matches its own replacement or undoes "
             "another's; stop that with require(...), or remove one from the set."
         )

@@ -1,13 +1,15 @@
 """Anchored matching: networkx's subgraph matcher, run on the neighbourhood of one node.
 
-The neighbourhood has a vertex for each way that a nearby node can play a step. So two steps may
-land on one node, as ``a + b`` does on ``x + x``, and swapped operands are one more vertex.
+The neighbourhood is gathered by the names of ops alone, and has a vertex for each way that a nearby
+node might play a step. So two steps may land on one node, as ``a + b`` does on ``x + x``, and
+swapped operands are one more vertex. networkx then finds the vertices that meet their steps'
+conditions and are wired as the steps are.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import networkx as nx
 
@@ -16,73 +18,73 @@ from graphq.rewrite.variants import Step, Variant
 
 Users: TypeAlias = Callable[[Node], Iterable[Node]]
 Embedding: TypeAlias = dict[Step, Node]
-_Placement: TypeAlias = tuple[Node, tuple[Node, ...]]
-_Neighbourhood: TypeAlias = dict[Step, list[_Placement]]
+_Candidate: TypeAlias = tuple[Step, Node, tuple[Node, ...]]
+"""A step, a node with its op, and the node's operands in an order that has its operands' ops."""
 
 
 def embeddings(variant: Variant, anchor: Node, users: Users) -> Iterator[Embedding]:
     """Every way that ``variant`` lies on the graph with its anchor step at ``anchor``."""
-    nearby = _neighbourhood(variant, anchor, users)
-    if nearby is None:
+    candidates = _candidates(variant, anchor, users)
+    if not candidates:
         return
-    forced = all(len(placements) == 1 for placements in nearby.values())
-    for embedding in _only(nearby) if forced else _search(variant, nearby):
-        if len({embedding[step] for step in variant.outputs}) == len(variant.outputs):
-            yield embedding
+    network = _neighbourhood(candidates)
+    matcher = nx.isomorphism.DiGraphMatcher(network, variant.skeleton, node_match=_plays)
+    try:
+        for mapping in matcher.subgraph_monomorphisms_iter():
+            embedding: Embedding = {}
+            for vertex in mapping:
+                embedding.update(Step.covered(*candidates[vertex]))
+            if len({embedding[step] for step in variant.outputs}) == len(variant.outputs):
+                yield embedding
+    finally:
+        network.clear()  # the matcher is a reference cycle, and would keep replaced weights alive
 
 
-def _placements(step: Step, nodes: Iterable[Node]) -> list[_Placement]:
-    placements: list[_Placement] = []
-    for node in nodes:
-        # A hole is only offered what its reader's step has already lined up.
-        orders = step.lined_up(node) if step.op else [()]
-        if orders and (not step.conditions or all(c.holds(node) for c in step.conditions)):
-            placements += [(node, operands) for operands in orders]
-    return placements
+def _plays(vertex: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    step, node, operands = vertex["candidate"]
+    if step is not wanted["step"]:
+        return False
+    if "accepted" not in vertex:  # networkx asks more than once
+        vertex["accepted"] = step.accepts(node, operands)
+    return bool(vertex["accepted"])
 
 
-def _neighbourhood(variant: Variant, anchor: Node, users: Users) -> _Neighbourhood | None:
-    nearby: _Neighbourhood = {}
-    for part in variant.parts:
-        starts = [anchor] if part.link is None else [node for node, _ in nearby[part.link]]
-        for _ in range(part.distance):
+def _candidates(variant: Variant, anchor: Node, users: Users) -> list[_Candidate]:
+    """Empty if a step has none."""
+    candidates: list[_Candidate] = []
+    for branch in variant.branches:
+        starts = [node for step, node, _ in candidates if step is branch.link] or [anchor]
+        for _ in range(branch.distance):
             starts = [user for node in starts for user in users(node)]
-        offered = {part.steps[0]: dict.fromkeys(starts)}
-        for step in part.steps:
-            nearby[step] = _placements(step, offered[step])
-            if not nearby[step]:
-                return None
-            for _, operands in nearby[step]:
-                for child, operand in zip(step.operands, operands, strict=True):
-                    offered.setdefault(child, {})[operand] = None
-    return nearby
+        offered = {branch.steps[0]: dict.fromkeys(starts)}
+        for step in branch.steps:
+            if step.is_leaf:
+                continue
+            before = len(candidates)
+            for node in offered[step]:
+                for operands in step.lined_up(node):
+                    candidates.append((step, node, operands))
+                    for child, operand in zip(step.operands, operands, strict=True):
+                        offered.setdefault(child, {})[operand] = None
+            if len(candidates) == before:
+                return []
+    return candidates
 
 
-def _only(nearby: _Neighbourhood) -> Iterator[Embedding]:
-    """With one placement for each step there is nothing to search, only edges to confirm."""
-    embedding = {step: node for step, ((node, _),) in nearby.items()}
-    if all(
-        embedding[child] is operand or child.identity(embedding[child]) == child.identity(operand)
-        for step, ((_, operands),) in nearby.items()
-        for child, operand in zip(step.operands, operands, strict=True)
-    ):
-        yield embedding
-
-
-def _search(variant: Variant, nearby: _Neighbourhood) -> Iterator[Embedding]:
-    vertices = [(step, *placement) for step in nearby for placement in nearby[step]]
+def _neighbourhood(candidates: list[_Candidate]) -> nx.DiGraph[int]:
+    """An edge leads to each candidate from those that are its operands."""
     network: nx.DiGraph[int] = nx.DiGraph()
     playing: dict[tuple[Step, Hashable], list[int]] = {}
-    for vertex, (step, node, _) in enumerate(vertices):
-        network.add_node(vertex, step=step)
+    for vertex, candidate in enumerate(candidates):
+        step, node, _ = candidate
+        network.add_node(vertex, candidate=candidate)
         playing.setdefault((step, step.identity(node)), []).append(vertex)
-    for vertex, (step, _, operands) in enumerate(vertices):
+    for vertex, (step, _, operands) in enumerate(candidates):
         pairs = zip(step.operands, operands, strict=True)
         wanted = dict.fromkeys((child, child.identity(operand)) for child, operand in pairs)
+        # A step that is read twice has one edge, which stands for both operands.
         if len(wanted) == len(set(step.operands)):
-            network.add_edges_from((i, vertex) for key in wanted for i in playing.get(key, ()))
-    matcher = nx.isomorphism.DiGraphMatcher(
-        network, variant.network, node_match=lambda a, b: a["step"] is b["step"]
-    )
-    for mapping in matcher.subgraph_monomorphisms_iter():
-        yield {step: vertices[vertex][1] for vertex, step in mapping.items()}
+            for key in wanted:
+                for source in playing.get(key, ()):
+                    network.add_edge(source, vertex)
+    return network

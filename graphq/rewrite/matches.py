@@ -18,9 +18,10 @@ from graphq.rewrite.pattern import Pattern
 from graphq.rewrite.rules import USERS, Declined, Rule
 from graphq.rewrite.sizes import resized
 from graphq.rewrite.variants import Variant
-from graphq.rewrite.workspace import Workspace, place
+from graphq.rewrite.workspace import Workspace, location
 
 Group: TypeAlias = Callable[[Node], object]
+"""Weight ops for which this differs are never merged."""
 
 _HINTS = {
     "read-only": " A constant cannot be changed in place; compute a new array.",
@@ -45,7 +46,7 @@ class Match:
 
     def __repr__(self) -> str:
         names = ", ".join(node.op.name for node in self.nodes)
-        return f"<Match of {self.rule.name} on {names} in {place(self.outputs[0])}>"
+        return f"<Match of {self.rule.name} on {names} in {location(self.outputs[0])}>"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def attempts(
     """What ``rule`` makes of each place where it fits at ``anchor``. Nothing is changed."""
     try:
         for variant in variants:
+            if not _is_worth_a_search(variant, anchor):
+                continue
             for embedding in embeddings(variant, anchor, space.users):
                 match = _match(rule, variant, embedding)
                 try:
@@ -76,8 +79,13 @@ def attempts(
                 except Declined as reason:
                     yield Attempt(match, refusal=str(reason))
     except Exception as error:
-        message = f"Rule {rule.name!r} failed in {place(anchor)}: {_cause(error, rule)}"
+        message = f"Rule {rule.name!r} failed in {location(anchor)}: {_cause(error, rule)}"
         raise GraphqError(message) from error
+
+
+def _is_worth_a_search(variant: Variant, anchor: Node) -> bool:
+    """A search costs several times what it does to see that the anchor alone rules a match out."""
+    return any(variant.anchor.accepts(anchor, order) for order in variant.anchor.lined_up(anchor))
 
 
 def _cause(error: Exception, rule: Rule) -> str:
@@ -92,7 +100,7 @@ def _cause(error: Exception, rule: Rule) -> str:
 
 
 def _match(rule: Rule, variant: Variant, embedding: Embedding) -> Match:
-    steps = [step for part in variant.parts for step in reversed(part.steps)]
+    steps = [step for branch in variant.branches for step in reversed(branch.steps)]
     return Match(
         rule,
         tuple(embedding[step] for step in variant.outputs),
@@ -109,20 +117,24 @@ def _check_readers(match: Match, embedding: Embedding, space: Workspace) -> None
         for user in space.users(node):
             if user not in match.nodes:
                 outside = user.op.name == "return"
-                reader = "the model's output" if outside else f"{user.op.name} in {place(user)}"
+                reader = "the model's output" if outside else f"{user.op.name} in {location(user)}"
                 raise Declined(
-                    f"the {node.op.name} in {place(node)} is also read by {reader}, outside the "
+                    f"the {node.op.name} in {location(node)} is also read by {reader}, outside the "
                     "match; mark it .shared() if it may be computed as well"
                 )
         if any(other.op is None and held is node for other, held in embedding.items()):
-            raise Declined(f"the {node.op.name} in {place(node)} is also an operand of the match")
+            raise Declined(
+                f"the {node.op.name} in {location(node)} is also an operand of the match"
+            )
 
 
 def _check_groups(match: Match, group: Group | None) -> None:
     weighted = [node for node in match.nodes if node.op in ops.WEIGHT_OPS]
     for node in weighted[1:]:
         if group and group(node) != group(weighted[0]):
-            raise Declined(f"{place(weighted[0])} and {place(node)} are configured differently")
+            raise Declined(
+                f"{location(weighted[0])} and {location(node)} are configured differently"
+            )
 
 
 def _replacements(match: Match, space: Workspace) -> tuple[Node, ...]:

@@ -10,7 +10,7 @@ from graphq.rewrite.finding import Matches, draw, every_attempt
 from graphq.rewrite.pattern import ANY_OP
 from graphq.rewrite.rules import Rule
 from graphq.rewrite.variants import Step, Variant
-from graphq.rewrite.workspace import Workspace, place
+from graphq.rewrite.workspace import Workspace, location
 
 _SHOWN = 3
 
@@ -47,7 +47,7 @@ class Explanation:
         count = len(self.matches)
         verdict = f"matches in {count} place{'s' * (count > 1)}" if count else "does not match"
         lines = [f"Rule {self.rule.name!r} {verdict}{self.stage}."]
-        lines += [f"  {place(match.outputs[0])}" for match in self.matches[:_SHOWN]]
+        lines += [f"  {location(match.outputs[0])}" for match in self.matches[:_SHOWN]]
         lines += ["  ..."] * (count > _SHOWN)
         reasons: dict[str, list[Miss]] = {}
         for miss in self.misses:
@@ -89,7 +89,7 @@ def explanation(rule: Rule, graph: Graph) -> Explanation:
 class _Trial:
     """A pattern laid on a graph so far: where its steps lie, and what is wrong."""
 
-    placed: dict[Step, Node] = field(default_factory=dict)
+    laid: dict[Step, Node] = field(default_factory=dict)
     fitting: tuple[Node, ...] = ()
     score: float = 0
     faults: tuple[tuple[Node, str], ...] = ()
@@ -102,14 +102,14 @@ class _Trial:
 
 
 def _misses(variant: Variant, anchor: Node, space: Workspace) -> Iterator[Miss]:
-    trial = _laid(variant.anchor, anchor, _Trial())
-    for part in variant.parts[1:]:
-        nodes = [trial.placed[part.link]] if part.link in trial.placed else []
-        for _ in range(part.distance):
+    trial = _fitted(variant.anchor, anchor, _Trial())
+    for branch in variant.branches[1:]:
+        nodes = [trial.laid[branch.link]] if branch.link in trial.laid else []
+        for _ in range(branch.distance):
             nodes = [user for node in nodes for user in space.users(node)]
-        taken = [trial.placed.get(step) for step in variant.outputs]
-        root = part.steps[0]
-        trials = [_laid(root, x, trial) for x in nodes if x not in taken and root.has_op(x)]
+        taken = [trial.laid.get(step) for step in variant.outputs]
+        root = branch.steps[0]
+        trials = [_fitted(root, x, trial) for x in nodes if x not in taken and root.has_op(x)]
         lacking = trial.faulted(anchor, f"no further {root.op} shares a value with this one")
         trial = max(trials, key=lambda trial: trial.score, default=lacking)
     if trial.faults and trial.fitting:
@@ -124,11 +124,11 @@ def _worth(step: Step) -> float:
     return (2 if step.op else 0.25) + 0.25 * len(step.conditions) + 0.25 * max(step.uses - 1, 0)
 
 
-def _laid(step: Step, node: Node, trial: _Trial, reader: Node | None = None) -> _Trial:
+def _fitted(step: Step, node: Node, trial: _Trial, reader: Node | None = None) -> _Trial:
     """The best way to go on with ``step`` on ``node``, an operand of ``reader``."""
-    if step in trial.placed:
+    if step in trial.laid:
         return _repeated(step, node, trial, reader or node)
-    trial = replace(trial, placed={**trial.placed, step: node})
+    trial = replace(trial, laid={**trial.laid, step: node})
     role = f" going into the {_name(reader)}" if reader else ""
     site = node if reader is None or (step.op and node.inputs) else reader
     if step.op and not step.has_op(node):
@@ -152,7 +152,7 @@ def _laid(step: Step, node: Node, trial: _Trial, reader: Node | None = None) -> 
 
 
 def _repeated(step: Step, node: Node, trial: _Trial, site: Node) -> _Trial:
-    first = trial.placed[step]
+    first = trial.laid[step]
     comparable = step.has_op(node) and step.has_op(first)
     if node is first or (comparable and step.identity(node) == step.identity(first)):
         return trial.scored(0.25)
@@ -169,7 +169,7 @@ def _with_operands(step: Step, node: Node, trial: _Trial) -> _Trial:
     for operands in step.orders(node):
         attempt = trial
         for child, operand in zip(step.operands, operands, strict=True):
-            attempt = _laid(child, operand, attempt, node)
+            attempt = _fitted(child, operand, attempt, node)
         trials.append(attempt)
     return max(trials, key=lambda trial: (trial.score, -len(trial.faults)), default=trial)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.ir import Node
 from graphq.rewrite.pattern import ANY_OP, IS_CONSTANT, IS_SCALAR, Condition, Pattern, Reader
@@ -29,6 +30,11 @@ class Step:
     is_shared: bool = False
     is_constant: bool = False
     uses: int = 0
+
+    @cached_property
+    def is_leaf(self) -> bool:
+        """A hole that is used once. It ties no steps together, so it is matched with its reader."""
+        return self.op is None and self.uses == 1
 
     def has_op(self, node: Node) -> bool:
         if self.op is None:
@@ -52,6 +58,19 @@ class Step:
             return []
         return [order for order in self.orders(node) if all(map(Step.has_op, self.operands, order))]
 
+    def covered(self, node: Node, operands: tuple[Node, ...]) -> list[tuple[Step, Node]]:
+        """This step on ``node``, and its leaves on theirs among ``operands``."""
+        pairs = zip(self.operands, operands, strict=True)
+        return [(self, node), *[(child, x) for child, x in pairs if child.is_leaf]]
+
+    def accepts(self, node: Node, operands: tuple[Node, ...]) -> bool:
+        """Whether the conditions of this step and of its leaves hold."""
+        for step, covered in self.covered(node, operands):
+            for condition in step.conditions:
+                if not condition.holds(covered):
+                    return False
+        return True
+
     def identity(self, node: Node) -> Hashable:
         """What two uses of this step must agree on. Equal constants count as one."""
         if self.is_constant and self.uses > 1:
@@ -60,10 +79,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Part:
-    """An output with the steps that no earlier part has, each before its operands.
+class Branch:
+    """An output with the steps that no earlier branch has, each before its operands.
 
-    A later part is reached by going ``distance`` users up from the earlier step ``link``.
+    A later branch is reached by going ``distance`` users up from the earlier step ``link``.
     """
 
     steps: tuple[Step, ...]
@@ -73,15 +92,24 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """``network`` has an edge from each step to its users. The first part holds the anchor."""
+    """``network`` has an edge from each step to its users. The first branch holds the anchor."""
 
     outputs: tuple[Step, ...]
     network: nx.DiGraph[Step]
-    parts: tuple[Part, ...]
+    branches: tuple[Branch, ...]
 
     @property
     def anchor(self) -> Step:
-        return self.parts[0].steps[0]
+        return self.branches[0].steps[0]
+
+    @cached_property
+    def skeleton(self) -> nx.DiGraph[Step]:
+        """``network`` without its leaves, and with the anchor first, where a search starts."""
+        skeleton: nx.DiGraph[Step] = nx.DiGraph()
+        steps = [step for branch in self.branches for step in branch.steps if not step.is_leaf]
+        skeleton.add_nodes_from((step, {"step": step}) for step in steps)
+        skeleton.add_edges_from(self.network.out_edges(steps))
+        return skeleton
 
 
 def variants(outputs: Sequence[Pattern]) -> list[Variant]:
@@ -96,7 +124,7 @@ def variants(outputs: Sequence[Pattern]) -> list[Variant]:
     for choice in choices:
         roots, network = _steps(outputs, choice)
         if all(root.op for root in roots):
-            found += [Variant(roots, network, _parts(root, roots, network)) for root in roots]
+            found += [Variant(roots, network, _branches(root, roots, network)) for root in roots]
     if not found:
         raise GraphqError("its pattern must be an op, such as op.relu(value.x), not a bare hole")
     return found
@@ -150,7 +178,7 @@ def _steps(
     roots = tuple(map(step_of, outputs))
     network: nx.DiGraph[Step] = nx.DiGraph()
     for step in reversed(dict.fromkeys(done.values())):
-        network.add_node(step, step=step)
+        network.add_node(step)
         for operand in step.operands:
             network.add_edge(operand, step)
             operand.uses += 1
@@ -158,28 +186,28 @@ def _steps(
     return roots, network
 
 
-def _parts(anchor: Step, roots: Sequence[Step], network: nx.DiGraph[Step]) -> tuple[Part, ...]:
+def _branches(anchor: Step, roots: Sequence[Step], network: nx.DiGraph[Step]) -> tuple[Branch, ...]:
     # Among steps that are ready, those with conditions come first, as they end a search soonest.
     upward = network.reverse(copy=False)
     order = list(nx.lexicographical_topological_sort(upward, lambda step: -len(step.conditions)))
-    parts: list[Part] = []
-    placed: set[Step] = set()
+    branches: list[Branch] = []
+    grown: set[Step] = set()
 
-    def place(root: Step, link: Step | None, distance: int) -> None:
-        fresh = (nx.ancestors(network, root) | {root}) - placed
-        parts.append(Part(tuple(step for step in order if step in fresh), link, distance))
-        placed.update(fresh)
+    def grow(root: Step, link: Step | None, distance: int) -> None:
+        fresh = (nx.ancestors(network, root) | {root}) - grown
+        branches.append(Branch(tuple(step for step in order if step in fresh), link, distance))
+        grown.update(fresh)
 
-    place(anchor, None, 0)
-    while waiting := [root for root in roots if root not in placed]:
+    grow(anchor, None, 0)
+    while waiting := [root for root in roots if root not in grown]:
         links = [
             (distance, root, link)
             for root in waiting
             for link, distance in nx.single_target_shortest_path_length(network, root).items()
-            if link in placed
+            if link in grown
         ]
         if not links:
             raise GraphqError("its outputs share no value; use one name in all of them")
         distance, root, link = min(links, key=lambda found: (found[2].is_constant, found[0]))
-        place(root, link, distance)
-    return tuple(parts)
+        grow(root, link, distance)
+    return tuple(branches)

@@ -170,7 +170,7 @@ class Workspace:
     def _keep_guards(self, node: Node) -> None:
         for guard in node.guards:
             if node.layer or guard not in self._lost_guards:
-                self._lost_guards[guard] = place(node)
+                self._lost_guards[guard] = location(node)
 
 
 def edit(node: Node, **fields: object) -> None:
@@ -178,7 +178,7 @@ def edit(node: Node, **fields: object) -> None:
     vars(node).update(fields)
 
 
-def place(node: Node) -> str:
+def location(node: Node) -> str:
     """Where a node is, in the user's terms."""
     return f"layer {node.layer!r}" if node.layer else "the model"
 

@@ -6,8 +6,9 @@ import random
 import networkx as nx
 import pytest
 
+from benchmarks.rewriting import MODELS, stacked
 from graphq.ir import OPS, Graph, ops
-from graphq.patterns import op, value
+from graphq.patterns import DEFAULT, find, op, rewrite, value
 from graphq.rewrite.matcher import embeddings
 from graphq.rewrite.variants import variants
 from tests.support.graphs import given
@@ -106,3 +107,40 @@ def test_two_holes_may_hold_one_value():
     graph = Graph((x,), (ops.sub(x, x),))
     (variant,) = variants([value.a - value.b])
     assert anchored(graph, variant) == {frozenset({("a", x), ("b", x)})}
+
+
+def searches(monkeypatch, answer):
+    """Puts ``answer(what networkx finds)`` in the place of every search."""
+    matcher = nx.isomorphism.DiGraphMatcher
+    search = matcher.subgraph_monomorphisms_iter
+    monkeypatch.setattr(matcher, "subgraph_monomorphisms_iter", lambda self: answer(search(self)))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_no_rule_fires_without_networkx(model, monkeypatch):
+    graph = stacked(*MODELS[model], 40)
+    assert rewrite(graph, DEFAULT).counts
+    searches(monkeypatch, lambda found: iter(()))
+    assert rewrite(graph, DEFAULT).counts == {}
+    assert not find(DEFAULT, graph)
+
+
+def test_a_pattern_of_one_op_needs_networkx_too(monkeypatch):
+    x = given(2)
+    graph = Graph((x,), (ops.relu(x),))
+    assert find(op.relu(value.x), graph)
+    searches(monkeypatch, lambda found: iter(()))
+    assert not find(op.relu(value.x), graph)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [value.x * op.tanh(value.x), value.x * op.tanh(value.y.where(rank=2))],
+    ids=["wiring", "condition"],
+)
+def test_it_is_networkx_that_turns_a_near_miss_down(pattern, monkeypatch):
+    x, y = given(2, name="x"), given(2, name="y")
+    answers = []
+    searches(monkeypatch, lambda found: answers.append(list(found)) or iter(answers[-1]))
+    assert not find(pattern, Graph((x, y), (x * ops.tanh(y),)))
+    assert answers == [[]]
