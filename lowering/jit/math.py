@@ -25,7 +25,8 @@ _TANH = (
 )
 _LN2_HIGH = 355 / 512  # few bits, so that whole multiples of it are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_SMALLEST_NORMAL = 2.0**-126
+_EXPONENT_BIAS = 127
+_SMALLEST_NORMAL = 2.0 ** (1 - _EXPONENT_BIAS)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -37,7 +38,7 @@ def exp(x: Value) -> Value:
     """Zero below -87.7, and infinite above 88.4."""
     x = clamp(x, -88.0, 89.0)
     # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the lowest bits.
-    shift = 1.5 * 2**23 + 127
+    shift = 1.5 * 2**23 + _EXPONENT_BIAS
     shifted = fma(x, math.log2(math.e), shift)
     whole = shifted - shift
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))

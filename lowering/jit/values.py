@@ -229,10 +229,16 @@ def _binary(how: str, left: Value, right: Number, dtype: DType | None = None) ->
     return a.new(f"{how} {a}, {b.name}", dtype)
 
 
-def call(intrinsic: str, *operands: Number) -> Value:
-    """An LLVM intrinsic whose operands and result are all of one type."""
-    values = aligned(*operands)
-    return values[0].new(f"call {values[0].type} @llvm.{intrinsic}({', '.join(map(str, values))})")
+def intrinsic(name: str, dtype: DType, lanes: int, first: Value, *others: Value | str) -> Value:
+    """One of LLVM's, whose result is ``lanes`` of ``dtype``."""
+    listed = ", ".join(map(str, (first, *others)))
+    return first.new(f"call {type_text(dtype, lanes)} @llvm.{name}({listed})", dtype, lanes)
+
+
+def call(name: str, *operands: Number) -> Value:
+    """An intrinsic whose operands and result are all of one type."""
+    first, *others = aligned(*operands)
+    return intrinsic(name, first.dtype, first.lanes, first, *others)
 
 
 def fma(a: Number, b: Number, c: Number) -> Value:

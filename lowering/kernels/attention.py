@@ -31,7 +31,10 @@ from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.matmul import matrix, multiply
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import Sums, sweep, tile_height, widest_panel
+from graphq.lowering.kernels.tile import sweep
+from graphq.lowering.microkernels import lanewise_for
+from graphq.lowering.microkernels.interface import Sums
+from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import View
 
@@ -45,7 +48,8 @@ def attention(k: Kernel, group: Group) -> None:
     views = [group.operand_view(i) for i in range(len(group.operands))]
     *batch_shape, queries, features = group.shape
     keys, lanes = views[1].shape[-2], k.target.lanes
-    width = widest_panel(k.target) * lanes
+    microkernel = lanewise_for(k.target, None)
+    width = microkernel.widest * lanes
     batches = Frame(k, group.shape, None, range(len(batch_shape))).rows
     cost = ceil_div(keys * (views[0].shape[-1] + features + 20), lanes)
     task = k.task(Grid(batches, queries, cost, step=width, most_steps=1))
@@ -53,6 +57,7 @@ def attention(k: Kernel, group: Group) -> None:
     pitch = features + -features % lanes
     head = _Head(
         k,
+        microkernel,
         group,
         views,
         [matrix(k, view, tuple(batch_shape), task.batch) for view in views],
@@ -88,6 +93,7 @@ class _Head:
     """
 
     k: Kernel
+    microkernel: Lanewise
     group: Group
     views: Sequence[View]
     starts: Sequence[Pointer]
@@ -134,7 +140,7 @@ class _Head:
                 (self.scores + line * width).store(weights)
                 total.set(total.get() + weights)
             features = k.size(self.group.shape[-1])
-            for span in k.spans(0, features, widest_panel(k.target) * k.target.lanes):
+            for span in k.spans(0, features, self.microkernel.widest * k.target.lanes):
                 self._blend(queries[0] - origin, queries[1] - queries[0], some, width, span)
         return total.get()
 
@@ -162,7 +168,7 @@ class _Head:
             place.store(scores)
             top.store(maximum(top.load(width), scores))
 
-        height = tile_height(k.target, width // k.target.lanes)
+        height = self.microkernel.height(width // k.target.lanes)
         sweep(k, keys, height, tile, keep, unrolled=not pitch)
         return top.load(width)
 
@@ -185,7 +191,7 @@ class _Head:
             place = self.blends[0] + (first + line) * self.blends[1] + span.start
             place.store(fma(place.load(sums.lanes), self.decay[line], sums))
 
-        sweep(k, (0, count), tile_height(k.target, -(-span.lanes // k.target.lanes)), tile, keep)
+        sweep(k, (0, count), self.microkernel.height(-(-span.lanes // k.target.lanes)), tile, keep)
 
 
 def _transpose(

@@ -1,9 +1,9 @@
 """Depthwise convolution in 1 or 2 dimensions.
 
 A task walks down a strip of the image, one block of channels wide, and keeps the lines that it
-needs in a ring. With a dot instruction, each word of a line holds one channel's bytes from four
-rows, so one instruction covers a column of the window. Otherwise a line is one row, as floats,
-in which sums of bytes are still exact.
+needs in a ring. Where the dot product of bytes is quick, each word of a line holds one channel's
+bytes from four rows, so one product covers a column of the window. Otherwise a line is one row, as
+floats, in which sums of bytes are still exact.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ import numpy as np
 from graphq.ir import FLOAT, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, larger
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.targets import DOT_DEPTH
+from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import INT16, Index, Value, joined, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
-from graphq.lowering.kernels.packing import first_sums
 from graphq.lowering.kernels.padding import inside_range, zero_pixel
 from graphq.lowering.kernels.points import Frame, finish, load_constants
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import Sums
+from graphq.lowering.microkernels import lanewise_for
+from graphq.lowering.microkernels.interface import Sums, spilled
+from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.filters import Filter
 from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import View
@@ -34,7 +35,8 @@ _LARGEST_UNROLLED_EPILOGUE = 14
 
 def depthwise(k: Kernel, group: Group) -> None:
     x, filter = _in_two_dimensions(group.operand_view(0), group.attrs["filter"])
-    depth = DOT_DEPTH if filter.int8 and k.target.has_dot_instruction else 1
+    microkernel = _microkernel(filter, k.target)
+    depth = microkernel.in_word
     channels, block = len(filter.zero), k.target.block
     batch, height, width = group.shape[0], (1, *group.shape[2:])[-2], group.shape[-1]
     ring = _Ring.of(k, filter, depth, min(block, channels + -channels % k.target.lanes))
@@ -46,7 +48,7 @@ def depthwise(k: Kernel, group: Group) -> None:
     task = k.task(Grid(batch, height, cost, columns, column_bias=bias, fewest_steps=6 * halo + 1))
     frame = Frame.along(k, group.shape, 1)
     weights = k.constant(_packed(filter, ring, block))
-    first = np.pad(first_sums(filter, k.target.data_offset * (depth > 1)), (0, block))
+    first = np.pad(microkernel.first_sums(filter), (0, block))
     starts = k.constant(first.astype(weights.dtype))
     with k.loop(*task.columns) as column:
         number = k.divide(column, strips)
@@ -55,8 +57,15 @@ def depthwise(k: Kernel, group: Group) -> None:
         for span in k.block_spans(number, channels, block):
             own = weights + number * ring.bands * filter.window[1] * block
             span = replace(span, lanes=max(span.lanes, k.target.lanes), count=_count(span))
-            strip = _Strip(frame, group, x, filter, ring, task, span, left, pixels)
+            strip = _Strip(frame, group, microkernel, x, filter, ring, task, span, left, pixels)
             strip.write(own, starts + span.start, k.size(height), k.size(width))
+
+
+def _microkernel(filter: Filter, target: Target) -> Lanewise:
+    floats = lanewise_for(target, None)
+    if not filter.multiplies_bytes:
+        return floats
+    return max(floats, lanewise_for(target, filter.encodings), key=lambda each: each.rate)
 
 
 def _count(span: Span) -> Index | None:
@@ -148,6 +157,7 @@ class _Ring:
 class _Strip:
     frame: Frame
     group: Group
+    microkernel: Lanewise
     x: View
     filter: Filter
     ring: _Ring
@@ -208,12 +218,12 @@ class _Strip:
         span, block = self.span, self.frame.k.target.block
         if self.ring.depth > 1:
             return _interleaved([pixel.load(block) for pixel in pixels]).resized(span.lanes)
-        return pixels[0].load(span.lanes, None if self.filter.int8 else span.count).cast(FLOAT)
+        return pixels[0].load(span.lanes, None if self.filter.encodings else span.count).cast(FLOAT)
 
     def _multiply(self, weights: Pointer, first: Pointer, top: Value, pixel: Index) -> Sums:
         k, filter, ring = self.frame.k, self.filter, self.ring
         lanes, columns, across = k.target.lanes, filter.window[1], filter.stride[1]
-        sums = Sums(k, ring.tile, first.load(self.span.lanes).split(lanes))
+        sums = self.microkernel.accumulators(k, ring.tile, first.load(self.span.lanes).split(lanes))
         with k.loop(0, ring.bands) as band:
             data = ring.line(top + band * ring.gap) + pixel * across * ring.lanes
             # Nothing writes to the ring here, so neighbouring windows share their loads.
@@ -229,17 +239,15 @@ class _Strip:
 
     def _finish(self, row: Value, remaining: Value, sums: list[Value]) -> None:
         k, span = self.frame.k, self.span
-        if self.filter.int8 and self.group.is_cheap(_LARGEST_UNROLLED_EPILOGUE):
+        if self.filter.encodings and self.group.is_cheap(_LARGEST_UNROLLED_EPILOGUE):
             # Last first, so that a pixel past the edge is overwritten by the one on the edge.
             for i, total in reversed(list(enumerate(sums))):
                 pixel = row + minimum(remaining - 1, i) if i else row
                 finish(self.frame, self.group, pixel, span, total.cast(FLOAT))
             return
-        spilled = k.scratch(sums[0].dtype, len(sums) * span.lanes)
-        for i, total in enumerate(sums):
-            (spilled + i * span.lanes).store(total)
+        sums_of = spilled(sums, k.scratch)
         with k.loop(0, minimum(remaining, len(sums))) as at:
-            total = (spilled + at * span.lanes).load(span.lanes)
+            total = sums_of(at)
             finish(self.frame, self.group, row + at, span, total.cast(FLOAT))
 
 

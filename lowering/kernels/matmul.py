@@ -11,7 +11,9 @@ from graphq.lowering.jit.values import Index, literal
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import Sums, sweep, tile_height, widest_panel
+from graphq.lowering.kernels.tile import sweep
+from graphq.lowering.microkernels import lanewise_for
+from graphq.lowering.microkernels.interface import Sums
 from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import View
 
@@ -34,7 +36,8 @@ def multiply(
     """``rows``, whose values lie ``step`` apart, times a span of the lines of ``panel``."""
     lanes = k.target.lanes
     width = max(span.lanes, lanes)
-    sums = Sums(k, len(rows), literal(k, 0, FLOAT, width).split(lanes))
+    zeros = literal(k, 0, FLOAT, width).split(lanes)
+    sums = lanewise_for(k.target, None).accumulators(k, len(rows), zeros)
     with k.loop(0, depth) as at:
         line = (panel + span.start + at * k.size(pitch)).load(span.lanes, span.count)
         sums.add_all([row + at * k.size(step) for row in rows], line.resized(width).split(lanes))
@@ -45,8 +48,9 @@ def matmul(k: Kernel, group: Group) -> None:
     a, b = group.operand_view(0), group.operand_view(1)
     *batch_shape, rows, columns = group.shape
     frame = Frame.along(k, group.shape, len(group.shape) - 1)
-    vectors, depth = widest_panel(k.target), a.shape[-1]
-    height, width = tile_height(k.target, vectors), vectors * k.target.lanes
+    microkernel = lanewise_for(k.target, None)
+    vectors, depth = microkernel.widest, a.shape[-1]
+    height, width = microkernel.height(vectors), vectors * k.target.lanes
     batches = Frame(k, group.shape, None, range(len(batch_shape))).rows
     task = k.task(Grid(batches, rows, vectors * (depth + 6), ceil_div(columns, width), height))
     left, right = (matrix(k, view, tuple(batch_shape), task.batch) for view in (a, b))

@@ -25,7 +25,7 @@ from graphq.lowering.jit.values import (
     where,
 )
 from graphq.lowering.kernels.kernel import Fault, Kernel, Span, is_outside
-from graphq.lowering.plan.expressions import Expr, parts
+from graphq.lowering.plan.expressions import ROUNDED, Expr, parts
 from graphq.lowering.plan.groups import Group
 from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
 
@@ -178,7 +178,7 @@ class Point:
         if expr.op == "to_bytes_checked":
             steps, unscaled = args
             k.fault(Fault.NAN, k.existing(self.span, unscaled.is_not_finite()))
-            return k.target.to_bytes(minimum(steps, 255), k.target.lanes)
+            return k.target.to_bytes(minimum(steps, ROUNDED.high), k.target.lanes)
         if expr.op == "to_bytes":
             return k.target.to_bytes(args[0], k.target.lanes)
         edge = expr.args[1].array if expr.op in _BOUNDS else None

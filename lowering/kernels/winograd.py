@@ -19,12 +19,14 @@ from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import INT16, Index, Value, literal, minimum
 from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
-from graphq.lowering.kernels.packing import first_sums
 from graphq.lowering.kernels.padding import zero_pixel
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import Prefetch, Sums, sweep, tile_height
-from graphq.lowering.plan.filters import Filter
+from graphq.lowering.kernels.tile import sweep
+from graphq.lowering.microkernels import lanewise_for, microkernel_for
+from graphq.lowering.microkernels.interface import Prefetch, Sums
+from graphq.lowering.microkernels.lanewise import Lanewise
+from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.groups import Group
 
 _IN, _OUT = 6, 4
@@ -33,6 +35,9 @@ _WEIGHT_TRANSFORM = np.array(
     [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]], FLOAT
 )
 _INVERSE_OF_9 = pow(9, -1, 2**32)
+_EXACT_SUMS = 2**25
+_SAVING = 4
+"""How many times fewer multiplications there are."""
 _SCRATCH_BYTES = 560 << 10
 """What a task's patches and sums may take of the second-level cache."""
 
@@ -52,17 +57,19 @@ def _sum_transform(m: Sequence[Value]) -> list[Value]:
 def suits(filter: Filter, target: Target) -> bool:
     """Whether it is exact for this layer, and should be faster.
 
-    The weights grow eightfold, so it pays only while they are few. Without a dot instruction the
-    plain way is slower, and that holds for longer.
+    The weights grow eightfold, so it pays only while they are few. The more that it gains on the
+    plain product, the longer that holds.
     """
     plain = (filter.window, filter.stride, filter.dilation, filter.groups)
-    if not filter.int8 or not target.word_dot or plain != ((3, 3), (1, 1), (1, 1), 1):
+    if not filter.multiplies_bytes or plain != ((3, 3), (1, 1), (1, 1), 1):
         return False
+    words, as_given = lanewise_for(target, WORDS), microkernel_for(target, filter.encodings)
+    gain = _SAVING * words.rate / as_given.rate
     outputs, inputs = filter.weight.shape[:2]
-    fewest, most = (48, 128 * 128) if target.has_dot_instruction else (16, 256 * 256)
-    if inputs < fewest or outputs <= target.lanes or inputs * outputs > most:
+    fewest, most = (16, 256 * 256) if gain > 2 else (48, 128 * 128)
+    if gain < 2 or inputs < fewest or outputs <= target.lanes or inputs * outputs > most:
         return False
-    return bool(np.abs(filter.weight.astype(INT32)).sum((1, 2, 3)).max() * 255 < 2**25)
+    return filter.has_sums_below(_EXACT_SUMS)
 
 
 def _packed(filter: Filter, width: int) -> Array:
@@ -77,7 +84,8 @@ def _packed(filter: Filter, width: int) -> Array:
 def winograd(k: Kernel, group: Group) -> None:
     filter, width = group.attrs["filter"], 2 * k.target.lanes
     outputs, inputs = filter.weight.shape[:2]
-    weights, height = _packed(filter, width), tile_height(k.target, 2, int8=True)
+    microkernel = lanewise_for(k.target, WORDS)
+    weights, height = _packed(filter, width), microkernel.height(2)
     counts = (group.shape[0], *(ceil_div(size, _OUT) for size in group.shape[2:]))
     patches = Frame(k, counts, None, range(3))
     pitch = inputs + -inputs % width
@@ -90,6 +98,7 @@ def winograd(k: Kernel, group: Group) -> None:
     work = _Work(
         Frame.along(k, group.shape, 1),
         group,
+        microkernel,
         patches,
         pitch,
         (k.scratch(INT16, most * data_size), data_size),
@@ -99,7 +108,7 @@ def winograd(k: Kernel, group: Group) -> None:
     with k.loop(0, count) as patch:
         work.transform_data(first, patch)
     packed = k.constant(weights)
-    starts = k.constant(np.pad(first_sums(filter, 0), (0, width)) * INT32.type(576))
+    starts = k.constant(np.pad(microkernel.first_sums(filter), (0, width)) * INT32.type(576))
     with k.loop(*task.columns) as panel:
         work.multiply(packed + panel * weights[0].size, weights.shape[2], count, height)
         for span in k.block_spans(panel, outputs, width):
@@ -113,6 +122,7 @@ class _Work:
 
     frame: Frame
     group: Group
+    microkernel: Lanewise
     patches: Frame
     pitch: int
     data: tuple[Pointer, int]
@@ -159,7 +169,8 @@ class _Work:
             def tile(rows: Sequence[Index]) -> Sums:
                 data = self.data[0] + point * self.pitch
                 starts = [(data + row * self.data[1]).view(INT32) for row in rows]
-                sums = Sums(k, len(rows), [literal(k, 0, INT32, lanes)] * 2, k.target.word_dot)
+                zeros = [literal(k, 0, INT32, lanes)] * 2
+                sums = self.microkernel.accumulators(k, len(rows), zeros)
                 with k.loop(0, steps) as step:
                     line = (weights + step * width).load(width).split(lanes)
                     sums.add_all([start + step for start in starts], line)

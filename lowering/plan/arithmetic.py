@@ -15,8 +15,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from graphq.ir import FLOAT, INT8, UINT8, Array
-from graphq.lowering.plan.expressions import Expr, parts, rewritten
+from graphq.ir import FLOAT, UINT8, Array, Encoding
+from graphq.lowering.plan.expressions import ROUNDED, Expr, parts, rewritten
 
 _MOST_REPACKED = 1 << 20
 _INT32_LIMIT = 2.0**31
@@ -91,10 +91,10 @@ class _Shortener:
         return replace(expr, args=args) if args else expr
 
     def _quantized(self, x: Expr, scale: Expr, zero: Expr) -> Expr:
-        signed = zero.dtype == INT8
+        signed = Encoding.of_dtype(zero.dtype).signed
         shift = _as_float(self.plain(zero))
         if signed:
-            shift = _float("add", shift, _constant(np.array(128)))
+            shift = _float("add", shift, _constant(np.array(ROUNDED.middle)))
         steps = None
         if scale.array is not None and shift.array is not None:
             steps = self._scaled(x, 1 / scale.array.astype(float), shift.array.astype(float))
@@ -108,8 +108,8 @@ class _Shortener:
         else:
             result = Expr("to_bytes_checked", (steps, self.plain(self._unscaled(x))), UINT8)
         if signed:
-            centred = Expr("sub", (result, _constant(np.array(128), UINT8)), UINT8)
-            return Expr("cast", (centred,), INT8)
+            centred = Expr("sub", (result, _constant(np.array(ROUNDED.middle), UINT8)), UINT8)
+            return Expr("cast", (centred,), zero.dtype)
         return result
 
     def _unscaled(self, expr: Expr) -> Expr:
@@ -173,7 +173,7 @@ class _Shortener:
         """Infinite or NaN unless ``expr`` is known to be a number."""
         if expr.array is not None:
             return float(np.abs(expr.array.astype(float)).max())
-        if expr.op == "int8_sums":
+        if expr.op == "integer_sums":
             return _INT32_LIMIT
         if expr.dtype.kind != "f":
             return 2.0 ** (8 * expr.dtype.itemsize)
@@ -199,4 +199,6 @@ def _is_idle_clamp(expr: Expr) -> bool:
     """Whether rounding to uint8 clamps at least as hard."""
     if expr.op not in ("maximum", "minimum") or (edge := expr.args[1].array) is None:
         return False
-    return bool((edge < 0.5).all() if expr.op == "maximum" else (edge > 254.5).all())
+    if expr.op == "maximum":
+        return bool((edge < ROUNDED.low + 0.5).all())
+    return bool((edge > ROUNDED.high - 0.5).all())

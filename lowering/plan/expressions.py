@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphq.caching import cached_property
-from graphq.ir import Array
+from graphq.ir import UINT8, Array, Encoding
 from graphq.lowering.plan.views import View
 
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
+ROUNDED = Encoding.of_dtype(UINT8)
+"""What ``to_bytes`` gives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +22,7 @@ class Expr:
     """``op`` is an elementwise or reducing op's name, or one of these:
 
     - ``load`` reads ``view``, and ``constant`` is ``array``, which broadcasts;
-    - ``anchor`` is what the main op of the kernel gives, and ``int8_sums`` the same for int8;
+    - ``anchor`` is what the main op of the kernel gives, and ``integer_sums`` that of levels;
     - ``fma`` is ``a * b + c``;
     - ``to_bytes`` rounds a bounded float to uint8, and ``to_bytes_checked`` any float. The latter
       faults unless its second operand is finite: the first may overflow, and is then clipped.

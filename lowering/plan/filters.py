@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Node, Op, TensorType, const, ops
+from graphq.ir import FLOAT, INT32, INT64, Array, Encoding, Node, Op, TensorType, const, ops
 from graphq.ir.node import Needs
 from graphq.ir.ops.movement import Padding, bordered
 from graphq.ir.ops.windows import Ints, window_counts
+
+Encodings: TypeAlias = tuple[Encoding, Encoding]
+"""Those of a product's data and weight."""
+WORDS: Encodings = (Encoding(16, signed=True), Encoding(16, signed=True))
 
 _EXACT_IN_FLOAT = 2**24
 _WIDEST_HALO = 16
@@ -21,10 +25,12 @@ class Filter:
     """Sums ``(x - zero) * weight``. A linear layer has no window, and its channels last.
 
     ``weight`` is (out, in / groups, *window), and ``zero`` has a value for each input channel.
+    With ``encodings`` both operands are levels, and without they are floats.
     """
 
     weight: Array
     zero: Array
+    encodings: Encodings | None
     axis: int
     stride: Ints = ()
     padding: Padding = ()
@@ -36,13 +42,8 @@ class Filter:
         return self.weight.shape[2:]
 
     @property
-    def int8(self) -> bool:
-        return bool(self.weight.dtype != FLOAT)
-
-    @property
-    def in_word(self) -> int:
-        """How many weights fill 32 bits."""
-        return 4 // self.weight.itemsize
+    def multiplies_bytes(self) -> bool:
+        return self.encodings is not None and all(x.bits <= 8 for x in self.encodings)
 
     @property
     def is_padded(self) -> bool:
@@ -51,9 +52,34 @@ class Filter:
     @property
     def is_depthwise(self) -> bool:
         """Whether the depthwise kernel takes it, which may add its integers as floats."""
-        exact = math.prod(self.window) * 255 * 128 < _EXACT_IN_FLOAT or not self.int8
         one_to_one = 1 < self.groups == len(self.weight) == len(self.zero)
-        return one_to_one and len(self.window) <= 2 and exact
+        return one_to_one and len(self.window) <= 2 and self._largest_sum < _EXACT_IN_FLOAT
+
+    @property
+    def _largest_sum(self) -> int:
+        """Of levels, for any weights of this shape. Floats have no levels."""
+        if not self.encodings:
+            return 0
+        of_data, of_weight = self.encodings
+        return int(self.weight[0].size * of_weight.largest * of_data.largest)
+
+    def has_sums_below(self, limit: int) -> bool:
+        """Whether no data can take an output's sum of levels to ``limit``, with these weights."""
+        if not self.encodings or self._largest_sum < limit:
+            return True
+        magnitudes = np.abs(self.weight, dtype=INT32).reshape(len(self.weight), -1)
+        return bool(magnitudes.sum(1, INT64).max() * self.encodings[0].largest < limit)
+
+    def runs(self, taps: int) -> Array:
+        """The weights as [group][output][tap][value], in the order that the data lies in."""
+        outputs = len(self.weight) // self.groups
+        return np.moveaxis(self.weight, 1, -1).reshape(self.groups, outputs, taps, -1)
+
+    def widened(self, encodings: Encodings) -> Filter:
+        """The same sums, of operands that are held in more bits."""
+        of_data, of_weight = encodings
+        weight, zero = self.weight.astype(of_weight.dtype), self.zero.astype(of_data.dtype)
+        return replace(self, weight=weight, zero=zero, encodings=encodings)
 
 
 def _sums_type(needs: Needs, x: TensorType, *, filter: Filter) -> TensorType:

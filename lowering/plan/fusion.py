@@ -216,10 +216,11 @@ class _Fuser:
 
     def _sums(self, node: Node) -> Expr:
         filter = node.attrs["filter"]
-        x = self._plain(node.inputs[0], filter.axis, in_arena=filter.int8 or filter.is_padded)
+        reads_too_far = filter.encodings is not None or filter.is_padded
+        x = self._plain(node.inputs[0], filter.axis, in_arena=reads_too_far)
         kind = "depthwise" if filter.is_depthwise else "conv" if filter.window else "linear"
         group = Group(kind, node.shape, filter.axis, [x], node.attrs)
-        return self._opened(node, group, "int8_sums" if filter.int8 else "anchor")
+        return self._opened(node, group, "integer_sums" if filter.encodings else "anchor")
 
     def _pooled(self, node: Node) -> Expr:
         x, value = node.inputs[0], self._value(node.inputs[0])

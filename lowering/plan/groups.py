@@ -40,7 +40,7 @@ class Group:
     def is_int8(self) -> bool:
         """Whether it multiplies bytes or, having no weights, reads and writes only bytes."""
         if "filter" in self.attrs:
-            return bool(self.attrs["filter"].int8)
+            return bool(self.attrs["filter"].multiplies_bytes)
         return all(view.buffer.dtype in (UINT8, INT8) for view in self.views if view.writers)
 
     @property

@@ -58,7 +58,8 @@ def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
     places_first = np.moveaxis(grouped, range(-rank, 0), range(1, rank + 1))
     weight = places_first.reshape(-1, *places_first.shape[rank + 2 :])
     ones = (1,) * rank
-    y = convolution(x, Filter(weight, filter.zero, 1, ones, tuple(padding), ones, filter.groups))
+    plain = replace(filter, weight=weight, stride=ones, padding=tuple(padding), dilation=ones)
+    y = convolution(x, plain)
     start = tuple(before for before, _ in filter.padding)
     return interleave(y, stride=filter.stride, groups=filter.groups, start=start, type=node.type)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT8, INT32, UINT8, Array, Node, const, ops
+from graphq.ir import FLOAT, INT32, Array, Node, const, encodings, ops
 from graphq.ir.ops.movement import reshaped
-from graphq.lowering.plan.filters import Filter, sums
+from graphq.lowering.plan.filters import Encodings, Filter, sums
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.interleaving import convolution, transposed_convolution
 
@@ -25,6 +25,7 @@ class _Operands:
 
     data: Node
     weight: Array
+    encodings: Encodings | None = None
     data_scale: Node | None = None
     data_zero: Node | None = None
     weight_scale: Array | None = None
@@ -36,7 +37,7 @@ def lowered_product(node: Node, fixed: FixedValues) -> Node:
     x, weight, bias = node.inputs
     if not fixed.is_constant(weight):
         return _as_matmul(x, weight) + bias if node.op is ops.linear else node
-    operands = _int8_operands(node, fixed) or _Operands(x, _by_output(node, fixed.value(weight)))
+    operands = _integer_operands(node, fixed) or _Operands(x, _by_output(node, fixed.value(weight)))
     channels = operands.weight.shape[1] * node.attrs.get("groups", 1)
     if x.shape[_axis(node)] != channels:
         # After a flatten the count is a run-time size, which the op's guard holds to this one.
@@ -50,7 +51,8 @@ def lowered_product(node: Node, fixed: FixedValues) -> Node:
         return const(values.astype(FLOAT).reshape(-1, *[1] * (x.rank - _axis(node) - 1)))
 
     def total(weights: Array) -> Node:
-        result = _summed(node, operands.data, weights, zero)
+        filter = Filter(weights, zero, operands.encodings, _axis(node))
+        result = _summed(node, operands.data, filter)
         if data_zero is None:
             return result
         return result - ops.cast(data_zero, dtype=FLOAT) * per_output(weights.sum(1, np.int64))
@@ -97,10 +99,13 @@ def _by_output(node: Node, weight: Array) -> Array:
     return grouped.reshape(-1, *grouped.shape[2:])
 
 
-def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
-    """The operands as integers, if every scale can be taken out of the sums."""
+def _integer_operands(node: Node, fixed: FixedValues) -> _Operands | None:
+    """The operands as integers, if every scale can be taken out of the sums.
+
+    The data is made unsigned and the weight signed, which is what microkernels multiply.
+    """
     x, weight, _ = node.inputs
-    if not (x.op is weight.op is ops.dequantize):
+    if not (given := encodings(node)):
         return None
     data, scale, zero = x.inputs
     summed = {_axis(node)} if node.op is ops.linear else set(range(1, x.rank))
@@ -117,16 +122,19 @@ def _int8_operands(node: Node, fixed: FixedValues) -> _Operands | None:
     weight_scale, weight_zero = by_output
     if weight_scale is None or weight_zero is None:
         return None
-    if whole.dtype == UINT8:
-        whole, weight_zero = (whole ^ 128).view(INT8), weight_zero.astype(INT32) - 128
+    of_data, of_weight = given
+    unsigned, signed = replace(of_data, signed=False), replace(of_weight, signed=True)
+    if not of_weight.signed:
+        whole = (whole - of_weight.middle).view(signed.dtype)
+        weight_zero = weight_zero.astype(INT32) - of_weight.middle
     whole = _by_output(node, whole)
-    if whole[0].size * 255 * 128 >= _EXACT_IN_INT32:
-        reach = np.abs(whole.astype(np.int16)).reshape(len(whole), -1).sum(1, np.int64).max()
-        if reach * 255 >= _EXACT_IN_INT32:
-            return None
-    if data.dtype == INT8:
-        data, zero = (ops.cast(ops.cast(v, dtype=INT32) + 128, dtype=UINT8) for v in (data, zero))
-    return _Operands(data, whole, scale, zero, weight_scale, weight_zero)
+    unshifted = Filter(whole, np.zeros(1, unsigned.dtype), (unsigned, signed), _axis(node))
+    if not unshifted.has_sums_below(_EXACT_IN_INT32):
+        return None
+    if of_data.signed:
+        shifted = (ops.cast(levels, dtype=INT32) + unsigned.middle for levels in (data, zero))
+        data, zero = (ops.cast(levels, dtype=unsigned.dtype) for levels in shifted)
+    return _Operands(data, whole, (unsigned, signed), scale, zero, weight_scale, weight_zero)
 
 
 def _one_for_each_output(node: Node, values: Array, weight: Array) -> Array | None:
@@ -136,11 +144,11 @@ def _one_for_each_output(node: Node, values: Array, weight: Array) -> Array | No
     return rows[:, 0] if (rows == rows[:, :1]).all() else None
 
 
-def _summed(node: Node, x: Node, weight: Array, zero: Array) -> Node:
+def _summed(node: Node, x: Node, filter: Filter) -> Node:
     if node.op is ops.linear:
-        return sums(x, filter=Filter(weight, zero, x.rank - 1))
+        return sums(x, filter=filter)
     geometry = {key: node.attrs[key] for key in ("stride", "padding", "dilation", "groups")}
-    filter = Filter(weight, zero, 1, **geometry)
+    filter = replace(filter, **geometry)
     if node.op is ops.conv_transpose:
         return transposed_convolution(x, filter, node)
     return convolution(x, filter)

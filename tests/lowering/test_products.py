@@ -99,7 +99,7 @@ def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target)
         draft.check(
             target, ops.conv(x, weight, np.zeros(outputs, np.float32), **attrs), tolerance=0
         )
-    assert kernel.called == bool(target.word_dot)
+    assert kernel.called == (target.name != "neon")
 
 
 @pytest.mark.parametrize("spread", [12, 24, 45, 200])

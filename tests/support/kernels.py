@@ -11,6 +11,7 @@ import numpy as np
 from graphq.ir import Graph, TensorType, const, ops, reference, symbol
 from graphq.lowering import Program, set_num_threads
 from graphq.lowering.jit import targets
+from graphq.lowering.microkernels import MICROKERNELS, dot_instructions, portable
 from graphq.lowering.runtime import arena
 from graphq.lowering.runtime.threads import POOL
 
@@ -24,12 +25,27 @@ def _stand_ins():
     runs = {target.name for target in targets.supported()}
     for name, base in (("avx512vnni", "avx512"), ("avxvnni", "avx2")):
         if name not in runs and base in runs:
-            needs = targets.TARGETS[base].needs
-            dots = {"dot": targets.portable_dot, "word_dot": targets.portable_word_dot}
-            yield replace(targets.TARGETS[name], needs=needs, **dots)
+            yield replace(targets.TARGETS[name], needs=targets.TARGETS[base].needs)
 
 
-TARGETS = {target.name: target for target in [*targets.supported(), *_stand_ins()]}
+def _spelled_out(real, spelling):
+    class SpelledOut(real):
+        @classmethod
+        def serves(cls, target, encodings):
+            return target in _STAND_INS and real.serves(targets.TARGETS[target.name], encodings)
+
+        def dot(self, sums, data, weights):
+            return spelling(self.target).dot(sums, data, weights)
+
+    return SpelledOut
+
+
+_STAND_INS = list(_stand_ins())
+MICROKERNELS[:0] = [
+    _spelled_out(dot_instructions.VnniBytes, portable.PortableBytes),
+    _spelled_out(dot_instructions.VnniWords, portable.PortableWords),
+]
+TARGETS = {target.name: target for target in [*targets.supported(), *_STAND_INS]}
 
 
 def _pages(size):

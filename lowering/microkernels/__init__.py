@@ -1,0 +1,48 @@
+"""The matrix product's inner loop, for each kind of CPU and of operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from graphq.errors import GraphqError
+from graphq.lowering.jit.targets import Target
+from graphq.lowering.microkernels import dot_instructions, floats, pair_sums, portable
+from graphq.lowering.microkernels.interface import Microkernel
+from graphq.lowering.microkernels.lanewise import Lanewise
+from graphq.lowering.plan.filters import Encodings
+
+MICROKERNELS: list[type[Microkernel]] = [
+    dot_instructions.VnniBytes,
+    dot_instructions.VnniWords,
+    dot_instructions.NeonBytes,
+    pair_sums.PairedBytes,
+    pair_sums.PairedWords,
+    portable.PortableBytes,
+    portable.PortableWords,
+    floats.Floats,
+]
+"""The first that serves a target and the operands is used, so the fastest come first."""
+
+_Kind = TypeVar("_Kind", bound=Microkernel)
+
+
+def microkernel_for(target: Target, encodings: Encodings | None) -> Microkernel:
+    """The one for a weight op. Operands with no ``encodings`` are floats."""
+    return _first(MICROKERNELS, target, encodings)
+
+
+def lanewise_for(target: Target, encodings: Encodings | None) -> Lanewise:
+    """The one for a kernel that lays out both operands itself."""
+    kinds = (x for x in MICROKERNELS if issubclass(x, Lanewise) and x.takes_any_weights)
+    return _first(kinds, target, encodings)
+
+
+def _first(kinds: Iterable[type[_Kind]], target: Target, encodings: Encodings | None) -> _Kind:
+    for kind in kinds:
+        if kind.serves(target, encodings):
+            return kind(target)
+    raise GraphqError(
+        f"The {target.name} target cannot multiply operands of {encodings}; quantize the layer to "
+        "8 bits, or leave it in float."
+    )

@@ -1,0 +1,43 @@
+"""One instruction for a word's products and their sum: VNNI on x86, and ``sdot`` on Arm."""
+
+from __future__ import annotations
+
+from graphq.ir import INT8, INT32, UINT8
+from graphq.lowering.jit.targets import BYTE
+from graphq.lowering.jit.values import INT16, Value, intrinsic
+from graphq.lowering.microkernels.lanewise import Lanewise
+
+_VNNI = "avx512vnni", "avxvnni"
+
+
+class VnniBytes(Lanewise):
+    features = _VNNI
+    dtypes = UINT8, INT8
+    rate = 4
+
+    def dot(self, sums: Value, data: Value, weights: Value) -> Value:
+        name = f"x86.avx512.vpdpbusd.{sums.lanes * 32}"
+        return intrinsic(name, INT32, sums.lanes, sums, data.view(UINT8), weights.view(INT8))
+
+
+class VnniWords(Lanewise):
+    features = _VNNI
+    dtypes = INT16, INT16
+    rate = 2
+
+    def dot(self, sums: Value, data: Value, weights: Value) -> Value:
+        name = f"x86.avx512.vpdpwssd.{sums.lanes * 32}"
+        return intrinsic(name, INT32, sums.lanes, sums, data.view(INT16), weights.view(INT16))
+
+
+class NeonBytes(Lanewise):
+    """The instruction takes signed data, which flipping the top bit gives."""
+
+    features = ("dotprod",)
+    dtypes = UINT8, INT8
+    rate = 4
+    data_offset = BYTE.middle
+
+    def dot(self, sums: Value, data: Value, weights: Value) -> Value:
+        signed = data.view(INT8) ^ -self.data_offset
+        return intrinsic("aarch64.neon.sdot", INT32, 4, sums, signed, weights.view(INT8))

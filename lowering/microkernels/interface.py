@@ -1,0 +1,160 @@
+"""What a microkernel is: a tile's shape, a layout of weights, and the loop that sums the tile."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeAlias
+
+from graphq.ir import FLOAT, Array
+from graphq.lowering.jit.function import Function
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import Target
+from graphq.lowering.jit.values import DType, Index, Value, maximum, minimum
+from graphq.lowering.plan.filters import Encodings, Filter
+
+Scratch: TypeAlias = Callable[[DType, int], Pointer]
+"""Reserves a thread's own memory for so many values."""
+
+_WORDS_IN_LINE = 16
+
+
+@dataclass(frozen=True)
+class Microkernel(ABC):
+    """Sums a *tile*: a few rows of data times a *panel*, which is a few vectors of outputs."""
+
+    target: Target
+    steps_at_once: int = 1
+    """How many words of each output's weights one turn of its loop reads."""
+
+    features: ClassVar[tuple[str, ...]] = ()
+    """It runs on a target that needs any one of these. With none it runs on all."""
+    dtypes: ClassVar[tuple[DType, DType]]
+    """Those of the data and the weights that it multiplies."""
+    rate: ClassVar[float]
+    """Its multiply-adds in each lane for one instruction, by which kernels choose a method."""
+
+    @classmethod
+    def serves(cls, target: Target, encodings: Encodings | None) -> bool:
+        dtypes = tuple(x.dtype for x in encodings) if encodings else (FLOAT, FLOAT)
+        runs = not cls.features or any(name in target.needs for name in cls.features)
+        return runs and dtypes == cls.dtypes
+
+    @abstractmethod
+    def height(self, vectors: int) -> int:
+        """The rows of a tile that is ``vectors`` wide."""
+
+    @abstractmethod
+    def pack(self, filter: Filter, taps: int) -> Packed:
+        """A row's window is ``taps`` runs of data, each of which is contiguous in memory."""
+
+    @abstractmethod
+    def accumulate(self, panel: Panel, rows: Sequence[Pointer], ahead: Prefetch | None) -> Sums:
+        """Writes the sums of ``(x - zero) * weight`` for the windows that start at ``rows``.
+
+        There are ``height`` rows, or one. Levels may be read up to 256 bytes past a run's end.
+        """
+
+
+@dataclass(frozen=True)
+class Packed:
+    """``weights`` holds each group's panels in turn, as words of 32 bits.
+
+    A group has ``outputs``, padded to ``padded``, and a panel has ``panel`` of them or the rest.
+    Each output has ``steps`` words for each of the ``taps``, and its sum starts from ``first``.
+    The order within a panel and any further ``tables`` are up to ``microkernel``, which reads them.
+    It sets ``better_widened`` if these very weights would be multiplied faster in 16 bits.
+    """
+
+    microkernel: Microkernel
+    weights: Array
+    first: Array
+    outputs: int
+    padded: int
+    panel: int
+    taps: int
+    steps: int
+    tables: Mapping[str, Array] = field(default_factory=dict)
+    better_widened: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The words of one output."""
+        return self.taps * self.steps
+
+    @property
+    def panels(self) -> int:
+        """How many each group has."""
+        return -(-self.padded // self.panel)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where generated code finds the arrays of a ``Packed``, and the offset of each tap's data."""
+
+    weights: Pointer
+    first: Pointer
+    taps: Pointer
+    tables: Mapping[str, Pointer]
+    scratch: Scratch
+
+
+@dataclass(frozen=True)
+class Panel:
+    """In the function ``k``: ``vectors`` of the outputs of ``group``, from its output ``start``."""
+
+    k: Function
+    packed: Packed
+    memory: Memory
+    group: Index
+    start: Index
+    vectors: int
+
+    @property
+    def column(self) -> Index:
+        """Its first output, among the padded ones of all groups."""
+        return self.group * self.packed.padded + self.start
+
+    def tap_offset(self, tap: Index) -> Index:
+        return self.memory.taps[tap] if self.packed.taps > 1 else 0
+
+
+class Sums(ABC):
+    """A tile's accumulators, which hold int32 or floats in whatever form the CPU has."""
+
+    @abstractmethod
+    def rows(self) -> list[Value]:
+        """Each row's sums as one vector."""
+
+    def in_memory(self, scratch: Scratch) -> Callable[[Index], Value]:
+        """The same for a loop over the rows. Tile registers would store themselves directly."""
+        return spilled(self.rows(), scratch)
+
+
+def spilled(rows: Sequence[Value], scratch: Scratch) -> Callable[[Index], Value]:
+    """Stores ``rows``, and gives a way to read one back by its number."""
+    lanes = rows[0].lanes
+    memory = scratch(rows[0].dtype, len(rows) * lanes)
+    for i, row in enumerate(rows):
+        (memory + i * lanes).store(row)
+    return lambda number: (memory + number * lanes).load(lanes)
+
+
+class Prefetch:
+    """Fetches the next weights a little at each ``step``, to be there when ``tiles`` are done.
+
+    Between two steps, ``width`` words of the present ones are read.
+    """
+
+    def __init__(self, k: Function, start: Pointer, width: int, tiles: Value) -> None:
+        tiles = maximum(tiles, 1)
+        self._start, self._at = start, k.variable(0)
+        self._pace = minimum((tiles + width - 1) // tiles, _WORDS_IN_LINE)
+
+    def restart(self, offset: Index) -> None:
+        self._at.set(offset)
+
+    def step(self) -> None:
+        (self._start + self._at.get()).prefetch()
+        self._at.set(self._at.get() + self._pace)
