@@ -11,13 +11,11 @@ import numpy as np
 
 from graphq.ir import FLOAT, INT64, Array, Dim, Shape
 from graphq.ir.size import product
-from graphq.lowering.jit import math
+from graphq.lowering.jit.elementwise import VECTOR_FORMS, larger, smaller
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import (
     Index,
     Value,
-    call,
-    fma,
     iota,
     literal,
     maximum,
@@ -31,46 +29,6 @@ from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
 
 _LITERALS = (0, 1, -1, 0.5, 0.25, 2, 3, 6, np.inf, -np.inf)
 """Other constants are read from memory, so that layers of one shape share their code."""
-
-
-def larger(a: Value, b: Any) -> Value:
-    """Passes on a NaN in either."""
-    return call("maximum", a, b) if a.dtype.kind == "f" else maximum(a, b)
-
-
-def smaller(a: Value, b: Any) -> Value:
-    """Passes on a NaN in either."""
-    return call("minimum", a, b) if a.dtype.kind == "f" else minimum(a, b)
-
-
-_OPS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "fma": fma,
-    "floor_div": math.floor_div,
-    "maximum": larger,
-    "minimum": smaller,
-    "neg": operator.neg,
-    "absolute": abs,
-    "floor": lambda x: call("floor", x),
-    "rint": lambda x: call("rint", x),
-    "sqrt": lambda x: call("sqrt", x),
-    "exp": math.exp,
-    "log": math.log,
-    "sin": math.sin,
-    "cos": math.cos,
-    "tanh": math.tanh,
-    "erf": math.erf,
-    "equal": Value.equals,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "logical_and": operator.and_,
-    "logical_or": operator.or_,
-    "logical_not": operator.invert,
-    "where": where,
-}
 _BOUNDS = {"maximum": maximum, "minimum": minimum}
 
 
@@ -184,7 +142,7 @@ class Point:
         edge = expr.args[1].array if expr.op in _BOUNDS else None
         if edge is not None and not np.isnan(edge).any():
             return _BOUNDS[expr.op](*args)
-        return _OPS[expr.op](*args)
+        return VECTOR_FORMS[expr.op].write(*args)
 
     def place(self, view: View, frozen: bool) -> tuple[Pointer, Dim]:
         """Where the span starts in ``view``, and the stride along it."""

@@ -16,18 +16,16 @@ from graphq.ir import (
     UINT8,
     Graph,
     Node,
+    Op,
     ancestors,
     ops,
     rewired,
 )
-from graphq.ir.ops.products import WEIGHT_OPS
+from graphq.lowering.jit.elementwise import VECTOR_FORMS
 from graphq.lowering.plan.fixed import FixedValues, symbols_of
 
 _KERNEL_DTYPES = (FLOAT, DOUBLE, INT64, INT32, INT8, UINT8, BOOL)
-_FLOAT32_ONLY = {
-    *(ops.exp, ops.log, ops.sin, ops.cos, ops.tanh, ops.erf),
-    *(ops.matmul, ops.attention, ops.avg_pool, ops.adaptive_avg_pool),
-}
+_FLOAT32_ONLY = (ops.matmul, ops.attention, ops.avg_pool, ops.adaptive_avg_pool)
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,16 @@ class Region:
 
 
 def _has_kernel(node: Node) -> bool:
-    if node.op in (ops.host, ops.item, *WEIGHT_OPS):
+    if node.op in (ops.host, ops.item, *ops.WEIGHT_OPS):
         return False
-    if node.dtype == DOUBLE and node.op in _FLOAT32_ONLY:
+    if node.dtype == DOUBLE and not _takes_doubles(node.op):
         return False
     return all(x.dtype in _KERNEL_DTYPES for x in (node, *node.inputs))
+
+
+def _takes_doubles(op: Op) -> bool:
+    form = VECTOR_FORMS.get(op.name)
+    return form.takes_doubles if form else op not in _FLOAT32_ONLY
 
 
 def stages(graph: Graph) -> list[Region | Node]:
@@ -54,25 +57,33 @@ def stages(graph: Graph) -> list[Region | Node]:
     wanted = set(graph.outputs)
     for node, level in levels.items():
         for operand in node.inputs:
-            if level % 2 or (levels[operand] < level and not fixed.is_fixed(operand)):
+            if _is_host(level) or (levels[operand] < level and not fixed.is_fixed(operand)):
                 wanted.add(operand)
     by_level: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes[len(graph.inputs) :]:
-        if node in wanted or levels[node] % 2:
+        if node in wanted or _is_host(levels[node]):
             by_level[levels[node]].append(node)
     result: list[Region | Node] = []
     done = set(graph.inputs)
     for level, nodes in sorted(by_level.items()):
-        data = [] if level % 2 else [node for node in nodes if not fixed.is_fixed(node)]
-        if data:
-            result.append(_region(data, done))
-        result += nodes if level % 2 else [node for node in nodes if fixed.is_fixed(node)]
-        done.update(node for node in nodes if not fixed.is_fixed(node))
+        data = [node for node in nodes if not fixed.is_fixed(node)]
+        if _is_host(level):
+            result += nodes
+        else:
+            if data:
+                result.append(_region(data, done))
+            result += filter(fixed.is_fixed, nodes)
+        done.update(data)
     return result
 
 
+def _is_host(level: int) -> bool:
+    """Stages take turns: a region, and then the ops that have no kernel."""
+    return level % 2 == 1
+
+
 def _levels(graph: Graph, fixed: FixedValues) -> dict[Node, int]:
-    """The earliest stage for each node: even for a region, odd for what has no kernel."""
+    """The earliest stage for each node."""
     levels = dict.fromkeys(graph.inputs, 0)
     bound = {name: 0 for node in graph.inputs for name in symbols_of(node)}
     # Host ops go first, since a node may need a size that one of them finds and none of its data.
@@ -81,9 +92,11 @@ def _levels(graph: Graph, fixed: FixedValues) -> dict[Node, int]:
         sizes = symbols_of(node)
         level = max([0, *(levels[x] for x in node.inputs), *(bound.get(s, 0) for s in sizes)])
         native = fixed.is_fixed(node) or _has_kernel(node)
-        levels[node] = level + level % 2 if native else level | 1
-        for name in sizes if node.op is ops.item else ():
-            bound.setdefault(name, levels[node])
+        fits = not _is_host(level) if native else _is_host(level)
+        levels[node] = level if fits else level + 1
+        if node.op is ops.item:
+            for name in sizes:
+                bound.setdefault(name, levels[node])
     return levels
 
 
