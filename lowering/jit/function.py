@@ -19,16 +19,16 @@ NAME = "@generated"
 class Variable:
     """A value that changes. It ends up in registers."""
 
-    place: str
+    slot: str
     first: Value
 
     def get(self) -> Value:
         code, first = self.first.code, self.first
-        name = code.result(f"load {first.type}, ptr {self.place}", pure=False)
+        name = code.result(f"load {first.type}, ptr {self.slot}", pure=False)
         return Value(code, first.dtype, first.lanes, name)
 
     def set(self, value: Number) -> None:
-        self.first.code.do(f"store {self.first.like(value)}, ptr {self.place}")
+        self.first.code.do(f"store {self.first.like(value)}, ptr {self.slot}")
 
 
 class Function(Code):

@@ -74,12 +74,12 @@ class Pointer:
 
     def gather(self, offsets: Value, count: Index | None = None) -> Value:
         zero = literal(self.code, 0, self._stored, offsets.lanes)
-        places = self._places(offsets, count)
-        return self._read(f"call {zero.type} @llvm.masked.gather({places}, {zero})", zero.lanes)
+        addresses = self._addresses(offsets, count)
+        return self._read(f"call {zero.type} @llvm.masked.gather({addresses}, {zero})", zero.lanes)
 
     def scatter(self, offsets: Value, value: Value, count: Index | None = None) -> None:
-        places = self._places(offsets, count)
-        self.code.do(f"call void @llvm.masked.scatter({value.cast(self._stored)}, {places})")
+        addresses = self._addresses(offsets, count)
+        self.code.do(f"call void @llvm.masked.scatter({value.cast(self._stored)}, {addresses})")
 
     def prefetch(self) -> None:
         """Start fetching into the second-level cache. Any address is safe."""
@@ -96,7 +96,7 @@ class Pointer:
     def _offset(self, offset: Value) -> str:
         return self.code.result(f"getelementptr {type_text(self._stored)}, {self}, {offset}")
 
-    def _places(self, offsets: Value, count: Index | None) -> str:
+    def _addresses(self, offsets: Value, count: Index | None) -> str:
         mask = lane_mask(self.code, offsets.lanes, offsets.lanes if count is None else count)
         return f"<{offsets.lanes} x ptr> align 1 {self._offset(offsets)}, {mask}"
 

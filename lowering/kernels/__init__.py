@@ -1,22 +1,22 @@
-"""One generator for each kind of group. No file here names an instruction set."""
+"""One generator for each kind of fusion. No file here names an instruction set."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from graphq.lowering.jit.targets import Target
-from graphq.lowering.kernels import winograd
-from graphq.lowering.kernels.attention import attention
-from graphq.lowering.kernels.conv import convolution
-from graphq.lowering.kernels.depthwise import depthwise
 from graphq.lowering.kernels.kernel import Generated, Kernel
 from graphq.lowering.kernels.maps import elementwise
-from graphq.lowering.kernels.matmul import matmul
 from graphq.lowering.kernels.pool import pool
+from graphq.lowering.kernels.products import winograd
+from graphq.lowering.kernels.products.attention import attention
+from graphq.lowering.kernels.products.conv import convolution
+from graphq.lowering.kernels.products.depthwise import depthwise
+from graphq.lowering.kernels.products.matmul import matmul
 from graphq.lowering.kernels.rows import reducing, scan
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 
-_GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
+_GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
     "attention": attention,
     "conv": convolution,
     "cumsum": scan,
@@ -28,12 +28,12 @@ _GENERATORS: dict[str, Callable[[Kernel, Group], None]] = {
 }
 
 
-def generated(group: Group, target: Target) -> Generated:
+def generated(fusion: Fusion, target: Target) -> Generated:
     k = Kernel(target)
-    if group.kind == "map" and group.axis is not None:
-        reducing(k, group)
-    elif group.kind == "conv" and winograd.suits(group.attrs["filter"], target):
-        winograd.winograd(k, group)
+    if fusion.kind == "map" and fusion.axis is not None:
+        reducing(k, fusion)
+    elif fusion.kind == "conv" and winograd.suits(fusion.attrs["filter"], target):
+        winograd.winograd(k, fusion)
     else:
-        _GENERATORS[group.kind](k, group)
+        _GENERATORS[fusion.kind](k, fusion)
     return k.finished()

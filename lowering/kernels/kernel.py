@@ -90,9 +90,9 @@ class Kernel(Function):
         """A size that the weights fix is part of the code. Any other is an argument."""
         if isinstance(size, int):
             return size
-        place = self._argument(size)
+        words = self._argument(size)
         with self.at_entry():
-            return place.load()
+            return words.load()
 
     def sizes(self, sizes: list[Dim]) -> Pointer:
         """A table of sizes, for a loop to index."""
@@ -100,9 +100,9 @@ class Kernel(Function):
         return first
 
     def pointer(self, buffer: Buffer, frozen: bool = True) -> Pointer:
-        place = self._argument(buffer)
+        words = self._argument(buffer)
         with self.at_entry():
-            return at_address(self.table(1)[place[0]] + place[1], buffer.dtype, frozen)
+            return at_address(self.table(1)[words[0]] + words[1], buffer.dtype, frozen)
 
     def constant(self, array: Array) -> Pointer:
         return self.pointer(Buffer(array.dtype, array.size, np.ascontiguousarray(array)))

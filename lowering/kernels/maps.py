@@ -12,84 +12,84 @@ from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, Point
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import parts
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 
 _CHUNK = 4096
 _MOST_WOVEN = 4
 
 
-def elementwise(k: Kernel, group: Group) -> None:
-    if axes := _turn(k, group):
-        _turned(k, group, *axes)
+def elementwise(k: Kernel, fusion: Fusion) -> None:
+    if axes := _turn(k, fusion):
+        _turned(k, fusion, *axes)
         return
-    views = group.views
-    order = [axis for axis in views[0].order() if group.shape[axis] != 1]
-    constants = [expr.array for expr in parts(group.results) if expr.array is not None]
+    views = fusion.views
+    order = [axis for axis in views[0].order() if fusion.shape[axis] != 1]
+    constants = [expr.array for expr in parts(fusion.results) if expr.array is not None]
     patterns = [array.shape for array in constants if array.ndim]
-    inner = _merged(group, order, views, patterns)
+    inner = _merged(fusion, order, views, patterns)
     woven = None
-    if len(inner) == 1 and len(order) > 1 and group.shape[inner[0]] in range(2, _MOST_WOVEN + 1):
+    if len(inner) == 1 and len(order) > 1 and fusion.shape[inner[0]] in range(2, _MOST_WOVEN + 1):
         # So short an axis, such as an image's colours, would leave most lanes idle.
         woven = order.pop()
-        inner = _merged(group, order, views, patterns)
+        inner = _merged(fusion, order, views, patterns)
     outer = order[: len(order) - len(inner)]
-    frame = Frame(k, group.shape, inner[-1] if inner else None, outer)
-    width = product(group.shape[axis] for axis in inner)
+    frame = Frame(k, fusion.shape, inner[-1] if inner else None, outer)
+    width = product(fusion.shape[axis] for axis in inner)
     if not (isinstance(width, int) and width <= _CHUNK):
-        points = _long_rows(frame, group, width)
+        points = _long_rows(frame, fusion, width)
     elif len(outer) > 1 and any(
-        view.lookups or len(_runs(view, group, outer)) > 1 for view in views
+        view.lookups or len(_runs(view, fusion, outer)) > 1 for view in views
     ):
-        points = _lines_of_rows(frame, group, width)
+        points = _lines_of_rows(frame, fusion, width)
     else:
-        points = _short_rows(frame, group, width)
+        points = _short_rows(frame, fusion, width)
     for point in points:
-        _store_all(group, point, woven)
+        _store_all(fusion, point, woven)
 
 
-def _short_rows(frame: Frame, group: Group, width: int) -> Iterator[Point]:
+def _short_rows(frame: Frame, fusion: Fusion, width: int) -> Iterator[Point]:
     k = frame.k
-    task = k.task(Grid(1, frame.rows, row_cost(k, group, width)))
+    task = k.task(Grid(1, frame.rows, row_cost(k, fusion, width)))
     with k.loop(*task.rows) as row:
-        for span in k.spans(0, width, span_width(k, group, frame)):
+        for span in k.spans(0, width, span_width(k, fusion, frame)):
             yield Point(frame, row, span)
 
 
-def _long_rows(frame: Frame, group: Group, width: Dim) -> Iterator[Point]:
+def _long_rows(frame: Frame, fusion: Fusion, width: Dim) -> Iterator[Point]:
     k = frame.k
-    cost = row_cost(k, group, smaller(width, _CHUNK))
+    cost = row_cost(k, fusion, smaller(width, _CHUNK))
     task = k.task(Grid(1, frame.rows, cost, ceil_div(width, _CHUNK)))
     start, stop = (minimum(column * _CHUNK, k.size(width)) for column in task.columns)
     with k.loop(*task.rows) as row:
-        for span in k.spans(start, stop - start, span_width(k, group, frame)):
+        for span in k.spans(start, stop - start, span_width(k, fusion, frame)):
             yield Point(frame, row, span)
 
 
-def _lines_of_rows(frame: Frame, group: Group, width: int) -> Iterator[Point]:
+def _lines_of_rows(frame: Frame, fusion: Fusion, width: int) -> Iterator[Point]:
     """Where finding a row takes divisions or look-ups, it is done once for a line of them."""
     k, (*outer, last) = frame.k, frame.row_axes
     frame = replace(frame, row_axes=outer)
-    task = k.task(Grid(1, frame.rows, row_cost(k, group, width), group.shape[last]))
+    task = k.task(Grid(1, frame.rows, row_cost(k, fusion, width), fusion.shape[last]))
     with k.loop(*task.rows) as row:
-        for view in group.views:
+        for view in fusion.views:
             frame.offset(view, row)
         with k.loop(*task.columns) as position:
-            for span in k.spans(0, width, span_width(k, group, frame)):
+            for span in k.spans(0, width, span_width(k, fusion, frame)):
                 yield Point(frame, row, span, {last: position})
 
 
-def _runs(view: View, group: Group, axes: Sequence[int]) -> list[tuple[Dim, Dim]]:
-    return replace(view, shape=group.shape).runs(axes)
+def _runs(view: View, fusion: Fusion, axes: Sequence[int]) -> list[tuple[Dim, Dim]]:
+    return replace(view, shape=fusion.shape).runs(axes)
 
 
 def _merged(
-    group: Group, order: Sequence[int], views: Sequence[View], patterns: Sequence[Sequence[int]]
+    fusion: Fusion, order: Sequence[int], views: Sequence[View], patterns: Sequence[Sequence[int]]
 ) -> list[int]:
     """The innermost axes that every operand can treat as one."""
 
     def is_one_run(axes: Sequence[int]) -> bool:
-        strided = all(len(_runs(view, group, axes)) == 1 for view in views)
+        strided = all(len(_runs(view, fusion, axes)) == 1 for view in views)
         return strided and all(all(shape[axis] == 1 for axis in axes) for shape in patterns)
 
     count = 1
@@ -98,44 +98,44 @@ def _merged(
     return list(order[-count:])
 
 
-def row_cost(k: Kernel, group: Group, width: Dim) -> Dim:
-    return len(parts(group.results)) * ceil_div(width, k.target.lanes) + 8
+def row_cost(k: Kernel, fusion: Fusion, width: Dim) -> Dim:
+    return len(parts(fusion.results)) * ceil_div(width, k.target.lanes) + 8
 
 
-def span_width(k: Kernel, group: Group, frame: Frame) -> int:
+def span_width(k: Kernel, fusion: Fusion, frame: Frame) -> int:
     """Four vectors at a time, unless gathers or 64-bit values would make that only longer."""
-    views = group.views
+    views = fusion.views
     gathers = frame.axis is not None and any(
-        view.is_scattered_along(frame.axis) for view in views[len(group.stores) :]
+        view.is_scattered_along(frame.axis) for view in views[len(fusion.stores) :]
     )
-    wide = any(expr.dtype.itemsize == 8 for expr in parts(group.results))
+    wide = any(expr.dtype.itemsize == 8 for expr in parts(fusion.results))
     return k.target.lanes if gathers or wide else k.target.block
 
 
-def _store_all(group: Group, point: Point, woven: int | None) -> None:
+def _store_all(fusion: Fusion, point: Point, woven: int | None) -> None:
     if woven is None:
-        for view, expr in group.stores:
+        for view, expr in fusion.stores:
             point.store(view, point.value(expr))
         return
-    count, span, axis = group.shape[woven], point.span, point.frame.axis
+    count, span, axis = fusion.shape[woven], point.span, point.frame.axis
     assert isinstance(count, int)
     assert axis is not None
     points = [Point(point.frame, point.row, span, {**point.shifts, woven: i}) for i in range(count)]
-    for view, expr in group.stores:
+    for view, expr in fusion.stores:
         values = [each.value(expr).stretched(span.lanes) for each in points]
         if (view.strides[axis], view.strides[woven]) == (count, 1) and span.lanes > 1:
             lanes = (i * span.lanes + lane for lane in range(span.lanes) for i in range(count))
             existing = None if span.count is None else span.count * count
-            pointer, _ = points[0].place(view, frozen=False)
+            pointer, _ = points[0].start_in(view, frozen=False)
             pointer.store(joined(values).pick(lanes), existing)
         else:
             for each, value in zip(points, values, strict=True):
                 each.store(view, value)
 
 
-def _turn(k: Kernel, group: Group) -> tuple[int, int] | None:
+def _turn(k: Kernel, fusion: Fusion) -> tuple[int, int] | None:
     """The axes that the loads and the one store are contiguous along, if they differ."""
-    [(target, _), *others], loads = group.stores, group.views[len(group.stores) :]
+    [(target, _), *others], loads = fusion.stores, fusion.views[len(fusion.stores) :]
     if others or target.buffer.dtype.itemsize > 4 or 1 not in target.strides:
         return None
     to = target.strides.index(1)
@@ -144,25 +144,25 @@ def _turn(k: Kernel, group: Group) -> tuple[int, int] | None:
     if len(along) != 1 or to in along:
         return None
     [source] = along
-    short = any(group.shape[axis] in range(_MOST_WOVEN + 1) for axis in (source, to))
+    short = any(fusion.shape[axis] in range(_MOST_WOVEN + 1) for axis in (source, to))
     return None if short or any(view.is_scattered_along(source) for view in loads) else (source, to)
 
 
-def _turned(k: Kernel, group: Group, source: int, to: int) -> None:
+def _turned(k: Kernel, fusion: Fusion, source: int, to: int) -> None:
     """Computes squares along the loads' axis, and transposes them in registers for the store."""
-    [(target, expr)], lanes = group.stores, k.target.lanes
+    [(target, expr)], lanes = fusion.stores, k.target.lanes
     outer = [axis for axis in target.order() if axis not in (source, to)]
-    reading, writing = (Frame(k, group.shape, axis, outer) for axis in (source, to))
-    cost = lanes * row_cost(k, group, group.shape[source])
-    task = k.task(Grid(1, reading.rows, cost, ceil_div(group.shape[to], lanes)))
+    reading, writing = (Frame(k, fusion.shape, axis, outer) for axis in (source, to))
+    cost = lanes * row_cost(k, fusion, fusion.shape[source])
+    task = k.task(Grid(1, reading.rows, cost, ceil_div(fusion.shape[to], lanes)))
     word = FLOAT if expr.dtype == FLOAT else INT32
     square = k.scratch(word, lanes * lanes)
     lines = [square + i * lanes for i in range(lanes)]
     with k.loop(*task.rows) as row, k.loop(*task.columns) as column:
         first = k.index(column * lanes)
-        existing = minimum(k.size(group.shape[to]) - first, lanes)
+        existing = minimum(k.size(fusion.shape[to]) - first, lanes)
         written = Span(first, lanes, existing)
-        for span in k.spans(0, k.size(group.shape[source]), lanes):
+        for span in k.spans(0, k.size(fusion.shape[source]), lanes):
             with k.loop(0, existing) as i:
                 value = Point(reading, row, span, {to: first + i}).value(expr)
                 (square + i * lanes).store(value.cast(word).stretched(span.lanes))

@@ -1,4 +1,4 @@
-"""A group's expressions as vector code: the body of a map, or any other kernel's epilogue."""
+"""A fusion's expressions as vector code: the body of a map, or any other kernel's epilogue."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from graphq.lowering.jit.values import (
 )
 from graphq.lowering.kernels.kernel import Fault, Kernel, Span, is_outside
 from graphq.lowering.plan.expressions import ROUNDED, Expr, parts
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
 
 _LITERALS = (0, 1, -1, 0.5, 0.25, 2, 3, 6, np.inf, -np.inf)
@@ -144,7 +144,7 @@ class Point:
             return _BOUNDS[expr.op](*args)
         return VECTOR_FORMS[expr.op].write(*args)
 
-    def place(self, view: View, frozen: bool) -> tuple[Pointer, Dim]:
+    def start_in(self, view: View, frozen: bool) -> tuple[Pointer, Dim]:
         """Where the span starts in ``view``, and the stride along it."""
         k, axis = self.frame.k, self.frame.axis
         stride = 0 if axis is None else view.strides[axis]
@@ -159,7 +159,7 @@ class Point:
 
     def load(self, view: View) -> Value:
         k, span = self.frame.k, self.span
-        pointer, stride = self.place(view, frozen=True)
+        pointer, stride = self.start_in(view, frozen=True)
         scattered = []
         for lookup in view.lookups:
             index = self.load(lookup.index).cast(INT64)
@@ -175,7 +175,7 @@ class Point:
         return pointer.load() if stride == 0 else pointer.load(span.lanes, span.count)
 
     def store(self, view: View, value: Value) -> None:
-        pointer, stride = self.place(view, frozen=False)
+        pointer, stride = self.start_in(view, frozen=False)
         if stride == 0 or self.span.lanes == 1:
             pointer.store(value.resized(1))
         elif stride == 1:
@@ -185,15 +185,15 @@ class Point:
             pointer.scatter(self._offsets(stride), value, self.span.count)
 
 
-def finish(frame: Frame, group: Group, row: Index, span: Span, anchor: Value) -> None:
-    """Runs a group's epilogue on a span of what its main op gave."""
+def finish(frame: Frame, fusion: Fusion, row: Index, span: Span, anchor: Value) -> None:
+    """Runs a fusion's epilogue on a span of what its main op gave."""
     point = Point(frame, row, span, anchor=anchor.resized(span.lanes))
-    for view, expr in group.stores:
+    for view, expr in fusion.stores:
         point.store(view, point.value(expr))
 
 
-def load_constants(frame: Frame, group: Group, span: Span) -> None:
+def load_constants(frame: Frame, fusion: Fusion, span: Span) -> None:
     """Loads the epilogue's constants for a span, ahead of a loop over rows."""
-    for expr in parts(group.results):
+    for expr in parts(fusion.results):
         if expr.array is not None:
             Point(frame, 0, span).value(expr)

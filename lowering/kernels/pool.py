@@ -13,7 +13,7 @@ from graphq.lowering.kernels.points import Frame, Point, combiner, finish, ident
 from graphq.lowering.kernels.summing import runs
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import parts
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,17 @@ class _Window:
     counted: Index = 1
 
 
-def pool(k: Kernel, group: Group) -> None:
-    assert group.axis is not None
-    [source], name, width = group.operands, group.attrs["op"], group.shape[group.axis]
-    order = [axis for axis in group.stores[0][0].order() if axis != group.axis]
-    frame = Frame(k, group.shape, group.axis, order)
-    inputs = Frame(k, group.attrs["shape"], group.axis, ())
-    cost = _taps(group) * 4 * len(parts([source])) + 4 * len(parts(group.results)) + 20
+def pool(k: Kernel, fusion: Fusion) -> None:
+    assert fusion.axis is not None
+    [source], name, width = fusion.operands, fusion.attrs["op"], fusion.shape[fusion.axis]
+    order = [axis for axis in fusion.stores[0][0].order() if axis != fusion.axis]
+    frame = Frame(k, fusion.shape, fusion.axis, order)
+    inputs = Frame(k, fusion.attrs["shape"], fusion.axis, ())
+    cost = _taps(fusion) * 4 * len(parts([source])) + 4 * len(parts(fusion.results)) + 20
     task = k.task(Grid(1, frame.rows, cost, ceil_div(width, k.target.block)))
     with k.loop(*task.rows) as row:
         at = frame.coordinates(row)
-        windows = _windows(k, group, at)
+        windows = _windows(k, fusion, at)
         for span in k.column_spans(task, width, k.target.block):
             start = identity(name, source.dtype)
             total = k.variable(literal(k, start, source.dtype, span.lanes))
@@ -44,13 +44,13 @@ def pool(k: Kernel, group: Group) -> None:
                 taps = {}
                 for axis, window in windows.items():
                     first, stop = window.start, window.stop
-                    if "axis" in group.attrs:
+                    if "axis" in fusion.attrs:
                         first, count = loops.enter_context(runs(k, name, total, stop))
                         stop = first + count
                     taps[axis] = loops.enter_context(k.loop(first, stop, window.step))
                 value = Point(inputs, 0, span, {**at, **taps}).value(source)
                 total.set(combiner(name)(total.get(), value))
-            finish(frame, group, row, span, _result(k, name, total.get(), windows))
+            finish(frame, fusion, row, span, _result(k, name, total.get(), windows))
 
 
 def _result(k: Kernel, name: str, total: Value, windows: dict[int, _Window]) -> Value:
@@ -62,31 +62,31 @@ def _result(k: Kernel, name: str, total: Value, windows: dict[int, _Window]) -> 
     return total * (literal(k, 1, FLOAT) / count.cast(FLOAT))
 
 
-def _taps(group: Group) -> Dim:
-    attrs = group.attrs
+def _taps(fusion: Fusion) -> Dim:
+    attrs = fusion.attrs
     if "axis" in attrs:
         taps: Dim = attrs["shape"][attrs["axis"]]
         return taps
-    sizes = zip(attrs["shape"][2:], group.shape[2:], strict=True)
+    sizes = zip(attrs["shape"][2:], fusion.shape[2:], strict=True)
     return product(attrs.get("window") or (ceil_div(old, new) for old, new in sizes))
 
 
-def _windows(k: Kernel, group: Group, at: dict[int, Index]) -> dict[int, _Window]:
-    attrs, shape = group.attrs, group.attrs["shape"]
+def _windows(k: Kernel, fusion: Fusion, at: dict[int, Index]) -> dict[int, _Window]:
+    attrs, shape = fusion.attrs, fusion.attrs["shape"]
     if "axis" in attrs:
         return {attrs["axis"]: _Window(0, k.size(shape[attrs["axis"]]))}
     window = _sliding if "window" in attrs else _adaptive
-    return {axis: window(k, group, axis, k.index(at[axis])) for axis in range(2, len(shape))}
+    return {axis: window(k, fusion, axis, k.index(at[axis])) for axis in range(2, len(shape))}
 
 
-def _adaptive(k: Kernel, group: Group, axis: int, position: Value) -> _Window:
-    old, new = k.size(group.attrs["shape"][axis]), k.size(group.shape[axis])
+def _adaptive(k: Kernel, fusion: Fusion, axis: int, position: Value) -> _Window:
+    old, new = k.size(fusion.attrs["shape"][axis]), k.size(fusion.shape[axis])
     start, stop = position * old // new, ((position + 1) * old + new - 1) // new
     return _Window(start, stop, 1, stop - start)
 
 
-def _sliding(k: Kernel, group: Group, axis: int, position: Value) -> _Window:
-    attrs, i = group.attrs, axis - 2
+def _sliding(k: Kernel, fusion: Fusion, axis: int, position: Value) -> _Window:
+    attrs, i = fusion.attrs, axis - 2
     size, gap = k.size(attrs["shape"][axis]), attrs["dilation"][i] if "dilation" in attrs else 1
     before, after = map(k.size, attrs["padding"][i])
     first = position * attrs["stride"][i] - before

@@ -14,17 +14,17 @@ from graphq.lowering.kernels.points import Frame, Point, combiner, finish, ident
 from graphq.lowering.kernels.summing import runs
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import REDUCTIONS, Expr, parts
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 
 
-def reducing(k: Kernel, group: Group) -> None:
-    axis = group.axis
+def reducing(k: Kernel, fusion: Fusion) -> None:
+    axis = fusion.axis
     assert axis is not None
-    order = [other for other in group.stores[0][0].order() if other != axis]
-    frame, width = Frame(k, group.shape, axis, order), group.shape[axis]
-    task = k.task(Grid(1, frame.rows, row_cost(k, group, width) + 60))
+    order = [other for other in fusion.stores[0][0].order() if other != axis]
+    frame, width = Frame(k, fusion.shape, axis, order), fusion.shape[axis]
+    task = k.task(Grid(1, frame.rows, row_cost(k, fusion, width) + 60))
     with k.loop(*task.rows) as row:
-        _Row(frame, group, row, width).write()
+        _Row(frame, fusion, row, width).write()
 
 
 class _Row:
@@ -33,11 +33,12 @@ class _Row:
     A value that a later pass needs again is kept in scratch, where it is still in the cache.
     """
 
-    def __init__(self, frame: Frame, group: Group, row: Index, width: Dim) -> None:
-        self.k, self.frame, self.group, self.row, self.width = frame.k, frame, group, row, width
+    def __init__(self, frame: Frame, fusion: Fusion, row: Index, width: Dim) -> None:
+        self.k, self.frame, self.fusion = frame.k, frame, fusion
+        self.row, self.width = row, width
         self.scalars = Point(frame, row, Span(0, 1))
         self.kept: dict[Expr, Pointer] = {}
-        self.all = parts(group.results)
+        self.all = parts(fusion.results)
         self.varying: set[Expr] = set()
         for expr in self.all:
             if self._varies(expr):
@@ -55,10 +56,10 @@ class _Row:
     def write(self) -> None:
         reductions = [expr for expr in self.all if expr.op in REDUCTIONS]
         for position, reduction in enumerate(reductions):
-            later = [*(expr.args[0] for expr in reductions[position + 1 :]), *self.group.results]
+            later = [*(expr.args[0] for expr in reductions[position + 1 :]), *self.fusion.results]
             self.scalars.values[reduction] = self._reduce(reduction, later)
         axis, full = self.frame.axis, []
-        for view, expr in self.group.stores:
+        for view, expr in self.fusion.stores:
             if axis is not None and view.strides[axis] != 0:
                 full.append((view, expr))
             else:
@@ -79,8 +80,10 @@ class _Row:
 
     def _points(self, start: Index, count: Index) -> Iterator[Point]:
         kept = dict(self.kept)
-        for span in self.k.spans(start, count, span_width(self.k, self.group, self.frame)):
-            values = {expr: (place + span.start).load(span.lanes) for expr, place in kept.items()}
+        for span in self.k.spans(start, count, span_width(self.k, self.fusion, self.frame)):
+            values = {
+                expr: (pointer + span.start).load(span.lanes) for expr, pointer in kept.items()
+            }
             uniform = {e: v for e, v in self.scalars.values.items() if e not in self.varying}
             yield Point(self.frame, self.row, span, values={**uniform, **values})
 
@@ -99,7 +102,7 @@ class _Row:
         if reduction.op == "reduce_max" and operand.op == "absolute" and dtype == FLOAT:
             # Without their signs floats compare as integers do, and NaN as the largest.
             dtype, start = INT32, 0
-        lanes = span_width(k, self.group, self.frame)
+        lanes = span_width(k, self.fusion, self.frame)
         total = k.variable(literal(k, start, dtype, lanes))
         self._compute_scalars([operand])
         with runs(k, reduction.op, total, k.size(self.width), lanes) as run:
@@ -109,22 +112,22 @@ class _Row:
                 if span.count is not None:
                     value = where(lane_mask(k, span.lanes, span.count), value, start)
                 total.set(combine(total.get(), value.resized(lanes, start)))
-                for expr, place in keep.items():
-                    (place + span.start).store(point.value(expr))
+                for expr, pointer in keep.items():
+                    (pointer + span.start).store(point.value(expr))
         self.kept.update(keep)
         return across(total.get(), combine).view(reduction.dtype)
 
 
-def scan(k: Kernel, group: Group) -> None:
+def scan(k: Kernel, fusion: Fusion) -> None:
     """A running sum along one axis. That of floats is held in double, as torch holds it."""
-    x, axis = group.operand_view(0), group.axis
+    x, axis = fusion.operand_view(0), fusion.axis
     assert axis is not None
-    frame, dtype = Frame.along(k, group.shape, axis), x.buffer.dtype
+    frame, dtype = Frame.along(k, fusion.shape, axis), x.buffer.dtype
     held = DOUBLE if dtype == FLOAT else dtype
-    task = k.task(Grid(1, frame.rows, 8 * group.shape[axis]))
+    task = k.task(Grid(1, frame.rows, 8 * fusion.shape[axis]))
     with k.loop(*task.rows) as row:
         total = k.variable(literal(k, 0, held))
-        with k.loop(0, k.size(group.shape[axis])) as position:
+        with k.loop(0, k.size(fusion.shape[axis])) as position:
             span = Span(position, 1)
             total.set(total.get() + Point(frame, row, span).load(x).cast(held))
-            finish(frame, group, row, span, total.get().cast(dtype))
+            finish(frame, fusion, row, span, total.get().cast(dtype))

@@ -1,1 +1,1 @@
-"""From a graph to groups of fused work, with a layout for every value that is stored."""
+"""From a graph to fusions: simplify it, cut it into regions, and fuse each of those."""

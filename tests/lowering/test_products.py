@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphq.ir import const, ops
-from graphq.lowering.kernels import winograd
+from graphq.lowering.kernels.products import winograd
 from tests.support.kernels import run_guarded
 
 CHANNELS = (1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 64, 65, 96, 130)

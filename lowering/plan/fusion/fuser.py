@@ -1,4 +1,4 @@
-"""One pass over a region that gives each value a layout and a group.
+"""One pass over a region that gives each value a layout and a fusion.
 
 Views, index selections and dequantize compute nothing here: they become part of the loads of
 whoever reads them. A copy is added wherever a kernel needs a layout that its operand lacks, and is
@@ -16,9 +16,9 @@ from graphq.ir import Graph, Node, Shape, ops
 from graphq.ir.ops.movement import with_size
 from graphq.lowering.plan.expressions import REDUCTIONS, Expr, load, parts, views_of
 from graphq.lowering.plan.fixed import FixedValues
-from graphq.lowering.plan.grouping import Grouping
-from graphq.lowering.plan.groups import Group
-from graphq.lowering.plan.homes import Homes
+from graphq.lowering.plan.fusion.builder import FusionBuilder
+from graphq.lowering.plan.fusion.destinations import Destinations
+from graphq.lowering.plan.fusion.fusions import Fusion
 from graphq.lowering.plan.views import (
     Order,
     View,
@@ -39,14 +39,14 @@ _MOVES: dict[str, Callable[[View, Node], View]] = {
 }
 
 
-def fused(graph: Graph, any_layout: bool) -> tuple[list[Group], list[View], list[View]]:
-    """The groups in order, and the views of the graph's inputs and outputs."""
+def fused(graph: Graph, any_layout: bool) -> tuple[list[Fusion], list[View], list[View]]:
+    """The fusions in order, and the views of the graph's inputs and outputs."""
     inputs = [new_view(node.dtype, node.shape, external=True) for node in graph.inputs]
     fuser = _Fuser(graph, inputs)
     for node in graph.nodes[len(inputs) :]:
         fuser.visit(node)
     outputs = [fuser.output(node, any_layout) for node in graph.outputs]
-    return fuser.grouping.finished(outputs), inputs, outputs
+    return fuser.builder.finished(outputs), inputs, outputs
 
 
 def _order_of(expr: Expr) -> Order:
@@ -60,8 +60,8 @@ def _order_of(expr: Expr) -> Order:
 
 class _Fuser:
     def __init__(self, graph: Graph, inputs: Sequence[View]) -> None:
-        self.grouping = Grouping()
-        self._graph, self._fixed, self._homes = graph, FixedValues(), Homes(graph)
+        self.builder = FusionBuilder()
+        self._graph, self._fixed, self._destinations = graph, FixedValues(), Destinations(graph)
         self._values = dict(zip(graph.inputs, map(load, inputs), strict=True))
         self._inlined: dict[Expr, int | None] = {}
         self._visitors: dict[str, Callable[[Node], Expr]] = {
@@ -106,14 +106,14 @@ class _Fuser:
         ]
 
     def _copy(self, node: Node, view: View) -> View:
-        return self.grouping.stored(self._value(node), view, [node.origin.position])
+        return self.builder.stored(self._value(node), view, [node.origin.position])
 
     def _plain(self, node: Node, axis: int | None = None, in_arena: bool = False) -> Expr:
         """``node`` as one strided load, contiguous along ``axis``."""
         value = self._value(node)
         if (view := value.view) and not view.lookups:
-            placed = view.buffer.in_arena or not in_arena
-            if placed and (axis is None or view.is_contiguous_along(axis)):
+            is_safe = view.buffer.in_arena or not in_arena
+            if is_safe and (axis is None or view.is_contiguous_along(axis)):
                 return value
         order = _order_of(value) if axis is None else innermost_last(node.rank, axis)
         self._values[node] = load(self._copy(node, new_view(node.dtype, node.shape, order)))
@@ -145,7 +145,7 @@ class _Fuser:
 
     def _concat(self, node: Node) -> Expr:
         leader = next(x for x in node.inputs if not self._fixed.is_fixed(x))
-        view, slots = self._homes.slots(node, _order_of(self._value(leader)))
+        view, slots = self._destinations.slots(node, _order_of(self._value(leader)))
         writers: list[int] = []
         for part, slot in zip(node.inputs, slots, strict=True):
             held = self._value(part).view
@@ -162,11 +162,11 @@ class _Fuser:
         if self._is_inlined(node, expr):
             self._inlined[expr] = node.origin.position
             return expr
-        order, group = _order_of(expr), self.grouping.open_group(expr, node.shape)
-        if group and group.axis is not None and node.shape[group.axis] != 1:
-            order = (*(axis for axis in order if axis != group.axis), group.axis)
-        home = self._homes.home(node, order)
-        return load(self.grouping.stored(expr, home, self._origins(node, expr)))
+        order, fusion = _order_of(expr), self.builder.open_fusion(expr, node.shape)
+        if fusion and fusion.axis is not None and node.shape[fusion.axis] != 1:
+            order = (*(axis for axis in order if axis != fusion.axis), fusion.axis)
+        view = self._destinations.of(node, order)
+        return load(self.builder.stored(expr, view, self._origins(node, expr)))
 
     def _broadcast(self, node: Node, shape: Shape) -> Expr:
         value = self._value(node)
@@ -193,25 +193,27 @@ class _Fuser:
         for axis in (axis for axis in (*long[-2::-1], *long[-1:]) if axis in node.attrs["axes"]):
             reduced = with_size(shape, axis, 1)
             if axis == long[-1]:
-                group = self.grouping.reducing_group(value, shape, axis)
+                fusion = self.builder.reducing_fusion(value, shape, axis)
                 expr = Expr(name, (value,), node.dtype)
             else:
                 attrs = {"op": name, "axis": axis, "shape": shape}
-                group = Group("pool", reduced, long[-1], [value], attrs, node.origin.position)
+                fusion = Fusion("pool", reduced, long[-1], [value], attrs, node.origin.position)
                 expr = Expr("anchor", (), node.dtype)
             view = new_view(node.dtype, reduced, order)
-            value = load(self.grouping.add(group, expr, view, self._origins(node, value)))
+            value = load(self.builder.add(fusion, expr, view, self._origins(node, value)))
             shape = reduced
         return value if shape != x.shape else self._plain(x)
 
     # Main ops
 
-    def _opened(self, node: Node, group: Group, result: str = "anchor", order: Order = ()) -> Expr:
-        assert group.axis is not None
-        group.main = node.origin.position
-        home = self._homes.home(node, order or innermost_last(node.rank, group.axis))
+    def _opened(
+        self, node: Node, fusion: Fusion, result: str = "anchor", order: Order = ()
+    ) -> Expr:
+        assert fusion.axis is not None
+        fusion.main = node.origin.position
+        view = self._destinations.of(node, order or innermost_last(node.rank, fusion.axis))
         return load(
-            self.grouping.add(group, Expr(result, (), node.dtype), home, [node.origin.position])
+            self.builder.add(fusion, Expr(result, (), node.dtype), view, [node.origin.position])
         )
 
     def _sums(self, node: Node) -> Expr:
@@ -219,29 +221,29 @@ class _Fuser:
         reads_too_far = filter.encodings is not None or filter.is_padded
         x = self._plain(node.inputs[0], filter.axis, in_arena=reads_too_far)
         kind = "depthwise" if filter.is_depthwise else "conv" if filter.window else "linear"
-        group = Group(kind, node.shape, filter.axis, [x], node.attrs)
-        return self._opened(node, group, "integer_sums" if filter.encodings else "anchor")
+        fusion = Fusion(kind, node.shape, filter.axis, [x], node.attrs)
+        return self._opened(node, fusion, "integer_sums" if filter.encodings else "anchor")
 
     def _pooled(self, node: Node) -> Expr:
         x, value = node.inputs[0], self._value(node.inputs[0])
         if any(view.is_scattered_along(1) for view in views_of([value])):
             value = self._plain(x, 1)
         attrs = {**node.attrs, "op": node.op.name, "shape": x.shape}
-        return self._opened(node, Group("pool", node.shape, 1, [value], attrs))
+        return self._opened(node, Fusion("pool", node.shape, 1, [value], attrs))
 
     def _matmul(self, node: Node) -> Expr:
         a, b = node.inputs
         operands = [self._plain(a), self._plain(b, b.rank - 1)]
-        return self._opened(node, Group("matmul", node.shape, node.rank - 1, operands))
+        return self._opened(node, Fusion("matmul", node.shape, node.rank - 1, operands))
 
     def _attention(self, node: Node) -> Expr:
         last = node.rank - 1
         operands = [self._plain(x, x.rank - 1) for x in node.inputs]
         # With the layout of the queries, heads that were split off a row join up again for free.
         order = (*(axis for axis in _order_of(operands[0]) if axis != last), last)
-        group = Group("attention", node.shape, last, operands, node.attrs)
-        return self._opened(node, group, order=order)
+        fusion = Fusion("attention", node.shape, last, operands, node.attrs)
+        return self._opened(node, fusion, order=order)
 
     def _cumsum(self, node: Node) -> Expr:
         operands = [self._plain(node.inputs[0])]
-        return self._opened(node, Group("cumsum", node.shape, node.attrs["axis"], operands))
+        return self._opened(node, Fusion("cumsum", node.shape, node.attrs["axis"], operands))

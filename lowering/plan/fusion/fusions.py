@@ -1,4 +1,4 @@
-"""A group is the work of one kernel: a main op, if any, and the elementwise ops fused with it."""
+"""A fusion is the work of one kernel: a main op, if any, and the elementwise ops fused with it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphq.lowering.plan.views import View
 
 
 @dataclass(eq=False)
-class Group:
+class Fusion:
     """``kind`` is the main op's name, or ``"map"`` where there is none.
 
     Vectors run along ``axis``; a map that reduces nothing leaves the choice to its kernel.

@@ -12,15 +12,15 @@ import numpy as np
 from graphq.ir import FLOAT, Dim
 from graphq.ir.size import larger, product, smaller
 from graphq.lowering.jit.values import Index, Value
-from graphq.lowering.kernels import padding
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.products import padding
+from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import sweep
 from graphq.lowering.microkernels import microkernel_for
 from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Sums
 from graphq.lowering.plan.filters import WORDS, Filter
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 
 _L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
@@ -30,9 +30,9 @@ _SMALL_WEIGHTS = 64 << 10
 _LONGEST_UNROLLED, _LARGEST_UNROLLED_EPILOGUE = 72, 14
 
 
-def convolution(k: Kernel, group: Group) -> None:
-    x, filter = group.operand_view(0), _with_wide_groups(group.attrs["filter"], k.target.lanes)
-    frame = Frame.along(k, group.shape, filter.axis)
+def convolution(k: Kernel, fusion: Fusion) -> None:
+    x, filter = fusion.operand_view(0), _with_wide_groups(fusion.attrs["filter"], k.target.lanes)
+    frame = Frame.along(k, fusion.shape, filter.axis)
     copies = filter.is_padded
     window = _window_of_taps(x, filter, copies)
     packed = microkernel_for(k.target, filter.encodings).pack(filter, math.prod(window))
@@ -57,11 +57,11 @@ def convolution(k: Kernel, group: Group) -> None:
         for span in k.block_spans(column - number * packed.panels, packed.outputs, packed.panel):
             vectors = -(-span.lanes // k.target.lanes)
             panel = Panel(k, packed, memory, number, span.start, vectors)
-            _write_panel(frame, group, filter, source, panel, span)
+            _write_panel(frame, fusion, filter, source, panel, span)
 
 
 def _write_panel(
-    frame: Frame, group: Group, filter: Filter, source: padding.Source, panel: Panel, span: Span
+    frame: Frame, fusion: Fusion, filter: Filter, source: padding.Source, panel: Panel, span: Span
 ) -> None:
     """The outputs ``span`` of the panel's group, for all of a task's rows."""
     k, packed, microkernel = frame.k, panel.packed, panel.packed.microkernel
@@ -79,10 +79,10 @@ def _write_panel(
         return microkernel.accumulate(panel, [source.corner(row) + channel for row in rows], ahead)
 
     def store(row: Index, sums: Value) -> None:
-        finish(frame, group, row, outputs, sums.cast(FLOAT))
+        finish(frame, fusion, row, outputs, sums.cast(FLOAT))
 
     is_short = packed.depth <= _LONGEST_UNROLLED and filter.encodings is not None
-    unrolled = is_short and group.is_cheap(_LARGEST_UNROLLED_EPILOGUE)
+    unrolled = is_short and fusion.is_cheap(_LARGEST_UNROLLED_EPILOGUE)
     sweep(k, source.rows, height, multiply, store, unrolled)
 
 

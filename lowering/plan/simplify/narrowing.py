@@ -8,7 +8,7 @@ import numpy as np
 
 from graphq.ir import Array, Node, ops
 from graphq.lowering.plan.fixed import FixedValues, is_by_channel
-from graphq.lowering.plan.interleaving import before_interleave
+from graphq.lowering.plan.simplify.interleaving import before_interleave
 
 _DEEPEST_HOIST = 8
 _Parameters = tuple[Array, Array]
@@ -46,8 +46,9 @@ def quantized_early(node: Node, fixed: FixedValues, shared: Container[Node]) -> 
             return x.with_inputs(*map(quantized, x.inputs, pieces))
         return None
 
-    wanted = _parameters(node, fixed) if node.op is ops.quantize else None
-    return (wanted and moved(node.inputs[0], wanted, _DEEPEST_HOIST)) or node
+    if node.op is not ops.quantize or not (wanted := _parameters(node, fixed)):
+        return node
+    return moved(node.inputs[0], wanted, _DEEPEST_HOIST) or node
 
 
 def _may_be_masked(x: Node, fixed: FixedValues) -> bool:
@@ -65,7 +66,8 @@ def _may_be_masked(x: Node, fixed: FixedValues) -> bool:
         )
         if not is_floored:
             floats = {operand for operand in node.inputs if operand.dtype.kind == "f"} - seen
-            floats -= set(filter(fixed.is_fixed, floats) if node.op is ops.concat else ())
+            if node.op is ops.concat:
+                floats = {part for part in floats if not fixed.is_fixed(part)}
             seen |= floats
             stack += floats
     return False

@@ -13,9 +13,9 @@ import numpy as np
 from graphq.ir import FLOAT, INT64, Graph, Node, Origin, const, expanded, located, ops
 from graphq.ir.ops.movement import reshaped
 from graphq.lowering.plan.fixed import FixedValues
-from graphq.lowering.plan.interleaving import before_interleave, interleave
-from graphq.lowering.plan.narrowing import dequantized_late, quantized_early
-from graphq.lowering.plan.products import lowered_product
+from graphq.lowering.plan.simplify.interleaving import before_interleave, interleave
+from graphq.lowering.plan.simplify.narrowing import dequantized_late, quantized_early
+from graphq.lowering.plan.simplify.products import lowered_product
 
 _Change = Callable[[Node, Container[Node]], Node]
 """From a node, and the nodes so far that have several readers, to its replacement."""

@@ -19,26 +19,27 @@ from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import INT16, Index, Value, joined, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
-from graphq.lowering.kernels.padding import inside_range, zero_pixel
 from graphq.lowering.kernels.points import Frame, finish, load_constants
+from graphq.lowering.kernels.products.padding import inside_range, zero_pixel
 from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums, spilled
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.filters import Filter
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 
 _RING_BYTES = 18 << 10
 _LARGEST_UNROLLED_EPILOGUE = 14
 
 
-def depthwise(k: Kernel, group: Group) -> None:
-    x, filter = _in_two_dimensions(group.operand_view(0), group.attrs["filter"])
+def depthwise(k: Kernel, fusion: Fusion) -> None:
+    x, filter = _in_two_dimensions(fusion.operand_view(0), fusion.attrs["filter"])
     microkernel = _microkernel(filter, k.target)
     depth = microkernel.in_word
     channels, block = len(filter.zero), k.target.block
-    batch, height, width = group.shape[0], (1, *group.shape[2:])[-2], group.shape[-1]
+    batch, width = fusion.shape[0], fusion.shape[-1]
+    height = fusion.shape[2] if len(fusion.shape) > 3 else 1
     ring = _Ring.of(k, filter, depth, min(block, channels + -channels % k.target.lanes))
     strips = ceil_div(width, ring.strip)
     vectors = ring.lanes // k.target.lanes
@@ -46,7 +47,7 @@ def depthwise(k: Kernel, group: Group) -> None:
     columns = strips * -(-channels // block)
     bias, halo = channels - batch * height * width, ring.lines - 1
     task = k.task(Grid(batch, height, cost, columns, column_bias=bias, fewest_steps=6 * halo + 1))
-    frame = Frame.along(k, group.shape, 1)
+    frame = Frame.along(k, fusion.shape, 1)
     weights = k.constant(_packed(filter, ring, block))
     first = np.pad(microkernel.first_sums(filter), (0, block))
     starts = k.constant(first.astype(weights.dtype))
@@ -57,7 +58,7 @@ def depthwise(k: Kernel, group: Group) -> None:
         for span in k.block_spans(number, channels, block):
             own = weights + number * ring.bands * filter.window[1] * block
             span = replace(span, lanes=max(span.lanes, k.target.lanes), count=_count(span))
-            strip = _Strip(frame, group, microkernel, x, filter, ring, task, span, left, pixels)
+            strip = _Strip(frame, fusion, microkernel, x, filter, ring, task, span, left, pixels)
             strip.write(own, starts + span.start, k.size(height), k.size(width))
 
 
@@ -156,7 +157,7 @@ class _Ring:
 @dataclass(frozen=True)
 class _Strip:
     frame: Frame
-    group: Group
+    fusion: Fusion
     microkernel: Lanewise
     x: View
     filter: Filter
@@ -186,7 +187,7 @@ class _Strip:
         """The loop that follows finds these loads done."""
         target = self.frame.k.target
         first.load(self.span.lanes)
-        load_constants(self.frame, self.group, self.span)
+        load_constants(self.frame, self.fusion, self.span)
         for column in range(self.filter.window[1]):
             for at in range(0, self.span.lanes, target.lanes):
                 (weights + (column * target.block + at)).load(target.lanes)
@@ -233,22 +234,22 @@ class _Strip:
                     at = (band * columns + column) * k.target.block + vector * lanes
                     weight = (weights + at).load(lanes)
                     for i in range(ring.tile):
-                        place = (i * across + column * filter.dilation[1]) * ring.lanes
-                        sums.add(i, vector, (data + (place + vector * lanes)).load(lanes), weight)
+                        offset = (i * across + column * filter.dilation[1]) * ring.lanes
+                        sums.add(i, vector, (data + (offset + vector * lanes)).load(lanes), weight)
         return sums
 
     def _finish(self, row: Value, remaining: Value, sums: list[Value]) -> None:
         k, span = self.frame.k, self.span
-        if self.filter.encodings and self.group.is_cheap(_LARGEST_UNROLLED_EPILOGUE):
+        if self.filter.encodings and self.fusion.is_cheap(_LARGEST_UNROLLED_EPILOGUE):
             # Last first, so that a pixel past the edge is overwritten by the one on the edge.
             for i, total in reversed(list(enumerate(sums))):
                 pixel = row + minimum(remaining - 1, i) if i else row
-                finish(self.frame, self.group, pixel, span, total.cast(FLOAT))
+                finish(self.frame, self.fusion, pixel, span, total.cast(FLOAT))
             return
         sums_of = spilled(sums, k.scratch)
         with k.loop(0, minimum(remaining, len(sums))) as at:
             total = sums_of(at)
-            finish(self.frame, self.group, row + at, span, total.cast(FLOAT))
+            finish(self.frame, self.fusion, row + at, span, total.cast(FLOAT))
 
 
 def _interleaved(rows: list[Value]) -> Value:

@@ -11,7 +11,7 @@ from graphq.ir import FLOAT, INT32, Array, Node, const, encodings, ops
 from graphq.ir.ops.movement import reshaped
 from graphq.lowering.plan.filters import Encodings, Filter, sums
 from graphq.lowering.plan.fixed import FixedValues
-from graphq.lowering.plan.interleaving import convolution, transposed_convolution
+from graphq.lowering.plan.simplify.interleaving import convolution, transposed_convolution
 
 _EXACT_IN_INT32 = 2**31
 

@@ -41,7 +41,7 @@ interleave = Op("interleave", _interleaved_type, expand=_interleaved)
 
 
 def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
-    """A plain convolution for each place within the stride."""
+    """A plain convolution for each phase of the stride."""
     weight, rank = filter.weight, len(filter.window)
     padding = []
     axes = zip(filter.window, filter.stride, filter.dilation, strict=True)
@@ -50,13 +50,13 @@ def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
         moved = np.moveaxis(weight, 2 + i, 0)
         spread = np.zeros((taps * stride, *moved.shape[1:]), weight.dtype)
         spread[: size * gap : gap] = moved
-        by_place = spread.reshape(taps, stride, *moved.shape[1:])[::-1]
-        weight = np.moveaxis(by_place, (0, 1), (2 + i, -1))
+        by_phase = spread.reshape(taps, stride, *moved.shape[1:])[::-1]
+        weight = np.moveaxis(by_phase, (0, 1), (2 + i, -1))
         extra = node.attrs["output_padding"][i] + (size - 1) * gap + 1 - taps * stride
         padding.append((taps - 1, taps - 1 + max(0, -(-extra // stride))))
     grouped = weight.reshape(filter.groups, -1, *weight.shape[1:])
-    places_first = np.moveaxis(grouped, range(-rank, 0), range(1, rank + 1))
-    weight = places_first.reshape(-1, *places_first.shape[rank + 2 :])
+    phases_first = np.moveaxis(grouped, range(-rank, 0), range(1, rank + 1))
+    weight = phases_first.reshape(-1, *phases_first.shape[rank + 2 :])
     ones = (1,) * rank
     plain = replace(filter, weight=weight, stride=ones, padding=tuple(padding), dilation=ones)
     y = convolution(x, plain)

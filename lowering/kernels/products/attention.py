@@ -28,14 +28,14 @@ from graphq.lowering.jit.values import (
     where,
 )
 from graphq.lowering.kernels.kernel import Kernel, Span
-from graphq.lowering.kernels.matmul import matrix, multiply
 from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.products.matmul import matrix, multiply
+from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import sweep
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 
 _HIDDEN = 1e8
@@ -44,13 +44,13 @@ _KEYS_AT_ONCE = 66
 _Range = tuple[Value, Value]
 
 
-def attention(k: Kernel, group: Group) -> None:
-    views = [group.operand_view(i) for i in range(len(group.operands))]
-    *batch_shape, queries, features = group.shape
+def attention(k: Kernel, fusion: Fusion) -> None:
+    views = [fusion.operand_view(i) for i in range(len(fusion.operands))]
+    *batch_shape, queries, features = fusion.shape
     keys, lanes = views[1].shape[-2], k.target.lanes
     microkernel = lanewise_for(k.target, None)
     width = microkernel.widest * lanes
-    batches = Frame(k, group.shape, None, range(len(batch_shape))).rows
+    batches = Frame(k, fusion.shape, None, range(len(batch_shape))).rows
     cost = ceil_div(keys * (views[0].shape[-1] + features + 20), lanes)
     task = k.task(Grid(batches, queries, cost, step=width, most_steps=1))
     assert isinstance(features, int)
@@ -58,7 +58,7 @@ def attention(k: Kernel, group: Group) -> None:
     head = _Head(
         k,
         microkernel,
-        group,
+        fusion,
         views,
         [matrix(k, view, tuple(batch_shape), task.batch) for view in views],
         k.scratch(FLOAT, (views[0].shape[-1] + lanes) * width),
@@ -76,12 +76,14 @@ def attention(k: Kernel, group: Group) -> None:
         some = k.index(start), minimum(stop, start + lanes)
         (totals + (start - first)).store(head.attend(first, some, seen, lanes))
 
-    frame = Frame.along(k, group.shape, len(group.shape) - 1)
+    frame = Frame.along(k, fusion.shape, len(fusion.shape) - 1)
     with k.loop(0, stop - first) as line:
         inverse = literal(k, 1, FLOAT) / maximum(totals[line], 1)
         for span in k.spans(0, features):
             blend = (head.blends[0] + line * pitch + span.start).load(span.lanes)
-            finish(frame, group, task.batch * k.size(queries) + first + line, span, blend * inverse)
+            finish(
+                frame, fusion, task.batch * k.size(queries) + first + line, span, blend * inverse
+            )
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class _Head:
 
     k: Kernel
     microkernel: Lanewise
-    group: Group
+    fusion: Fusion
     views: Sequence[View]
     starts: Sequence[Pointer]
     queries: Pointer
@@ -111,7 +113,7 @@ class _Head:
         """How many keys matter to the queries before ``stop``. Padding at the end does not."""
         k = self.k
         keys = k.index(k.size(self.views[1].shape[-2]))
-        if self.group.attrs["causal"]:
+        if self.fusion.attrs["causal"]:
             return minimum(keys, stop)
         if self._mask_pitch != 0:
             return keys
@@ -124,7 +126,7 @@ class _Head:
 
     def attend(self, origin: Value, queries: _Range, keys: Value, width: int) -> Value:
         """Fills the blends of ``queries``, counted from ``origin``; gives their total weights."""
-        k, q, scale = self.k, self.views[0], self.group.attrs["scale"]
+        k, q, scale = self.k, self.views[0], self.fusion.attrs["scale"]
         rows = self.starts[0], q.strides[-2], *queries
         _transpose(k, rows, k.size(q.shape[-1]), self.queries, width, scale)
         highest = k.variable(literal(k, float(np.finfo(FLOAT).min), FLOAT, width))
@@ -139,7 +141,7 @@ class _Head:
                 weights = exp((self.scores + line * width).load(width) - top)
                 (self.scores + line * width).store(weights)
                 total.set(total.get() + weights)
-            features = k.size(self.group.shape[-1])
+            features = k.size(self.fusion.shape[-1])
             for span in k.spans(0, features, self.microkernel.widest * k.target.lanes):
                 self._blend(queries[0] - origin, queries[1] - queries[0], some, width, span)
         return total.get()
@@ -159,13 +161,13 @@ class _Head:
             return multiply(k, starts, 1, self.queries, width, depth, Span(0, width))
 
         def keep(key: Index, scores: Value) -> None:
-            place = self.scores + (key - keys[0]) * width
+            pointer = self.scores + (key - keys[0]) * width
             if pitch is not None:
-                scores += place.load(width) if pitch else self.starts[3][key]
-            if self.group.attrs["causal"]:
+                scores += pointer.load(width) if pitch else self.starts[3][key]
+            if self.fusion.attrs["causal"]:
                 unseen = iota(k, width) < (key - queries[0]).cast(INT32)
                 scores = where(unseen, -math.inf, scores)
-            place.store(scores)
+            pointer.store(scores)
             top.store(maximum(top.load(width), scores))
 
         height = self.microkernel.height(width // k.target.lanes)
@@ -188,8 +190,8 @@ class _Head:
             return multiply(k, starts, width, values, pitch, keys[1] - keys[0], read)
 
         def keep(line: Index, sums: Value) -> None:
-            place = self.blends[0] + (first + line) * self.blends[1] + span.start
-            place.store(fma(place.load(sums.lanes), self.decay[line], sums))
+            pointer = self.blends[0] + (first + line) * self.blends[1] + span.start
+            pointer.store(fma(pointer.load(sums.lanes), self.decay[line], sums))
 
         sweep(k, (0, count), self.microkernel.height(-(-span.lanes // k.target.lanes)), tile, keep)
 
@@ -212,5 +214,5 @@ def _transpose(
                 for line in lines
             ]
             for i, vector in enumerate(transposed(square)):
-                place = target + (span.start + i) * width + column
-                place.store(vector if scale == 1 else vector * scale)
+                pointer = target + (span.start + i) * width + column
+                pointer.store(vector if scale == 1 else vector * scale)

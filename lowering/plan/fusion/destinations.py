@@ -20,30 +20,31 @@ def _slot(concat: Node, view: View, part: Node, start: Dim) -> View:
     return view.sliced(axis, start, part.shape[axis]).broadcast(part.shape)
 
 
-class Homes:
+class Destinations:
     def __init__(self, graph: Graph) -> None:
-        self._places: dict[Node, tuple[Node, Dim]] = {}
+        self._parents: dict[Node, tuple[Node, Dim]] = {}
         self._concats: dict[Node, View] = {}
         for node in graph.nodes:
-            for part, start in _starts(node) if node.op is ops.concat else ():
-                self._places.setdefault(part, (node, start))
+            if node.op is ops.concat:
+                for part, start in _starts(node):
+                    self._parents.setdefault(part, (node, start))
 
-    def home(self, node: Node, order: Order) -> View:
-        """A place for ``node``. The first part to ask for one sets the layout of its concat."""
+    def of(self, node: Node, order: Order) -> View:
+        """Where ``node`` is written. The first part to ask sets the layout of its concat."""
         chain = [node]
-        while chain[-1] in self._places and chain[-1] not in self._concats:
-            chain.append(self._places[chain[-1]][0])
+        while chain[-1] in self._parents and chain[-1] not in self._concats:
+            chain.append(self._parents[chain[-1]][0])
         top = chain.pop()
         view = self._concats.get(top) or new_view(top.dtype, top.shape, order)
         if chain and not view.is_contiguous_along(order[-1]):
             return new_view(node.dtype, node.shape, order)
         for part in reversed(chain):
-            concat, start = self._places[part]
+            concat, start = self._parents[part]
             self._concats[concat] = view
             view = _slot(concat, view, part, start)
         return view
 
     def slots(self, concat: Node, order: Order) -> tuple[View, list[View]]:
-        """The place of a concat, and of each of its parts within it."""
-        view = self._concats[concat] = self.home(concat, order)
+        """The view of a concat, and of each of its parts within it."""
+        view = self._concats[concat] = self.of(concat, order)
         return view, [_slot(concat, view, part, start) for part, start in _starts(concat)]

@@ -10,11 +10,11 @@ from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, literal
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import sweep
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 
 
@@ -44,14 +44,14 @@ def multiply(
     return sums
 
 
-def matmul(k: Kernel, group: Group) -> None:
-    a, b = group.operand_view(0), group.operand_view(1)
-    *batch_shape, rows, columns = group.shape
-    frame = Frame.along(k, group.shape, len(group.shape) - 1)
+def matmul(k: Kernel, fusion: Fusion) -> None:
+    a, b = fusion.operand_view(0), fusion.operand_view(1)
+    *batch_shape, rows, columns = fusion.shape
+    frame = Frame.along(k, fusion.shape, len(fusion.shape) - 1)
     microkernel = lanewise_for(k.target, None)
     vectors, depth = microkernel.widest, a.shape[-1]
     height, width = microkernel.height(vectors), vectors * k.target.lanes
-    batches = Frame(k, group.shape, None, range(len(batch_shape))).rows
+    batches = Frame(k, fusion.shape, None, range(len(batch_shape))).rows
     task = k.task(Grid(batches, rows, vectors * (depth + 6), ceil_div(columns, width), height))
     left, right = (matrix(k, view, tuple(batch_shape), task.batch) for view in (a, b))
 
@@ -66,7 +66,7 @@ def matmul(k: Kernel, group: Group) -> None:
             task.rows,
             height,
             tile,
-            lambda row, sums: finish(frame, group, first + row, span, sums),
+            lambda row, sums: finish(frame, fusion, first + row, span, sums),
         )
 
     for span in k.column_spans(task, columns, width):

@@ -19,15 +19,15 @@ from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import INT16, Index, Value, literal, minimum
 from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
-from graphq.lowering.kernels.padding import zero_pixel
 from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.products.padding import zero_pixel
+from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.kernels.tasks import Grid
-from graphq.lowering.kernels.tile import sweep
 from graphq.lowering.microkernels import lanewise_for, microkernel_for
 from graphq.lowering.microkernels.interface import Prefetch, Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.filters import WORDS, Filter
-from graphq.lowering.plan.groups import Group
+from graphq.lowering.plan.fusion import Fusion
 
 _IN, _OUT = 6, 4
 _POINTS = _IN * _IN
@@ -81,12 +81,12 @@ def _packed(filter: Filter, width: int) -> Array:
     return np.asarray(words.transpose(1, 0, 3, 2))
 
 
-def winograd(k: Kernel, group: Group) -> None:
-    filter, width = group.attrs["filter"], 2 * k.target.lanes
+def winograd(k: Kernel, fusion: Fusion) -> None:
+    filter, width = fusion.attrs["filter"], 2 * k.target.lanes
     outputs, inputs = filter.weight.shape[:2]
     microkernel = lanewise_for(k.target, WORDS)
     weights, height = _packed(filter, width), microkernel.height(2)
-    counts = (group.shape[0], *(ceil_div(size, _OUT) for size in group.shape[2:]))
+    counts = (fusion.shape[0], *(ceil_div(size, _OUT) for size in fusion.shape[2:]))
     patches = Frame(k, counts, None, range(3))
     pitch = inputs + -inputs % width
     # One cache line more keeps the patches of a tile from falling into the same cache sets.
@@ -96,8 +96,8 @@ def winograd(k: Kernel, group: Group) -> None:
     task = k.task(Grid(1, patches.rows, cost, len(weights), height, most_steps, bias, rounds=1))
     most = smaller(patches.rows, most_steps * height)
     work = _Work(
-        Frame.along(k, group.shape, 1),
-        group,
+        Frame.along(k, fusion.shape, 1),
+        fusion,
         microkernel,
         patches,
         pitch,
@@ -121,7 +121,7 @@ class _Work:
     """``data`` and ``sums`` are scratch, with the size of one patch's 36 points in each."""
 
     frame: Frame
-    group: Group
+    fusion: Fusion
     microkernel: Lanewise
     patches: Frame
     pitch: int
@@ -129,7 +129,7 @@ class _Work:
     sums: tuple[Pointer, int]
 
     def transform_data(self, first: Value, patch: Index) -> None:
-        k, x, filter = self.frame.k, self.group.operand_view(0), self.group.attrs["filter"]
+        k, x, filter = self.frame.k, self.fusion.operand_view(0), self.fusion.attrs["filter"]
         batch, *corner = self.patches.coordinates(first + patch).values()
         top, left = (
             k.index(at * _OUT - k.size(before))
@@ -154,9 +154,9 @@ class _Work:
                     (points + (i * _IN * pitch + at) + j * pitch).store(value)
         with k.loop(0, _IN * pitch, lanes) as at:
             column = [points + at + i * _IN * pitch for i in range(_IN)]
-            values = _data_transform([place.load(lanes) for place in column])
-            for place, value in zip(column, values, strict=True):
-                place.store(value)
+            values = _data_transform([pointer.load(lanes) for pointer in column])
+            for pointer, value in zip(column, values, strict=True):
+                pointer.store(value)
 
     def multiply(self, panel: Pointer, steps: int, count: Value, height: int) -> None:
         k, lanes = self.frame.k, self.frame.k.target.lanes
@@ -183,7 +183,7 @@ class _Work:
             sweep(k, (0, count), height, tile, keep, unrolled=True)
 
     def transform_sums(self, first: Value, patch: Index, span: Span, start: Pointer) -> None:
-        k, shape = self.frame.k, self.group.shape
+        k, shape = self.frame.k, self.fusion.shape
         width, lanes = 2 * k.target.lanes, max(span.lanes, k.target.lanes)
         points = self.sums[0] + patch * self.sums[1]
         # Every result takes point (1, 1) exactly once, so the sums' start goes in there.
@@ -192,9 +192,9 @@ class _Work:
         )
         with k.loop(0, _IN * width, width) as at:
             column = [points + at + i * _IN * width for i in range(_IN)]
-            values = _sum_transform([place.load(lanes) for place in column])
-            for place, value in zip(column, values, strict=False):
-                place.store(value)
+            values = _sum_transform([pointer.load(lanes) for pointer in column])
+            for pointer, value in zip(column, values, strict=False):
+                pointer.store(value)
         batch, top, left = map(k.index, self.patches.coordinates(first + patch).values())
         top, left, height, across = top * _OUT, left * _OUT, k.size(shape[2]), k.size(shape[3])
         with k.loop(0, minimum(height - top, _OUT)) as i:
@@ -203,4 +203,4 @@ class _Work:
             for j, value in enumerate(_sum_transform(line)):
                 with k.when(left + j < across):
                     exact = (value * _INVERSE_OF_9) >> 6
-                    finish(self.frame, self.group, row + j, span, exact.cast(FLOAT))
+                    finish(self.frame, self.fusion, row + j, span, exact.cast(FLOAT))

@@ -1,0 +1,1 @@
+"""The kernels that multiply, each through a microkernel."""
