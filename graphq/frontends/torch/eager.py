@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from graphq.errors import GraphqError
+from graphq.frontends.torch import private
 from graphq.frontends.torch.calls import (
     Call,
     arguments_of,
@@ -70,14 +71,14 @@ def _suited(tensors: Sequence[Any], model: nn.Module, call: Call) -> list[torch.
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:
     new = tensor.detach().clone()
     if isinstance(tensor, nn.Parameter) and type(new) is torch.Tensor:
-        new = torch.Tensor._make_subclass(type(tensor), new, tensor.requires_grad)
+        new = private.parameter_like(tensor, new)
     vars(new).update(vars(tensor))
     return new
 
 
 def _bytes(tensor: torch.Tensor) -> Array:
     if type(tensor.detach()) is not torch.Tensor or tensor.is_meta or tensor.is_quantized:
-        return np.array([tensor._version])
+        return np.array([private.version(tensor)])
     data: Array = tensor.detach().to_dense().flatten().contiguous().view(torch.uint8).cpu().numpy()
     return data
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
-from torch.utils._pytree import tree_leaves
 
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
+from graphq.frontends.torch import private
 from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array, to_tensor
 from graphq.frontends.torch.tracing.sizes import Inexpressible
 from graphq.ir import Array, Node, Size, ops
@@ -83,7 +82,7 @@ class TorchCall:
     @property
     def attrs(self) -> dict[str, Any]:
         """The arguments that are not operands, by torch's names for them."""
-        schema = _operator(self.target)._schema.arguments
+        schema = private.schema(_operator(self.target)).arguments
         args, kwargs = self._parsed
         given = {a.name: a.default_value for a in schema if a.has_default_value()}
         given |= dict(zip((a.name for a in schema), args, strict=False)) | kwargs
@@ -120,7 +119,7 @@ class TorchCall:
         if self.target == "aten.lstm.input":
             _check_lstm(*args, **kwargs)
         result = _operator(self.target)(*args, **kwargs)
-        return [leaf for leaf in tree_leaves(result) if leaf is not None]
+        return [leaf for leaf in private.tree_leaves(result) if leaf is not None]
 
     def dump(self) -> bytes:
         _check_loadable(self.target)
@@ -150,7 +149,7 @@ def host_call(
             return value
         raise Inexpressible(f"it passes a {type(value).__name__} to {target}")
 
-    numbers = {a.name: "Tensor" not in str(a.type) for a in target._schema.arguments}
+    numbers = {a.name: "Tensor" not in str(a.type) for a in private.schema(target).arguments}
     arguments = [
         [encoded(value, number) for value, number in zip(args, numbers.values(), strict=False)],
         {key: encoded(value, numbers[key]) for key, value in kwargs.items()},
@@ -189,7 +188,7 @@ def _check_lstm(x: Any, state: Any, weights: Any, biases: bool, layers: int, *op
 def _operator(target: str) -> Any:
     namespace, name, overload = target.split(".")
     found = getattr(getattr(getattr(torch.ops, namespace, None), name, None), overload, None)
-    if not isinstance(found, torch._ops.OpOverload):
+    if not isinstance(found, private.OpOverload):
         raise GraphqError(
             f"The model uses the torch op {target!r}, which is not registered; import the package "
             "that defines it first."
@@ -204,13 +203,12 @@ def _check_loadable(target: str) -> None:
         tags = {tag.name for tag in operator.tags}
         tagged = tags & {"pointwise", "reduction"} or name.startswith(("fft_", "special_"))
         listed = name in _LOADABLE.split() or (tagged and name[0] != "_" and "backward" not in name)
-        # TorchScript's builtins share the namespace, but are not in the dispatcher.
-        allowed = listed and torch._C._dispatch_has_kernel(operator.name())
-    elif custom := OPDEFS.get(f"{namespace}::{name}"):
-        allowed = custom._init_fn.__module__.partition(".")[0] != "torch"
+        allowed = listed and private.is_dispatched(operator)
+    elif module := private.custom_op_module(f"{namespace}::{name}"):
+        allowed = module.partition(".")[0] != "torch"
     else:
         allowed = f"{namespace}.{name}" in _LOADABLE_ELSEWHERE
-    if not allowed or operator._schema.is_mutable:
+    if not allowed or private.schema(operator).is_mutable:
         raise GraphqError(
             f"A .graphq file cannot hold the torch op {target!r}, as it is not known to be safe to "
             "run from a file. Wrap it with torch.library.custom_op, or use torch.save."

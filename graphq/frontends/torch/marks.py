@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphq.frontends.torch.calls import Call
 from graphq.frontends.torch.eager import called, twin
+from graphq.frontends.torch.private import tree_leaves, tree_map_only
 
 Marks = dict[str, dict[str, Any] | None]
 

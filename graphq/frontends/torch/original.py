@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from graphq.check.original import Original, Seeding, fastest, seeding
 from graphq.errors import GraphqError
 from graphq.frontends.state import updated, written_by
 from graphq.frontends.torch.calls import Call, filled, split
 from graphq.frontends.torch.eager import TWINS, called, inference, twin
+from graphq.frontends.torch.private import tree_leaves
 from graphq.frontends.torch.tensors import to_array, to_tensor
 from graphq.frontends.torch.tracing.exporting import users_line
 from graphq.frontends.torch.tracing.fake_quantizers import is_fake_quantizer

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphq.check.original import Original
 from graphq.check.work import weight_work
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontends.parts import largest
+from graphq.frontends.torch import private
 from graphq.frontends.torch.calls import Call, filled, split
 from graphq.frontends.torch.eager import (
     call_of,
@@ -82,18 +82,18 @@ class _Calls:
         template, tensors = split((args, kwargs))
         tensors = [torch.as_tensor(x) for x in tensors]
         self.arguments[module].append(filled(template, [x.clone() for x in tensors]))
-        self._open.append([(tensor, tensor._version) for tensor in tensors])
+        self._open.append([(tensor, private.version(tensor)) for tensor in tensors])
 
     def leave(self, module: nn.Module, args: Any, result: Any) -> None:
         given = self._open.pop()
-        if any(tensor._version != version for tensor, version in given):
+        if any(private.version(tensor) != version for tensor, version in given):
             self.impure.add(module)
         floats = [tuple(tensor.shape) for tensor, _ in given if tensor.is_floating_point()]
         outputs = [tuple(tensor.shape) for tensor in split(result)[1]]
         self.work[module] += weight_work(_weights(module), floats, outputs)
 
 
-class _Uses(TorchDispatchMode):
+class _Uses(private.TorchDispatchMode):
     """The work done with each module's weights, by whatever code: a tied head calls no module."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:

@@ -17,8 +17,8 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
-from torch.fx.experimental import _config as shape_config
 
+from graphq.frontends.torch import private
 from graphq.frontends.torch.calls import PLAIN, Call, filled, mapped, split
 from graphq.frontends.torch.eager import inference, twin
 from graphq.frontends.torch.tracing.fast_paths import follow_fast_paths
@@ -92,8 +92,7 @@ def export(
     flat = _Flat(twin(model, same_weights=True), call, lambda *found: notes.extend(found))
     follow_fast_paths(flat.model)
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
-    # Otherwise export assumes that no size is 1, and a branch on that leaves no trace.
-    with quiet(), inference(), _uncollected(), shape_config.patch(backed_size_oblivious=True):
+    with quiet(), inference(), _uncollected(), private.sizes_may_be_one():
         inputs = [tensor.clone() for tensor in tensors]
         try:
             program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
@@ -106,7 +105,7 @@ def export(
 def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Basic, str]]]:
     """Export's own guards do not tell a model's branches from its operators' shortcuts."""
     branches: list[tuple[sympy.Basic, str]] = []
-    environment = tensors[0].fake_mode.shape_env
+    environment = private.shape_environment(tensors[0])
     evaluate = environment.evaluate_sym_node
 
     def recorded(number: Any, *args: Any, **kwargs: Any) -> Any:

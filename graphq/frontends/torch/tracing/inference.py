@@ -11,6 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from graphq.errors import GraphqError
+from graphq.frontends.torch.private import OpOverload, schema, set_graph_module
 
 _AT_INFERENCE = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
 _DROPPING_LAYERS = re.compile("Dropout|DropPath|DropBlock|StochasticDepth|RReLU")
@@ -25,7 +26,7 @@ def at_inference(program: ExportedProgram) -> ExportedProgram:
         _check_no_dropping(program, trained=False)
         return program
     result = copy.copy(program)
-    result._graph_module = copy.deepcopy(program.graph_module)
+    set_graph_module(result, copy.deepcopy(program.graph_module))
     buffers = program.graph_signature.inputs_to_buffers
     counters = {name for name, path in buffers.items() if path.endswith("num_batches_tracked")}
     for old, node in zip(_nodes(program), _nodes(result), strict=True):
@@ -54,9 +55,9 @@ def _nodes(program: ExportedProgram) -> list[fx.Node]:
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
     """What one of ATen's operators is given, by name."""
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
         return {}
-    names = (argument.name for argument in node.target._schema.arguments)
+    names = (argument.name for argument in schema(node.target).arguments)
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
@@ -83,4 +84,4 @@ def _check_no_dropping(program: ExportedProgram, trained: bool) -> None:
 
 
 def _has_switch(node: fx.Node) -> bool:
-    return any(argument.name in _AT_INFERENCE for argument in node.target._schema.arguments)
+    return any(argument.name in _AT_INFERENCE for argument in schema(node.target).arguments)

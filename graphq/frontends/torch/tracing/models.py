@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_unflatten
 
 from graphq.check.original import Original
 from graphq.errors import GraphqError
@@ -24,6 +23,7 @@ from graphq.frontends.torch.eager import example_of
 from graphq.frontends.torch.emitting.model import FloatModule
 from graphq.frontends.torch.marks import marks_of
 from graphq.frontends.torch.original import of_fused, of_module, of_program, precision_of
+from graphq.frontends.torch.private import tree_unflatten
 from graphq.frontends.torch.tracing.attempts import freest_graph
 from graphq.frontends.torch.tracing.exporting import ROOT, Exported, users_line
 from graphq.frontends.torch.tracing.inference import at_inference

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from graphq.frontends.torch.converters import CONVERTERS
+from graphq.frontends.torch.private import OpOverload, schema, storage_id, tree_leaves
 
 
 def table_name(target: Any) -> str:
@@ -22,7 +22,7 @@ def out_of_place(target: Any) -> Any:
     name = table_name(target).removesuffix("_")
     if name == table_name(target) or name not in CONVERTERS or "." in name:
         return None
-    return getattr(getattr(torch.ops.aten, name), target._overloadname, None)
+    return getattr(getattr(torch.ops.aten, name), schema(target).overload_name or "default", None)
 
 
 def functional(program: ExportedProgram, fresh: bool) -> ExportedProgram:
@@ -39,13 +39,13 @@ def functional(program: ExportedProgram, fresh: bool) -> ExportedProgram:
 
 
 def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
 def _storages(node: fx.Node) -> set[int]:
     leaves = tree_leaves(node.meta.get("val"))
     dense = [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-    return {tensor.untyped_storage()._cdata for tensor in dense}
+    return set(map(storage_id, dense))
 
 
 def _are_private(graph: fx.Graph) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from graphq.frontends.torch import private
 from graphq.frontends.torch.tracing.sizes import Inexpressible
 from graphq.ir.ops.windows import window_count
 
@@ -33,7 +34,7 @@ def _recurrent_results(x: torch.Tensor, state: Any, *options: Any) -> tuple[torc
 def _opaque(real: Any, results: Callable[..., Any]) -> Any:
     """An operator with the schema of ``real``, of which export sees only the results' shapes."""
     name = real.overloadpacket.__name__
-    _LIBRARY.define(name + "(" + str(real._schema).partition("(")[2])
+    _LIBRARY.define(name + "(" + str(private.schema(real)).partition("(")[2])
     torch.library.register_fake(f"graphq::{name}", results, lib=_LIBRARY)
     opaque = getattr(torch.ops.graphq, name).default
     STANDS_FOR[opaque] = real
@@ -48,7 +49,7 @@ def _recurrent(name: str) -> Callable[..., Any]:
 
 
 def _batch_norm_result(x: torch.Tensor, weight: Any, bias: Any, mean: Any, *_: Any) -> torch.Tensor:
-    torch._check(x.shape[1] == mean.shape[0])
+    private.check(x.shape[1] == mean.shape[0])
     return x.new_empty(x.shape)
 
 
@@ -66,7 +67,7 @@ def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **options: Any) -> to
 def _pool(name: str) -> Callable[..., torch.Tensor]:
     """With ``ceil_mode``, export would hold each size to the example's remainder by the stride."""
     real, rank = getattr(torch.ops.aten, name).default, int(name[-2])
-    defaults = {argument.name: argument.default_value for argument in real._schema.arguments[1:]}
+    defaults = {x.name: x.default_value for x in private.schema(real).arguments[1:]}
 
     def result(x: torch.Tensor, *args: Any) -> torch.Tensor:
         given = defaults | dict(zip(defaults, args, strict=False))
