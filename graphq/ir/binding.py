@@ -26,6 +26,12 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> dict[str, int]:
     return known
 
 
+def bind_results(host: Node, arrays: Sequence[Array], known: dict[str, int]) -> None:
+    """The same for the results of a host op, whose sizes are added to ``known``."""
+    types = host.attrs["results"]
+    bind([f"A result of {host.attrs['call'].name}"] * len(types), types, arrays, known)
+
+
 def bind(
     labels: Sequence[str],
     types: Sequence[TensorType],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -10,10 +10,11 @@ import networkx as nx
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.ir.drawing import graph_svg
-from graphq.ir.node import Node
+from graphq.ir.node import Array, Node, const
 from graphq.ir.origin import NOWHERE, Origin
 from graphq.ir.size import Guard
 from graphq.ir.text import graph_text
+from graphq.ir.walk import Walk, ancestors
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +37,15 @@ class Graph:
             if node.op.name == "input":
                 raise GraphqError(f"The graph reads {node.attrs['name']!r}, which is not an input.")
         return tuple(nodes)
+
+    @cached_property
+    def constants(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if node.is_const)
+
+    @cached_property
+    def walk(self) -> Walk:
+        """To the outputs, from a value for each input and constant."""
+        return Walk(self.outputs, {*self.inputs, *self.constants})
 
     @cached_property
     def network(self) -> nx.MultiDiGraph[Node]:
@@ -61,6 +71,12 @@ class Graph:
             done[node] = change(node, rewired(node, done))
         return replace(self, outputs=tuple(done[node] for node in self.outputs))
 
+    def with_constants(self, values: Iterable[Array]) -> Graph:
+        """The same graph with other ``values`` for its ``constants``."""
+        pairs = zip(self.constants, values, strict=True)
+        new = {old: const(value, old.dtype).at(old.origin) for old, value in pairs}
+        return self.rebuild(lambda old, node: new.get(old, node))
+
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
         """The graph that computes other values, inner ones for instance, from the same inputs."""
         return Graph(self.inputs, tuple(outputs), self.guards)
@@ -73,22 +89,6 @@ class Graph:
 
     def _repr_svg_(self) -> str:
         return graph_svg(self.nodes)
-
-
-def ancestors(roots: Sequence[Node], stop: Container[Node] = ()) -> list[Node]:
-    """``roots`` and all that they need, operands first, leaving out ``stop`` and what is behind."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(roots)]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen and node not in stop:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.inputs))
-    return order
 
 
 def rewired(node: Node, replacements: Mapping[Node, Node]) -> Node:

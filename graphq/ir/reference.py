@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphq.ir.binding import bind, bind_inputs, check_guards
-from graphq.ir.graph import Graph, ancestors, expanded
+from graphq.ir.binding import bind_inputs, bind_results, check_guards
+from graphq.ir.graph import Graph, expanded
 from graphq.ir.node import Array, Node
 from graphq.ir.size import resolve
+from graphq.ir.walk import Walk
 
 # A stored graph may declare single precision for an op that always gives double, as float_power.
 _NARROWED = {(np.dtype(a), np.dtype(b)) for a, b in (("f8", "f4"), ("c16", "c8"))}
@@ -32,21 +32,7 @@ def each_value(
     nodes: Sequence[Node], given: Mapping[Node, Any], known: dict[str, int]
 ) -> Iterator[Any]:
     """The same one by one, each worked out when it is asked for and dropped after its last use."""
-    # Host ops go first, since a node may need a size that one of them finds and none of its data.
-    hosts = [node for node in ancestors(nodes, stop=given) if node.op.name == "host"]
-    order = ancestors([*hosts, *nodes], stop=given)
-    uses = Counter([*nodes, *(operand for node in order for operand in node.inputs)])
-    values, waiting = dict(given), iter(order)
-
-    def used(node: Node) -> Any:
-        uses[node] -= 1
-        return values[node] if uses[node] else values.pop(node)
-
-    for wanted in nodes:
-        while wanted not in values:
-            node = next(waiting)
-            values[node] = compute(node, [used(operand) for operand in node.inputs], known)
-        yield used(wanted)
+    return Walk(nodes, given).values(given, lambda node, operands: compute(node, operands, known))
 
 
 def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:
@@ -58,7 +44,7 @@ def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:
         for at, (y, declared) in enumerate(zip(results, types, strict=False)):
             if (y.dtype, declared.dtype) in _NARROWED:
                 results[at] = y.astype(declared.dtype)
-        bind([f"A result of {call.name}"] * len(types), types, results, known)
+        bind_results(node, results, known)
         return results
     if node.op.compute is None:
         return values_of([expanded(node)], dict(zip(node.inputs, operands, strict=True)), known)[0]

@@ -13,13 +13,20 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from graphq.errors import GraphqError
 
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min}
-_IN_DOUBLES: dict[str, Callable[..., Any]] = {"n": float, "floor": math.floor, "ceil": math.ceil}
-_IN_DOUBLES |= {"+": operator.add, "*": operator.mul, "/": operator.truediv}
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "floordiv": operator.floordiv,
+    "min": min,
+    "n": float,
+    "+": operator.add,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 
@@ -28,7 +35,7 @@ class Atom:
     """A factor of a term: the symbol ``text``, or ``function`` of sizes."""
 
     text: str
-    function: str | None = field(default=None, compare=False)
+    function: str = field(default="", compare=False)
     operands: tuple[Dim, ...] = field(default=(), compare=False)
 
 
@@ -149,11 +156,18 @@ def in_doubles(formula: str, operands: Sequence[Dim]) -> Dim:
     words[last] = f"{last}{{}}".format
     words["n"] = lambda x: f"{x}" if isinstance(x, int) or symbol_name(x) else f"({x})"
     atom = Atom(worked_out(formula, operands, words), formula, tuple(operands))
-    return Size({(atom,): 1}) if any(map(symbols, operands)) else _evaluate_atom(atom, {})
+    if any(map(symbols, operands)):
+        return Size({(atom,): 1})
+    return _function_of_numbers(atom, operands)
 
 
 def worked_out(formula: str, operands: Iterable[Any], steps: Mapping[str, Any]) -> Any:
-    """The result of a formula of ``in_doubles``, given a function for each of its ``steps``."""
+    """The result of an atom's function, given one for each of its ``steps``.
+
+    Those are ``min`` and ``floordiv``, and the words of a formula of ``in_doubles``.
+    """
+    if formula in steps:
+        return steps[formula](*operands)
     stack: list[Any] = []
     remaining = iter(operands)
     *first, last = formula.split(" ")
@@ -173,38 +187,87 @@ def never_negative(size: Dim) -> bool:
 
 def is_positive(size: Dim) -> bool:
     """True only where ``size > 0`` can be proved for inputs that are not empty."""
-    plain = (all(atom.function is None for atom in atoms) for atoms in _terms(size))
+    plain = (all(not atom.function for atom in atoms) for atoms in _terms(size))
     return size != 0 and never_negative(size) and any(plain)
+
+
+class Arithmetic(NamedTuple):
+    """How sizes are worked out in some kind of value. A whole number among them stays an ``int``.
+
+    ``symbol`` gets a name, ``function`` an atom and its operands, and ``polynomial`` a list of
+    terms, each a list of a number and the other factors.
+    """
+
+    symbol: Callable[[str], Any]
+    function: Callable[[Atom, list[Any]], Any]
+    polynomial: Callable[[list[list[Any]]], Any]
+
+    def value(self, size: Dim, known: dict[str, Any]) -> Any:
+        """``known`` remembers what is worked out, by its text."""
+        if not isinstance(size, Size):
+            return size
+        if size.text not in known:
+            terms = []
+            for atoms, factor in size.terms.items():
+                term = [factor]
+                for atom in atoms:
+                    if atom.text not in known:
+                        known[atom.text] = self._atom(atom, known)
+                    term.append(known[atom.text])
+                terms.append(term)
+            if size.text not in known:  # it is, if it is a lone atom
+                known[size.text] = self.polynomial(terms)
+        return known[size.text]
+
+    def _atom(self, atom: Atom, known: dict[str, Any]) -> Any:
+        if not atom.function:
+            return self.symbol(atom.text)
+        return self.function(atom, [self.value(operand, known) for operand in atom.operands])
+
+
+def _unknown_symbol(name: str) -> int:
+    raise GraphqError(f"No input fixes the size {name}; trace the model again.")
+
+
+def _function_of_numbers(atom: Atom, operands: Sequence[Dim]) -> int:
+    try:
+        value: int = worked_out(atom.function, operands, _ON_NUMBERS)
+    except ZeroDivisionError:
+        raise GraphqError(f"The size {atom.text} divides by zero; give a larger input.") from None
+    except (OverflowError, ValueError):
+        raise GraphqError(f"The size {atom.text} is too large; give a smaller input.") from None
+    return value
+
+
+def _function_of_sizes(atom: Atom, operands: list[Dim]) -> Dim:
+    if atom.function == "min":
+        return smaller(*operands)
+    if atom.function == "floordiv":
+        return operands[0] // operands[1]
+    return in_doubles(atom.function, operands)
+
+
+def _sum_of_products(terms: list[list[Any]]) -> Any:
+    return sum(map(math.prod, terms))
+
+
+_NUMBERS = Arithmetic(_unknown_symbol, _function_of_numbers, _sum_of_products)
+_SIZES = Arithmetic(symbol, _function_of_sizes, _sum_of_products)
 
 
 def evaluate(size: Dim, known: dict[str, int]) -> int:
     """The value of ``size``. ``known`` holds the symbols, and remembers what is worked out."""
     if isinstance(size, int):
         return size
-    if (total := known.get(size.text)) is None:
-        total = 0
-        for atoms, term in size.terms.items():
-            for atom in atoms:
-                term *= known[atom.text] if atom.text in known else _evaluate_atom(atom, known)
-            total += term
-        known[size.text] = total
-    return total
+    if (value := known.get(size.text)) is None:
+        value = _NUMBERS.value(size, known)
+    return value
 
 
 def substituted(size: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """``size`` with other sizes in the place of some of its symbols."""
-    total: Dim = 0
-    for atoms, factor in _terms(size).items():
-        term: Dim = factor
-        for atom in atoms:
-            if atom.function is None:
-                term = term * sizes.get(atom.text, symbol(atom.text))
-            else:
-                operands = [substituted(operand, sizes) for operand in atom.operands]
-                function = {"min": smaller, "floordiv": operator.floordiv}.get(atom.function)
-                term *= function(*operands) if function else in_doubles(atom.function, operands)
-        total = total + term
-    return total
+    result: Dim = _SIZES.value(size, dict(sizes))
+    return result
 
 
 def resolve(value: Any, known: dict[str, int]) -> Any:
@@ -268,22 +331,6 @@ def _term_text(atoms: Monomial, factor: int) -> str:
     if not atoms:
         return str(factor)
     return {1: "", -1: "-"}.get(factor, f"{factor}*") + "*".join(atom.text for atom in atoms)
-
-
-def _evaluate_atom(atom: Atom, known: dict[str, int]) -> int:
-    if atom.function is None:
-        raise GraphqError(f"No input fixes the size {atom.text}; trace the model again.")
-    operands = [evaluate(operand, known) for operand in atom.operands]
-    try:
-        if atom.function in _FUNCTIONS:
-            known[atom.text] = _FUNCTIONS[atom.function](*operands)
-        else:
-            known[atom.text] = worked_out(atom.function, operands, _IN_DOUBLES)
-    except ZeroDivisionError:
-        raise GraphqError(f"The size {atom.text} divides by zero; give a larger input.") from None
-    except (OverflowError, ValueError):
-        raise GraphqError(f"The size {atom.text} is too large; give a smaller input.") from None
-    return known[atom.text]
 
 
 @functools.lru_cache(4096)

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.ir import Dim, Size, symbol
-from graphq.ir.size import Atom, _division, in_doubles, product, smaller
+from graphq.ir.size import Arithmetic, _division, in_doubles, product, smaller
 from graphq.store import limits
 from graphq.store.limits import at_most, require
 
@@ -16,26 +16,20 @@ from graphq.store.limits import at_most, require
 class SizeWriter:
     def __init__(self) -> None:
         self.entries: list[Any] = []
-        self._places: dict[str, int] = {}
+        self._references: dict[str, Any] = {}
 
     def write(self, size: Dim) -> Any:
         if not isinstance(size, Size):
             return int(size)
-        if size.text not in self._places:
-            terms = [[factor, *map(self._atom, atoms)] for atoms, factor in size.terms.items()]
-            self._add(size.text, ["sum", *terms])
-        return {"size": self._places[size.text]}
+        return Arithmetic(
+            symbol=lambda name: self._add("symbol", name),
+            function=lambda atom, operands: self._add(atom.function, *operands),
+            polynomial=lambda terms: self._add("sum", *terms),
+        ).value(size, self._references)
 
-    def _atom(self, atom: Atom) -> Any:
-        if atom.text not in self._places:
-            operands = [self.write(operand) for operand in atom.operands]
-            self._add(atom.text, [atom.function, *operands] if operands else ["symbol", atom.text])
-        return {"size": self._places[atom.text]}
-
-    def _add(self, text: str, entry: Any) -> None:
-        if text not in self._places:
-            self._places[text] = len(self.entries)
-            self.entries.append(entry)
+    def _add(self, *entry: Any) -> dict[str, int]:
+        self.entries.append(list(entry))
+        return {"size": len(self.entries) - 1}
 
 
 class SizeReader:
@@ -57,8 +51,8 @@ class SizeReader:
         match data:
             case int() if not isinstance(data, bool) and abs(data) < 2**63:
                 return data
-            case {"size": int(place)} if 0 <= place < len(self._sizes):
-                return self._sizes[place]
+            case {"size": int(index)} if 0 <= index < len(self._sizes):
+                return self._sizes[index]
         raise GraphqError(f"{str(data)[:40]} is not a size.")
 
     def admit(self, factors: Iterable[Dim]) -> None:

@@ -12,9 +12,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphq.ir import DOUBLE, FLOAT, INT64, Dim, Guard, Node, Size
-from graphq.ir.size import Atom, symbol_name, worked_out
+from graphq.ir.size import Arithmetic, Atom, symbol_name, worked_out
 
-_STEPS = {"+": "Add", "*": "Mul", "/": "Div", "floor": "Floor", "ceil": "Ceil"}
+_STEPS = {"+": "Add", "*": "Mul", "/": "Div", "min": "Min"}
 _RELATIONS = {"==": "Equal", "!=": "Equal", ">=": "GreaterOrEqual"}
 
 
@@ -90,40 +90,35 @@ class Builder:
         return next(name for name in names if name not in self._reserved)
 
     def _size(self, size: Dim) -> str:
-        if not isinstance(size, Size):
-            return self.const([size], INT64)
-        if size.text not in self._sizes:
-            terms = [self._term(atoms, factor) for atoms, factor in size.terms.items()]
-            self._sizes[size.text] = functools.reduce(functools.partial(self, "Add"), terms)
-        return self._sizes[size.text]
+        arithmetic = Arithmetic(self._length, self._function, self._polynomial)
+        return self._vector(arithmetic.value(size, self._sizes))
 
-    def _term(self, atoms: tuple[Atom, ...], factor: int) -> str:
-        factors = [self._atom(atom) for atom in atoms]
-        if factor != 1 or not atoms:
-            factors.append(self._size(factor))
-        return functools.reduce(functools.partial(self, "Mul"), factors)
+    def _vector(self, value: int | str) -> str:
+        return value if isinstance(value, str) else self.const([value], INT64)
 
-    def _atom(self, atom: Atom) -> str:
-        if atom.text not in self._sizes:
-            if atom.function is None:
-                value = self._length(*self._symbols[atom.text])
-            elif atom.function in ("min", "floordiv"):
-                a, b = map(self._size, atom.operands)
-                value = self("Min", a, b) if atom.function == "min" else self.floor_div(a, b)
-            else:
-                steps = {step: functools.partial(self, op) for step, op in _STEPS.items()}
-                steps["n"] = functools.partial(self.cast, dtype=DOUBLE)
-                result = worked_out(atom.function, map(self._size, atom.operands), steps)
-                value = self.cast(result, INT64)
-            self._sizes[atom.text] = value
-        return self._sizes[atom.text]
+    def _polynomial(self, terms: list[list[Any]]) -> str:
+        def joined(op: str, values: Iterable[int | str]) -> str:
+            return functools.reduce(functools.partial(self, op), map(self._vector, values))
 
-    def _length(self, x: Node, axis: int) -> str:
+        factors = ([x for x in term if x != 1] or [1] for term in terms)
+        return joined("Add", [joined("Mul", values) for values in factors])
+
+    def _function(self, atom: Atom, operands: list[Any]) -> str:
+        steps: dict[str, Any] = {step: functools.partial(self, op) for step, op in _STEPS.items()}
+        steps["floordiv"] = self.floor_div
+        steps["n"] = functools.partial(self.cast, dtype=DOUBLE)
+        steps["floor"] = lambda x: self.cast(self("Floor", x), INT64)
+        steps["ceil"] = lambda x: self.cast(self("Ceil", x), INT64)
+        value: str = worked_out(atom.function, map(self._vector, operands), steps)
+        return value
+
+    def _length(self, name: str) -> str:
         """An input's size along an axis: half that of one line of its values, written twice.
 
         Given the plain Shape, OpenVINO reads it from a later tensor that it knows to be as long.
         If that is an int8 convolution's result, it then computes wrong values.
         """
+        x, axis = self._symbols[name]
         line, two = self[x], self.shape([2])
         if others := [other for other in range(x.rank) if other != axis]:
             ends = (self.shape([end] * len(others)) for end in (0, 1))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +14,21 @@ from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
 from graphq.frontends.paddle.host import SubProgram
-from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ancestors, ops
-from graphq.ir.binding import bind, bind_inputs, check_guards
-from graphq.ir.size import Atom, evaluate, symbol_name, worked_out
+from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ops
+from graphq.ir.binding import bind_inputs, bind_results, check_guards
+from graphq.ir.size import Arithmetic, Atom, evaluate, symbol_name, worked_out
+from graphq.ir.walk import Walk
 
-_STEPS = {"+": paddle.add, "*": paddle.multiply, "/": paddle.divide, "floor": paddle.floor}
-_STEPS |= {"ceil": paddle.ceil, "n": functools.partial(paddle.cast, dtype="float64")}
+_STEPS = {
+    "floordiv": paddle.floor_divide,
+    "min": paddle.minimum,
+    "n": lambda x: paddle.cast(x, "float64"),
+    "+": paddle.add,
+    "*": paddle.multiply,
+    "/": paddle.divide,
+    "floor": lambda x: paddle.cast(paddle.floor(x), "int64"),
+    "ceil": lambda x: paddle.cast(paddle.ceil(x), "int64"),
+}
 _BROKEN = {"==": operator.ne, "!=": operator.eq, ">=": operator.lt}
 
 
@@ -45,16 +53,7 @@ class Interpreter:
         return self.values(self.graph.outputs, {**given, **self.inputs})
 
     def values(self, nodes: Sequence[Node], given: Mapping[Node, Tensor]) -> list[Tensor]:
-        order = ancestors(nodes, stop=given)
-        uses = Counter([*nodes, *(operand for node in order for operand in node.inputs)])
-        values = dict(given)
-        for node in order:
-            values[node] = self.compute(node, [values[operand] for operand in node.inputs])
-            for operand in node.inputs:
-                uses[operand] -= 1
-                if not uses[operand]:
-                    del values[operand]
-        return [values[node] for node in nodes]
+        return list(Walk(nodes, given).values(given, self.compute))
 
     def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
         if not self.static:
@@ -98,27 +97,13 @@ class Interpreter:
 
     def size(self, size: Dim) -> Any:
         """An ``int``, or in static mode a scalar tensor."""
-        if isinstance(size, int) or not self.static:
+        if not self.static:
             return evaluate(size, self.known)
-        if size.text not in self.known:
-            terms = [_product([*map(self._atom, atoms), k]) for atoms, k in size.terms.items()]
-            self.known[size.text] = sum(terms[1:], terms[0])
-        return self.known[size.text]
+        return Arithmetic(self._length, _function, _polynomial).value(size, self.known)
 
-    def _atom(self, atom: Atom) -> Tensor:
-        if atom.text not in self.known:
-            if atom.function is None:
-                tensor, axis = self._axes[atom.text]
-                self.known[atom.text] = paddle.cast(paddle.shape(tensor)[axis], "int64")
-            elif atom.function in _FUNCTIONS:
-                a, b = (scalar(self.size(x)) for x in atom.operands)
-                function: Callable[..., Tensor] = _FUNCTIONS[atom.function]
-                self.known[atom.text] = function(a, b)
-            else:
-                operands = (scalar(self.size(x)) for x in atom.operands)
-                result = worked_out(atom.function, operands, _STEPS)
-                self.known[atom.text] = paddle.cast(result, "int64")
-        return self.known[atom.text]
+    def _length(self, name: str) -> Tensor:
+        tensor, axis = self._axes[name]
+        return paddle.cast(paddle.shape(tensor)[axis], "int64")
 
     def _note_axes(self, shape: Sequence[Dim], tensor: Tensor) -> None:
         for axis, size in enumerate(shape):
@@ -142,7 +127,7 @@ class Interpreter:
         call, types = node.attrs["call"], node.attrs["results"]
         if not self.static:
             arrays = call([tensor.numpy() for tensor in operands])
-            bind([f"A result of {call.name}"] * len(types), types, arrays, self.known)
+            bind_results(node, arrays, self.known)
             return [paddle.to_tensor(array) for array in arrays]
         if not isinstance(call, SubProgram):
             raise GraphqError(
@@ -153,9 +138,6 @@ class Interpreter:
         for tensor_type, tensor in zip(types, results, strict=True):
             self._note_axes(tensor_type.shape, tensor)
         return results
-
-
-_FUNCTIONS = {"floordiv": paddle.floor_divide, "min": paddle.minimum}
 
 
 def _is_spelled(node: Node) -> bool:
@@ -169,10 +151,17 @@ def _spelled_out(node: Node) -> Node:
     return {ops.attention: ops.spelled_attention, ops.max_pool: ops.spelled_max_pool}[node.op](node)
 
 
-def _product(factors: list[Any]) -> Tensor:
+def _function(atom: Atom, operands: list[Any]) -> Tensor:
+    return worked_out(atom.function, map(scalar, operands), _STEPS)
+
+
+def _polynomial(terms: list[list[Any]]) -> Tensor:
     """Never with Python's numbers: the predictor drops a ``scale`` after integer arithmetic."""
-    kept = [x for x in factors if not isinstance(x, int) or x != 1] or [1]
-    return functools.reduce(paddle.multiply, map(scalar, kept))
+    products = []
+    for number, *tensors in terms:
+        factors = tensors if number == 1 and tensors else [*tensors, scalar(number)]
+        products.append(functools.reduce(paddle.multiply, factors))
+    return functools.reduce(paddle.add, products)
 
 
 def _outline(tensor: Tensor) -> Any:

@@ -14,7 +14,7 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import Tensor
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
 from graphq.frontends.paddle.wrapper import Interface, StandIn
-from graphq.ir import FLOAT, Array, Graph, Node, const, ops
+from graphq.ir import FLOAT, Array, Graph, Node, ops
 from graphq.model import Compiled, FloatWrapper
 
 _LEARNED = (
@@ -46,10 +46,7 @@ class _Forward:
 
 
 class GraphLayer(StandIn, FloatWrapper):
-    """Weights are parameters and other constants are buffers, so it trains and saves as usual.
-
-    A subclass changes what it computes by overriding ``_interpreter``.
-    """
+    """Weights are parameters and other constants are buffers, so it trains and saves as usual."""
 
     def __init__(self, graph: Graph, interface: Interface) -> None:
         super().__init__(interface)
@@ -67,26 +64,18 @@ class GraphLayer(StandIn, FloatWrapper):
                     self.register_buffer(name, tensor)
 
     def _tensors(self) -> dict[Node, Tensor]:
-        nodes = (node for node in self._source.nodes if node.is_const)
-        return {node: getattr(self, name) for node, name in zip(nodes, self._names, strict=True)}
-
-    def _interpreter(self, inputs: list[Tensor]) -> Interpreter:
-        return Interpreter(self._source, inputs)
+        pairs = zip(self._source.constants, self._names, strict=True)
+        return {node: getattr(self, name) for node, name in pairs}
 
     @property
     def _compiled(self) -> Compiled:
-        tensors = self._tensors()
-        graph = self._source.rebuild(
-            lambda old, new: (
-                const(tensors[old].numpy(), old.dtype).named(old.layer) if old in tensors else new
-            )
-        )
+        graph = self._source.with_constants(x.numpy() for x in self._tensors().values())
         return Compiled(graph, self._interface.signature, self._notes)
 
     def _runner(self, arrays: Sequence[Array]) -> list[Array]:
         with pir.eager():
             inputs = [paddle.to_tensor(x) for x in arrays]
-            return list(map(np.asarray, self._interpreter(inputs).run(self._tensors())))
+            return list(map(np.asarray, Interpreter(self._source, inputs).run(self._tensors())))
 
     forward = _Forward()
 
@@ -94,13 +83,14 @@ class GraphLayer(StandIn, FloatWrapper):
 def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = layer._interface.inputs(args, kwargs)
     inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
-    return layer._interface.outputs(layer._interpreter(inputs).run(layer._tensors()), given)
+    results = Interpreter(layer._source, inputs).run(layer._tensors())
+    return layer._interface.outputs(results, given)
 
 
 def _constants(graph: Graph) -> Iterator[tuple[Node, str, bool]]:
     """Each constant, a name for it after the layer that reads it, and whether it is a weight."""
     taken: set[str] = set()
-    for index, node in enumerate(node for node in graph.nodes if node.is_const):
+    for index, node in enumerate(graph.constants):
         name, learned = f"constant_{index}", False
         for user in graph.users(node):
             if user.op in _LEARNED and node in user.inputs[1:]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ from graphq.frontends.torch.tensors import (
     to_tensor,
 )
 from graphq.frontends.torch.wrapper import Interface, StandIn
-from graphq.ir import FLOAT, OPS, Array, Graph, Guard, Node, Origin, const, expanded, ops
-from graphq.ir.binding import bind, bind_inputs
+from graphq.ir import FLOAT, OPS, Array, Graph, Node, expanded, ops
+from graphq.ir.binding import bind_inputs, bind_results, check_guards
 from graphq.ir.size import resolve
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import write_back
@@ -30,48 +30,15 @@ from graphq.signature import write_back
 _WITH_PARAMETERS = (*ops.WEIGHT_OPS, ops.batch_norm, ops.layer_norm, ops.rms_norm, ops.group_norm)
 
 
-@dataclass(frozen=True)
-class Step:
-    """A node as plain data. Operands are positions among the steps; ``last`` die after this one.
-
-    A constant's attributes are its ``dtype`` and the dotted ``name`` of its parameter or buffer.
-    """
-
-    op: str
-    operands: tuple[int, ...]
-    attrs: Mapping[str, Any]
-    guards: tuple[Guard, ...]
-    origin: Origin
-    last: tuple[int, ...]
-
-
 class FloatModule(StandIn, FloatWrapper):
-    """Runs a graph step by step, on any device. Weights are parameters, named for their layers."""
+    """Runs a graph node by node, on any device. Weights are parameters, named for their layers."""
 
     def __init__(self, graph: Graph, interface: Interface, layers: Mapping[str, type]) -> None:
         super().__init__(interface)
-        self._graph, self._layers = graph, dict(layers)
-        graph = graph.rebuild(lambda old, new: new if _is_kept(new) else expanded(new, _is_kept))
-        position = {node: i for i, node in enumerate(graph.nodes)}
-        last_user = {operand: node for node in graph.nodes for operand in node.inputs}
-        self._steps = [
-            Step(
-                node.op.name,
-                tuple(position[operand] for operand in node.inputs),
-                self._attrs(node, graph),
-                node.guards,
-                node.origin,
-                tuple(
-                    {
-                        position[x]
-                        for x in node.inputs
-                        if last_user[x] is node and x not in graph.outputs
-                    }
-                ),
-            )
-            for node in graph.nodes
-        ]
-        self._outputs = [position[node] for node in graph.outputs]
+        self._graph = graph.rebuild(lambda _, node: expanded(node, _is_kept))
+        self._layers = dict(layers)
+        # By position, as a pickled graph comes back in other nodes.
+        self._names = [self._register(node, self._graph) for node in self._graph.constants]
         self.eval()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,43 +55,19 @@ class FloatModule(StandIn, FloatWrapper):
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs for its inputs."""
-        known = bind_inputs(self._graph, described(inputs, self._graph.inputs))
-        values: dict[int, Any] = dict(enumerate(inputs))
-        for index, step in enumerate(self._steps[len(inputs) :], len(inputs)):
-            for guard in step.guards:
-                guard.check(known)
-            operands = [values[operand] for operand in step.operands]
-            if step.op == "const":
-                values[index] = self.tensor_named(step.attrs["name"])
-            elif step.op == "host":
-                values[index] = _run_host(step, operands, known)
-            else:
-                attrs = {key: resolve(value, known) for key, value in step.attrs.items()}
-                attrs |= {} if operands else {"device": inputs[0].device}
-                values[index] = self.compute(index, operands, attrs)
-            for operand in step.last:
-                del values[operand]
-        return [values[index] for index in self._outputs]
+        graph = self._graph
+        known = bind_inputs(graph, described(inputs, graph.inputs))
+        given = dict(zip(graph.inputs, inputs, strict=True))
+        given.update(zip(graph.constants, map(self.tensor_named, self._names), strict=True))
+        return list(graph.walk.values(given, partial(_compute, known, inputs[0].device)))
 
     def _runner(self, arrays: Sequence[Array]) -> list[Array]:
         with inference():
             return [to_array(y) for y in self.run([to_tensor(x) for x in arrays])]
 
-    def compute(self, index: int, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-        """The value of ``self._steps[index]``."""
-        return FUNCTIONS[self._steps[index].op](*operands, **attrs)
-
     @property
     def _compiled(self) -> Compiled:
-        nodes = list(self._graph.inputs)
-        for step in self._steps[len(nodes) :]:
-            if step.op == "const":
-                values = to_array(self.tensor_named(step.attrs["name"]))
-                node = const(values, step.attrs.get("dtype"))
-            else:
-                node = OPS[step.op](*(nodes[operand] for operand in step.operands), **step.attrs)
-            nodes.append(node.at(step.origin))
-        graph = replace(self._graph, outputs=tuple(nodes[index] for index in self._outputs))
+        graph = self._graph.with_constants(to_array(self.tensor_named(x)) for x in self._names)
         return Compiled(graph, self._interface.call.signature, self._notes)
 
     def tensor_named(self, name: str) -> torch.Tensor:
@@ -145,11 +88,6 @@ class FloatModule(StandIn, FloatWrapper):
             return leaf.to(wanted) if wanted.is_floating_point else leaf
         widens = wanted == torch.int64 and leaf.dtype in NUMPY_DTYPES and not leaf.is_complex()
         return leaf.to(wanted) if widens else leaf
-
-    def _attrs(self, node: Node, graph: Graph) -> dict[str, Any]:
-        if not node.is_const:
-            return dict(node.attrs)
-        return {"name": self._register(node, graph), "dtype": node.dtype}
 
     def _register(self, node: Node, graph: Graph) -> str:
         """Keep a constant under its first user's layer, and return its dotted name."""
@@ -182,8 +120,15 @@ def _is_kept(node: Node) -> bool:
     return node.op.expand is None or (node.op.name in FUNCTIONS and OPS[node.op.name] is node.op)
 
 
-def _run_host(step: Step, operands: Sequence[Any], known: dict[str, int]) -> list[torch.Tensor]:
-    call, types = step.attrs["call"], step.attrs["results"]
-    results: list[torch.Tensor] = call.on_tensors(operands)
-    bind([f"A result of {call.name}"] * len(types), types, described(results, types), known)
-    return results
+def _compute(known: dict[str, int], device: torch.device, node: Node, operands: list[Any]) -> Any:
+    if node.guards:
+        check_guards(node, known)
+    if node.op is ops.host:
+        call, types = node.attrs["call"], node.attrs["results"]
+        results = call.on_tensors(operands)
+        bind_results(node, described(results, types), known)
+        return results
+    attrs = {key: resolve(value, known) for key, value in node.attrs.items()}
+    if not operands:
+        attrs["device"] = device
+    return FUNCTIONS[node.op.name](*operands, **attrs)
