@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from graphq.ir import FLOAT, Array, Node
-from graphq.ir.ops import WEIGHT_OPS, reshaped
+from graphq.ir.ops import reshaped
+from graphq.lowering.plan.fusion import can_be_epilogue
 from graphq.patterns.channels import (
     channel_axis,
     per_channel,
@@ -196,9 +197,9 @@ def order_residual_add(
 ) -> Node:
     """A weight op is computed after the residual that is added to it, so its kernel can add it."""
     require(total.inputs[1] is residual, "the weight op is already last")
-    require(layer.shape == total.shape, "the add must not broadcast the weight op")
-    as_good = residual.op in WEIGHT_OPS and residual.shape == total.shape
-    require(not (as_good and len(users(residual)) == 1), "the other operand can take the add")
+    require(can_be_epilogue(total, layer), "the add must not broadcast the weight op")
+    as_good = can_be_epilogue(total, residual) and len(users(residual)) == 1
+    require(not as_good, "the other operand can take the add")
     return total.with_inputs(residual, layer)
 
 

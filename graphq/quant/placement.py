@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Graph, Node, ops
+from graphq.ir import ACTIVATION, FLOAT, WEIGHT, Graph, Node, ops
 from graphq.ir.size import product
+from graphq.lowering.plan.fusion import passed_between_kernels
 from graphq.quant.config import QConfig
 from graphq.quant.selection import Choice
 
-_DEEPEST_SUM = 2**31 // (255 * 255)
-_DEEPEST_SYMMETRIC_SUM = 2**31 // (255 * 127)
+_DEEPEST_SUM = 2**31 // (ACTIVATION.steps * replace(WEIGHT, narrow=False).steps)
+_DEEPEST_SYMMETRIC_SUM = 2**31 // (ACTIVATION.steps * WEIGHT.largest)
 _SMALLEST_TABLE = 16
 
 _CONVS = (ops.conv, ops.conv_transpose)
@@ -70,7 +71,8 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
         for node in graph.nodes
         if node.op in ops.WEIGHT_OPS or (_is_embedding(node) and node in varying)
     }
-    between, stored = _between(graph, choices), _stored(graph)
+    between = _between(graph, choices)
+    stored = _stored(graph) if between else set()
     sites: list[Site] = []
     for tensor in graph.nodes:
         if tensor.dtype != FLOAT or is_imported(tensor):
@@ -145,7 +147,7 @@ def _is_embedding(node: Node) -> bool:
 
 
 def _choice(node: Node, wanted: Choice) -> Choice:
-    weight = node.inputs[node.op is not ops.take]
+    weight = node.inputs[0] if node.op is ops.take else node.inputs[1]
     if is_imported(weight) and is_imported(node.inputs[0]):
         return QConfig.portable()
     if isinstance(wanted, str) or is_imported(weight):
@@ -211,28 +213,11 @@ def _between(graph: Graph, choices: Mapping[Node, Choice]) -> set[Node]:
 
 
 def _stored(graph: Graph) -> set[Node]:
-    """The tensors that one kernel writes for another, as the lowering will fuse them.
+    """The tensors that would take less memory traffic as levels.
 
-    An elementwise op joins the kernel that computes its last operand, if that is of its shape. A
-    tensor that is only moved is left to be quantized where it lands, and one that is computed
-    pointwise for a single elementwise op is never written.
+    One that is only moved is left to be quantized where it lands. There the lowering takes the
+    quantize back up past the moves, whose results therefore always count.
     """
-    order = {node: position for position, node in enumerate(graph.nodes)}
-    varying = _reached(graph.inputs, graph)
-    kernel: dict[Node, Node] = {}
-    for node in graph.nodes:
-        kernel[node] = node
-        operands = [operand for operand in node.inputs if operand in varying]
-        if operands and (node.op.elementwise or node.op is ops.batch_norm):
-            last = max(operands, key=lambda operand: order[kernel[operand]])
-            if last.shape == node.shape and last.op not in MOVES:
-                kernel[node] = kernel[last]
-
-    def is_stored(node: Node) -> bool:
-        users = graph.users(node)
-        pointwise = kernel[node].op.elementwise or kernel[node].op is ops.resize
-        if len(users) == 1 and (users[0].op in MOVES or (pointwise and users[0].op.elementwise)):
-            return False
-        return any(kernel[user] is not kernel[node] for user in users)
-
-    return {node for node in graph.nodes if node not in graph.outputs and is_stored(node)}
+    moved = {node for node in graph.nodes if node.op in MOVES}
+    stored = (passed_between_kernels(graph) | moved) - set(graph.outputs)
+    return {x for x in stored if len(users := graph.users(x)) != 1 or users[0] not in moved}

@@ -2,3 +2,4 @@
 
 from graphq.lowering.plan.fusion.fuser import fused
 from graphq.lowering.plan.fusion.fusions import Fusion
+from graphq.lowering.plan.fusion.queries import can_be_epilogue, passed_between_kernels

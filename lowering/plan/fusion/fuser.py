@@ -7,7 +7,7 @@ itself fused like any elementwise op.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -41,12 +41,11 @@ _MOVES: dict[str, Callable[[View, Node], View]] = {
 
 def fused(graph: Graph, any_layout: bool) -> tuple[list[Fusion], list[View], list[View]]:
     """The fusions in order, and the views of the graph's inputs and outputs."""
-    inputs = [new_view(node.dtype, node.shape, external=True) for node in graph.inputs]
-    fuser = _Fuser(graph, inputs)
-    for node in graph.nodes[len(inputs) :]:
+    fuser = Fuser(graph)
+    for node in graph.nodes:
         fuser.visit(node)
     outputs = [fuser.output(node, any_layout) for node in graph.outputs]
-    return fuser.builder.finished(outputs), inputs, outputs
+    return fuser.builder.finished(outputs), fuser.inputs, outputs
 
 
 def _order_of(expr: Expr) -> Order:
@@ -58,11 +57,12 @@ def _order_of(expr: Expr) -> Order:
     return max((part.view for part in parts([expr]) if part.view), key=weight).order()
 
 
-class _Fuser:
-    def __init__(self, graph: Graph, inputs: Sequence[View]) -> None:
+class Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.inputs = [new_view(node.dtype, node.shape, external=True) for node in graph.inputs]
         self.builder = FusionBuilder()
         self._graph, self._fixed, self._destinations = graph, FixedValues(), Destinations(graph)
-        self._values = dict(zip(graph.inputs, map(load, inputs), strict=True))
+        self._values = dict(zip(graph.inputs, map(load, self.inputs), strict=True))
         self._inlined: dict[Expr, int | None] = {}
         self._visitors: dict[str, Callable[[Node], Expr]] = {
             **dict.fromkeys(_MOVES, self._moved),
@@ -77,10 +77,12 @@ class _Fuser:
             "take": self._taken,
         }
 
-    def visit(self, node: Node) -> None:
-        if not self._fixed.is_fixed(node):
+    def visit(self, node: Node) -> Expr | None:
+        """How its readers get the value of ``node``. None for one that depends on no data."""
+        if node.op is not ops.input_ and not self._fixed.is_fixed(node):
             visitor = self._elementwise if node.op.elementwise else self._visitors[node.op.name]
             self._values[node] = visitor(node)
+        return self._values.get(node)
 
     def output(self, node: Node, any_layout: bool) -> View:
         order = _order_of(self._value(node)) if any_layout else None
