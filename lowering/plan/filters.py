@@ -53,22 +53,8 @@ class Filter:
     def is_depthwise(self) -> bool:
         """Whether the depthwise kernel takes it, which may add its integers as floats."""
         one_to_one = 1 < self.groups == len(self.weight) == len(self.zero)
-        return one_to_one and len(self.window) <= 2 and self._largest_sum < _EXACT_IN_FLOAT
-
-    @property
-    def _largest_sum(self) -> int:
-        """Of levels, for any weights of this shape. Floats have no levels."""
-        if not self.encodings:
-            return 0
-        of_data, of_weight = self.encodings
-        return int(self.weight[0].size * of_weight.largest * of_data.largest)
-
-    def has_sums_below(self, limit: int) -> bool:
-        """Whether no data can take an output's sum of levels to ``limit``, with these weights."""
-        if not self.encodings or self._largest_sum < limit:
-            return True
-        magnitudes = np.abs(self.weight, dtype=INT32).reshape(len(self.weight), -1)
-        return bool(magnitudes.sum(1, INT64).max() * self.encodings[0].largest < limit)
+        exact = not self.encodings or _sum_bound(self.weight, self.encodings) < _EXACT_IN_FLOAT
+        return one_to_one and len(self.window) <= 2 and exact
 
     def runs(self, taps: int) -> Array:
         """The weights as [group][output][tap][value], in the order that the data lies in."""
@@ -80,6 +66,19 @@ class Filter:
         of_data, of_weight = encodings
         weight, zero = self.weight.astype(of_weight.dtype), self.zero.astype(of_data.dtype)
         return replace(self, weight=weight, zero=zero, encodings=encodings)
+
+
+def _sum_bound(weight: Array, encodings: Encodings) -> int:
+    """For any weights of this shape."""
+    return int(weight[0].size * encodings[0].largest * encodings[1].largest)
+
+
+def has_sums_below(limit: int, weight: Array, encodings: Encodings) -> bool:
+    """Whether no data can take an output's sum of levels to ``limit``."""
+    if _sum_bound(weight, encodings) < limit:
+        return True
+    magnitudes = np.abs(weight, dtype=INT32).reshape(len(weight), -1)
+    return bool(magnitudes.sum(1, INT64).max() * encodings[0].largest < limit)
 
 
 def _sums_type(needs: Needs, x: TensorType, *, filter: Filter) -> TensorType:

@@ -72,7 +72,7 @@ def stages(graph: Graph) -> list[Region | Node]:
         else:
             if data:
                 result.append(_region(data, done))
-            result += filter(fixed.is_fixed, nodes)
+            result += [node for node in nodes if fixed.is_fixed(node)]
         done.update(data)
     return result
 

@@ -26,7 +26,7 @@ from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import lanewise_for, microkernel_for
 from graphq.lowering.microkernels.interface import Prefetch, Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.plan.filters import WORDS, Filter
+from graphq.lowering.plan.filters import WORDS, Filter, has_sums_below
 from graphq.lowering.plan.fusion import Fusion
 
 _IN, _OUT = 6, 4
@@ -69,7 +69,8 @@ def suits(filter: Filter, target: Target) -> bool:
     fewest, most = (16, 256 * 256) if gain > 2 else (48, 128 * 128)
     if gain < 2 or inputs < fewest or outputs <= target.lanes or inputs * outputs > most:
         return False
-    return filter.has_sums_below(_EXACT_SUMS)
+    assert filter.encodings
+    return has_sums_below(_EXACT_SUMS, filter.weight, filter.encodings)
 
 
 def _packed(filter: Filter, width: int) -> Array:

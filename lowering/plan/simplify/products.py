@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.ir import FLOAT, INT32, Array, Node, const, encodings, ops
 from graphq.ir.ops.movement import reshaped
-from graphq.lowering.plan.filters import Encodings, Filter, sums
+from graphq.lowering.plan.filters import Encodings, Filter, has_sums_below, sums
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import convolution, transposed_convolution
 
@@ -128,8 +128,7 @@ def _integer_operands(node: Node, fixed: FixedValues) -> _Operands | None:
         whole = (whole - of_weight.middle).view(signed.dtype)
         weight_zero = weight_zero.astype(INT32) - of_weight.middle
     whole = _by_output(node, whole)
-    unshifted = Filter(whole, np.zeros(1, unsigned.dtype), (unsigned, signed), _axis(node))
-    if not unshifted.has_sums_below(_EXACT_IN_INT32):
+    if not has_sums_below(_EXACT_IN_INT32, whole, (unsigned, signed)):
         return None
     if of_data.signed:
         shifted = (ops.cast(levels, dtype=INT32) + unsigned.middle for levels in (data, zero))
