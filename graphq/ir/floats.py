@@ -36,11 +36,11 @@ def widest_taken(
     """A model's inputs: each as ``given`` if the model can ``run`` on that, and else ``narrow``."""
     wide = [at for at, x in enumerate(given) if x.dtype != narrow[at].dtype]
     chosen = list(narrow)
-    for places in [wide] * (len(wide) > 1) + [[at] for at in wide]:
-        trial = [given[at] if at in places else x for at, x in enumerate(chosen)]
+    for positions in [wide] * (len(wide) > 1) + [[at] for at in wide]:
+        trial = [given[at] if at in positions else x for at, x in enumerate(chosen)]
         with contextlib.suppress(Exception):  # the user's code may raise anything
             run(trial)
             chosen = trial
-            if places == wide:
+            if positions == wide:
                 break
     return chosen

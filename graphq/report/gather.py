@@ -13,7 +13,7 @@ from graphq import frontend
 from graphq.check.stand_ins import Shapes, stand_ins, usual_shapes
 from graphq.check.work import weight_work
 from graphq.errors import GraphqError, explains_no_memory
-from graphq.ir import INT8, Graph, Node, ops, reference
+from graphq.ir import WEIGHT, Graph, Node, encodings, ops, reference
 from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
 from graphq.model import Compiled, FloatWrapper, compiled_of
@@ -164,7 +164,8 @@ def _is_lookup(node: Node) -> bool:
     if node.op is not ops.take or not node.inputs[0].is_const:
         return False
     table = node.inputs[0]
-    return table.dtype == INT8 or (table.dtype.kind == "f" and table.shape[1:] not in ((), (1,)))
+    is_float_table = table.dtype.kind == "f" and table.shape[1:] not in ((), (1,))
+    return is_float_table or table.dtype == WEIGHT.dtype
 
 
 def _other_kernel(kernel: KernelInfo, seconds: float | None) -> Kernel:
@@ -193,9 +194,9 @@ def _layer(
 ) -> Layer:
     reason = note.reason
     if node.op is ops.take:
-        int8, work = node.inputs[0].dtype == INT8, 0
+        int8, work = node.inputs[0].dtype == WEIGHT.dtype, 0
     else:
-        int8 = all(operand.op is ops.dequantize for operand in node.inputs[:2])
+        int8 = encodings(node) is not None
         work = max(evaluate(ops.multiply_adds(node), known), 0)
         if int8 and kernel and not kernel.int8:
             int8, reason = False, "quantized, but no int8 kernel takes this form of the op"

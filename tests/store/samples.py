@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from graphq.errors import GraphqError
 from graphq.ir import FLOAT, INT64, OPS, Graph, Origin, TensorType, const, ops, symbol
 from graphq.ir.size import resolve
 from graphq.model import Compiled
@@ -113,21 +114,25 @@ def integer_ops(dtype):
     return Graph((x,), tuple(results)), [values]
 
 
+def _takes_floats(op, count):
+    """Whether it is elementwise on so many operands, and needs no attribute."""
+    try:
+        return op.elementwise and op(*[given("x", 2)] * count) is not None
+    except GraphqError:
+        return False
+
+
 def _cases():
     x = given("x", N, 4, H, W)
     positive, whole = ops.absolute(x) + 0.5, ops.cast(x * 4, dtype=INT64)
     low, high = ops.less(x, 0.5), ops.less_equal(-0.5, x)
     four, row = floats(4), ops.transpose(x, axes=(0, 2, 3, 1))
     window = {"window": (3, 2), "stride": (2, 2), "padding": ((1, 1), (0, 1))}
-    unary = (
-        "relu sigmoid silu softplus mish gelu gelu_tanh hardswish hardsigmoid elu leaky_relu ceil "
-        "floor rint neg exp sin cos tanh erf expm1"
-    )
     scales = np.float32([0.02, 0.03, 0.04, 0.05]).reshape(4, 1, 1)
-    cases = {name: OPS[name](x) for name in unary.split()}
+    cases = {name: op(x) for name, op in OPS.items() if _takes_floats(op, 1)}
+    cases |= {name: op(x, positive) for name, op in OPS.items() if _takes_floats(op, 2)}
     cases |= {name: OPS[name](positive) for name in ("sqrt", "rsqrt", "log", "log1p")}
     cases |= {name: OPS[name](positive, base=2) for name in ("exponential", "logarithm")}
-    cases |= {name: OPS[name](x, positive) for name in ("sub", "div", "maximum", "minimum")}
     for name in ("reduce_sum", "reduce_max", "reduce_min", "mean"):
         cases[name] = OPS[name](x, axes=(1, 3))
     for name in ("softmax", "log_softmax", "argmax", "cumsum"):
@@ -145,6 +150,7 @@ def _cases():
             pooled = ops.avg_pool(x, **window, ceil_mode=ceil, count_padding=count)
             cases[f"avg_pool {ceil} {count}"] = pooled
     same = ((H % 2, 1), (W % 2, 1))
+    uneven = {"window": (3, 3), "stride": (2, 2), "padding": same}
     steps = {"stride": (2, 1), "dilation": (1, 2), "groups": 2}
     cases |= {
         "clip": ops.clip(x, high=0.5),
@@ -186,6 +192,13 @@ def _cases():
             output_padding=(2, 3),
             dilation=(3, 4),
         ),
+        "quantize": rounded(ops.floor(x), 0.25),
+        "max_pool padded at run time": ops.max_pool(x, **uneven, dilation=(1, 1), ceil_mode=True),
+        "avg_pool padded at run time": ops.avg_pool(x, **uneven, count_padding=False),
+        "conv_transpose cut at run time": ops.conv_transpose(
+            x, floats(4, 3, 3, 2), floats(6), padding=same, output_padding=(0, 0), **steps
+        ),
+        "unit axes": ops.reshaped(ops.mean(x, axes=(1,)), (1, N, H, 1, W)),
         "linear": ops.linear(row, floats(3, 4), floats(3)),
         "matmul": ops.matmul(x, ops.transpose(positive, axes=(0, 1, 3, 2))),
         "causal attention": ops.attention(row, row, row, scale=0.5, causal=True),

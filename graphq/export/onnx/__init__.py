@@ -12,9 +12,9 @@ from graphq.export.onnx import qdq
 from graphq.export.onnx.builder import Builder
 from graphq.export.onnx.integers import widened
 from graphq.export.onnx.narrowing import with_narrow_weights
-from graphq.export.onnx.operators import SPELLINGS, is_spelled
+from graphq.export.onnx.operators import WRITERS, has_writer
 from graphq.export.onnx.outputs import with_rounded_convs
-from graphq.export.onnx.simplify import SIMPLER
+from graphq.export.onnx.simplify import simplified
 from graphq.ir import DOUBLE, OPS, Graph, Node, Origin, Size, ancestors, expanded, located, ops
 from graphq.notes import Notes
 
@@ -28,14 +28,14 @@ def to_onnx(
     _check(graph)
     graph = graph if weight_bits == 8 else with_narrow_weights(graph)
     graph = with_rounded_convs(graph, notes or Notes())
-    graph = graph.rebuild(_simplified).rebuild(lambda _, node: expanded(node, keep=is_spelled))
+    graph = simplified(graph).rebuild(lambda _, node: expanded(node, keep=has_writer))
     graph = graph.rebuild(lambda _, node: widened(node))
     b = Builder(graph.inputs, output_names)
     for node in graph.nodes:
         if not node.is_const and node.op is not ops.input_:
             _check_type(node)
             b.layer = node.layer
-            b.values[node] = SPELLINGS[node.op.name](b, node)
+            b.values[node] = WRITERS[node.op.name](b, node)
     b.layer = ""
     zeros = [b.zero_if(guard) for guard in graph.guards]
     for node, name in zip(graph.outputs, output_names, strict=True):
@@ -74,12 +74,6 @@ def _check_type(node: Node) -> None:
             f"ONNX Runtime has no {node.op.name} of float64, as in {node!r}; cast its operand to "
             "float32 in the model, or use graphq.save."
         )
-
-
-def _simplified(_: Node, node: Node) -> Node:
-    if node.op.name not in SIMPLER or OPS[node.op.name] is not node.op:
-        return node
-    return located(SIMPLER[node.op.name](node), node.inputs, Origin(node.layer))
 
 
 def _described(node: Node, name: str) -> onnx.ValueInfoProto:

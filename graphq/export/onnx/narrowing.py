@@ -1,17 +1,18 @@
 """Weights of 7 bits, with which ONNX runtimes' int8 sums saturate on no CPU.
 
 Without VNNI, x86 adds each pair of products in 16 bits: 2 * 255 * 64 fits, and 2 * 255 * 127 does
-not. graphq's own kernels avoid that instruction; onnxruntime's and OpenVINO's use it.
+not. graphq's own kernels use that instruction too, but rearrange the weights that would overflow
+it. onnxruntime and OpenVINO let the sums saturate.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from graphq.ir import INT8, INT32, UINT8, Array, Graph, Node, ops
+from graphq.ir import INT32, Array, Encoding, Graph, Node, encoding_of, ops
 from graphq.quant.weights import is_depthwise
 
-_LARGEST = 64
+_NARROW = Encoding(bits=7, signed=True)
 
 
 def with_narrow_weights(graph: Graph) -> Graph:
@@ -26,17 +27,18 @@ def with_narrow_weights(graph: Graph) -> Graph:
 
 
 def _narrowed(weight: Node) -> Node:
-    if weight.op is not ops.dequantize or not all(x.is_const for x in weight.inputs):
+    encoding = encoding_of(weight)
+    if encoding is None or not all(x.is_const for x in weight.inputs):
         return weight
     values, scale, zero = (x.value for x in weight.inputs)
     # A runtime may move unsigned weights to the signed range.
-    middle = 128 if zero.dtype == UINT8 else 0
+    middle = encoding.middle
     values, zero = values.astype(INT32) - middle, zero.astype(INT32) - middle
-    if np.abs(values).max(initial=0) <= _LARGEST:
+    if np.abs(values).max(initial=0) <= _NARROW.largest:
         return weight
-    new_zero = (zero + 1) // 2
-    narrow = _halved(values - zero) + new_zero
-    return weight.with_inputs(narrow.astype(INT8), scale * 2, new_zero.astype(INT8))
+    new_zero = ((zero + 1) // 2).astype(_NARROW.dtype)
+    narrow = (_halved(values - zero) + new_zero).astype(_NARROW.dtype)
+    return weight.with_inputs(narrow, scale * 2, new_zero)
 
 
 def _halved(values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Each op's spelling in ONNX. A composite op that has none is written as its expansion."""
+"""Each op in ONNX's. A composite op that has no writer is written as its expansion."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import defs
 
 from graphq.export.onnx import qdq
 from graphq.export.onnx.builder import Builder
 from graphq.ir import DOUBLE, FLOAT, INT64, OPS, Node, ops
+from graphq.ir.ops.spellings import unit_axes
 
-_SAME = {
+_OTHER_NAMES = {
     "absolute": "Abs",
     "logical_and": "And",
     "logical_not": "Not",
@@ -22,18 +24,13 @@ _SAME = {
     "minimum": "Min",
     "rint": "Round",
     "hardswish": "HardSwish",
-    **{
-        name: name.capitalize()
-        for name in (
-            *("add", "sub", "mul", "div", "neg", "floor", "ceil", "sqrt", "exp", "log", "sin"),
-            *("cos", "tanh", "erf", "equal", "less", "where", "relu", "sigmoid", "gelu"),
-        )
-    },
 }
+_CAPITALIZED = (*ops.elementwise_primitives(), "ceil", "relu", "sigmoid", "gelu")
 
 # graphq's name: ONNX's, and ONNX's name for each attribute.
 _RENAMED: dict[str, tuple[str, dict[str, str]]] = {
-    **{name: (theirs, {}) for name, theirs in _SAME.items()},
+    **{name: (name.capitalize(), {}) for name in _CAPITALIZED if defs.has(name.capitalize())},
+    **{name: (theirs, {}) for name, theirs in _OTHER_NAMES.items()},
     "argmax": ("ArgMax", {"axis": "axis"}),
     "concat": ("Concat", {"axis": "axis"}),
     "take": ("Gather", {"axis": "axis"}),
@@ -98,14 +95,12 @@ def _linear(b: Builder, node: Node) -> str:
 
 
 def _reshape(b: Builder, node: Node) -> str:
-    """Adding or dropping axes of size 1 needs no size arithmetic at run time."""
-    (x,) = node.inputs
-    if [size for size in x.shape if size != 1] != [size for size in node.shape if size != 1]:
-        return b("Reshape", b[x], b.shape(node.shape), allowzero=1)
-    value = b[x]
-    for op, shape in (("Squeeze", x.shape), ("Unsqueeze", node.shape)):
-        if axes := [axis for axis, size in enumerate(shape) if size == 1]:
-            value = b(op, value, b.shape(axes))
+    value, axes = b[node.inputs[0]], unit_axes(node)
+    if axes is None:
+        return b("Reshape", value, b.shape(node.shape), allowzero=1)
+    for op, some in zip(("Squeeze", "Unsqueeze"), axes, strict=True):
+        if some:
+            value = b(op, value, b.shape(some))
     return value
 
 
@@ -162,7 +157,7 @@ def _power(b: Builder, node: Node) -> str:
     return b("Pow", b[node.inputs[0]], b.const(node.attrs["exponent"], node.dtype))
 
 
-SPELLINGS: dict[str, Callable[[Builder, Node], str]] = {
+WRITERS: dict[str, Callable[[Builder, Node], str]] = {
     **dict.fromkeys(_RENAMED, _renamed),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     "arange": _arange,
@@ -189,8 +184,8 @@ SPELLINGS: dict[str, Callable[[Builder, Node], str]] = {
 }
 
 
-def is_spelled(node: Node) -> bool:
-    """A user's op may share a built-in one's name, but not its spelling."""
+def has_writer(node: Node) -> bool:
+    """A user's op may share a built-in one's name, but not its writer."""
     if node.dtype == DOUBLE and node.op.expand:
         return False  # attributes are float32, and runtimes have few ops in float64
     if node.op is ops.dequantize:
@@ -199,4 +194,4 @@ def is_spelled(node: Node) -> bool:
         return node.attrs["mode"] in _PAD_MODES
     if node.op is ops.resize:
         return _resize_is_standard(node)
-    return node.op.name in SPELLINGS and OPS[node.op.name] is node.op
+    return node.op.name in WRITERS and OPS[node.op.name] is node.op

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Graph, Node, Origin, located, ops
+from graphq.ir import ACTIVATION, FLOAT, Array, Graph, Node, Origin, encodings, located, ops
 from graphq.ir.size import product
 from graphq.notes import Notes
 
@@ -26,8 +26,7 @@ def with_rounded_convs(graph: Graph, notes: Notes) -> Graph:
             ranges[note.name].append(note.output_range)
 
     def change(old: Node, node: Node) -> Node:
-        int8 = node.op is ops.conv and all(x.op is ops.dequantize for x in node.inputs[:2])
-        if not (int8 and ranges[node.layer]):
+        if not (node.op is ops.conv and encodings(node) and ranges[node.layer]):
             return node
         seen = ranges[node.layer].popleft()
         usable = seen.shape == (2, node.shape[1]) and np.isfinite(seen).all() and seen.any()
@@ -69,7 +68,7 @@ def _rounded(conv: Node, seen: Array, per_tensor: bool) -> Node:
         widened = scale.value / factor.reshape(-1, *[1] * (weight.rank - 1))
         conv = conv.with_inputs(x, weight.with_inputs(values, widened, zero), bias.value / factor)
     low, high = min((seen[0] / factor).min(), 0), max((seen[1] / factor).max(), 0)
-    step = np.float32((high - low) / 255)
-    middle = np.uint8(round(-low / step))
+    step = np.float32((high - low) / ACTIVATION.steps)
+    middle = np.asarray(round(-low / step), ACTIVATION.dtype)
     y = ops.dequantize(ops.quantize(conv, step, middle), step, middle)
     return y if (factor == 1).all() else y * factor.reshape(-1, *[1] * (conv.rank - 2))

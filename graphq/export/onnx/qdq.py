@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphq.errors import GraphqError
+from graphq.export.activations import finer_scales, is_per_tensor, is_rounding
 from graphq.export.onnx.builder import Builder
-from graphq.ir import INT32, Array, Graph, Node, ops
+from graphq.ir import INT32, Array, Graph, Node, encoding_of, ops
 
 # Half of int32, which leaves the other half for the sum of products.
 _LARGEST_BIAS = 2**30
@@ -14,20 +14,8 @@ _LARGEST_BIAS = 2**30
 
 def check_portable(graph: Graph) -> None:
     for node in graph.nodes:
-        is_activation = node.op is ops.quantize or (
-            node.op is ops.dequantize and node.inputs[0].op is ops.quantize
-        )
-        if is_activation and not _is_per_tensor(node):
-            layers = [user.layer for user in (*graph.users(node), node) if user.layer]
-            raise GraphqError(
-                f"{f'Layer {layers[0]!r}' if layers else 'The model'} has activation scales per "
-                "channel or per row, which ONNX runtimes cannot fuse into int8 kernels. Quantize "
-                "with qconfig=graphq.QConfig.portable(), and export that model."
-            )
-
-
-def _is_per_tensor(node: Node) -> bool:
-    return all(x.is_const and x.value.size == 1 for x in node.inputs[1:])
+        if (node.op is ops.quantize or is_rounding(node)) and not is_per_tensor(node):
+            raise finer_scales(graph, node, "ONNX runtimes cannot fuse into int8 kernels")
 
 
 def _varying_axes(node: Node) -> set[int]:
@@ -63,7 +51,7 @@ def dequantize(b: Builder, node: Node) -> str:
 
 
 def _is_int8_weight(node: Node) -> bool:
-    return node.op is ops.dequantize and node.inputs[0].is_const and is_standard(node)
+    return encoding_of(node) is not None and node.inputs[0].is_const and is_standard(node)
 
 
 def transposed(b: Builder, weight: Node) -> str:
@@ -79,7 +67,7 @@ def transposed(b: Builder, weight: Node) -> str:
 def _sum_scale(node: Node) -> Array | None:
     """The value of one unit of an int8 op's sums; None for any other op."""
     x, weight, bias = node.inputs
-    int8 = x.op is ops.dequantize and _is_per_tensor(x) and _is_int8_weight(weight)
+    int8 = is_per_tensor(x) and _is_int8_weight(weight)
     if not (int8 and bias.is_const and _varying_axes(weight) <= {0}):
         return None
     return np.asarray(x.inputs[1].value.ravel() * weight.inputs[1].value.ravel())

@@ -2,80 +2,52 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from graphq.ir import Dim, Node, ops
+from graphq.ir import Dim, Graph, Node, ops
+from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, pool_padding, zero_padded
+from graphq.rewrite import RuleSet, op, require, rewrite, rule, value
 
-_WHOLE = ((0, 0), (0, 0))
-
-
-def _is_fixed(padding: Any) -> bool:
-    return all(isinstance(width, int) for width in itertools.chain(*padding))
+x = value.x
 
 
-def _none(padding: Any) -> tuple[tuple[int, int], ...]:
-    return ((0, 0),) * len(padding)
+@rule(op.max_pool(x.where(lambda x: x.dtype.kind != "f")).named("pool"))
+def spell_integer_max_pool(pool: Node) -> Node:
+    return ops.spelled_max_pool(pool)
 
 
-def _padded(x: Node, padding: Any) -> Node:
-    """Zero is exact on the grid, so rounding again changes no value and keeps a layer in int8."""
-    padded = ops.pad(x, padding=(*_WHOLE, *padding))
-    if x.op is ops.dequantize and x.inputs[0].op is ops.quantize:
-        return x.with_inputs(ops.quantize(padded, *x.inputs[1:]), *x.inputs[1:])
-    return padded
+def _has_wide_padding(pool: Node) -> bool:
+    axes = zip(pool.attrs["padding"], pool.attrs["window"], strict=True)
+    return any(max(widths) >= size for widths, size in axes)
 
 
-def _conv(node: Node) -> Node:
-    (x, weight, bias), padding = node.inputs, node.attrs["padding"]
-    if _is_fixed(padding):
-        return node
-    return node.with_inputs(_padded(x, padding), weight, bias, padding=_none(padding))
+_WINDOW = op.conv(...) | op.conv_transpose(...) | op.max_pool(x) | op.avg_pool(x)
 
 
-def _conv_transpose(node: Node) -> Node:
+@rule((_WINDOW.where(has_run_time_padding) | op.avg_pool(x, ceil_mode=True)).named("node"))
+def pad_apart(node: Node) -> Node:
+    return padded_apart(node, round_again=True)
+
+
+@rule(op.max_pool(x).named("pool"))
+def plain_max_pool(x: Node, pool: Node) -> Node:
+    """In floor mode, with less padding than its window. This needs fixed padding."""
+    if pool.attrs["ceil_mode"]:
+        return pool.with_inputs(x, padding=pool_padding(pool), ceil_mode=False)
+    require(_has_wide_padding(pool), "it is plain already")
+    return padded_apart(pool)
+
+
+@rule(op.conv_transpose(x, ...).named("layer"))
+def shorten_output_padding(x: Node, layer: Node) -> Node:
     """ONNX's output padding is less than a stride. Each whole stride is one more zero of input."""
-    (x, weight, bias), padding = node.inputs, node.attrs["padding"]
-    pairs = map(divmod, node.attrs["output_padding"], node.attrs["stride"])
+    pairs = map(divmod, layer.attrs["output_padding"], layer.attrs["stride"])
     strides, rest = zip(*pairs, strict=True)
-    if any(strides):
-        x = _padded(x, [(0, count) for count in strides])
-    if _is_fixed(padding):
-        return node.with_inputs(x, weight, bias, output_padding=rest)
-    y = node.with_inputs(x, weight, bias, output_padding=rest, padding=_none(padding))
-    for axis, (before, after) in enumerate(padding, 2):
-        y = ops.slice_(y, axis=axis, start=before, stop=y.shape[axis] - after)
-    return y
-
-
-def _max_pool(node: Node) -> Node:
-    if node.dtype.kind != "f":
-        return ops.spelled_max_pool(node)
-    (x,), padding = node.inputs, ops.floor_padding(node)
-    pairs = zip(padding, node.attrs["window"], strict=True)
-    if not (_is_fixed(padding) and all(max(widths) < size for widths, size in pairs)):  # type: ignore[type-var]
-        x, padding = ops.padded_for_max(node), list(_none(padding))
-    return node.with_inputs(x, padding=padding, ceil_mode=False)
-
-
-def _avg_pool(node: Node) -> Node:
-    (x,), padding = node.inputs, node.attrs["padding"]
-    if _is_fixed(padding) and not node.attrs["ceil_mode"]:
-        return node
-    past = [
-        (0, b - given) for (_, b), (_, given) in zip(ops.floor_padding(node), padding, strict=True)
-    ]
-
-    def pooled(values: Node, fill: float) -> Node:
-        values = ops.pad(values, padding=(*_WHOLE, *padding), value=fill)
-        values = ops.pad(values, padding=(*_WHOLE, *past))
-        return node.with_inputs(values, padding=_none(padding), ceil_mode=False)
-
-    ones = ops.expand(np.float32(1), shape=(1, 1, *x.shape[2:]))
-    return pooled(x, 0) / pooled(ones, float(node.attrs["count_padding"]))
+    require(any(strides), "it is short already")
+    x = zero_padded(x, [(0, count) for count in strides], round_again=True)
+    return layer.with_inputs(x, *layer.inputs[1:], output_padding=rest)
 
 
 def _spans(length: Dim, count: Dim) -> Node:
@@ -86,8 +58,9 @@ def _spans(length: Dim, count: Dim) -> Node:
     return ops.logical_and(ops.less_equal(first, position), ops.less(position, last))
 
 
-def _adaptive_pool(node: Node) -> Node:
-    (x,), is_mean = node.inputs, node.op is ops.adaptive_avg_pool
+@rule((op.adaptive_avg_pool(x) | op.adaptive_max_pool(x)).named("node"))
+def spell_adaptive_pool(x: Node, node: Node) -> Node:
+    is_mean = node.op is ops.adaptive_avg_pool
     reduce = ops.mean if is_mean else ops.reduce_max
     if whole := tuple(axis for axis, count in enumerate(node.attrs["size"], 2) if count == 1):
         x = reduce(x, axes=whole)
@@ -106,13 +79,28 @@ def _adaptive_pool(node: Node) -> Node:
     return x
 
 
-SIMPLER: dict[str, Callable[[Node], Node]] = {
-    "conv": _conv,
-    "conv_transpose": _conv_transpose,
-    "max_pool": _max_pool,
-    "avg_pool": _avg_pool,
-    "adaptive_avg_pool": _adaptive_pool,
-    "adaptive_max_pool": _adaptive_pool,
-    "attention": ops.spelled_attention,
-    "silu": lambda node: node.inputs[0] * ops.sigmoid(node.inputs[0]),
-}
+@rule(op.attention(...).named("node"))
+def spell_attention(node: Node) -> Node:
+    return ops.reshaped(ops.spelled_attention(node), node.shape)
+
+
+@rule(op.silu(x))
+def spell_silu(x: Node) -> Node:
+    """In the form that the runtimes fuse."""
+    return x * ops.sigmoid(x)
+
+
+_RULES = RuleSet(
+    spell_integer_max_pool,
+    pad_apart,
+    plain_max_pool,
+    shorten_output_padding,
+    spell_adaptive_pool,
+    spell_attention,
+    spell_silu,
+)
+
+
+def simplified(graph: Graph) -> Graph:
+    """The guards of the ops that go are left out, like those of the ops that stay."""
+    return replace(rewrite(graph, _RULES).graph, guards=graph.guards)

@@ -13,7 +13,7 @@ from paddle.base.proto import framework_pb2 as proto
 from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.saved.parameters import CODES
-from graphq.ir import Array
+from graphq.ir import Array, ops
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class _Form:
 
 
 _UNARY = (
-    "abs assign ceil cos elu erf exp floor gelu log log_softmax logical_not relu relu6 round rsqrt "
-    "sigmoid sin softmax softplus sqrt swish tanh cast pool3d"
+    "abs assign cast ceil elu gelu log_softmax pool3d relu relu6 round rsqrt sigmoid softmax "
+    "softplus swish"
 )
 _BINARY = {
     "add": "add",
@@ -40,7 +40,8 @@ _BINARY = {
     "maximum": "max",
     "minimum": "min",
 }
-_COMPARISONS = "equal not_equal less_than less_equal logical_and logical_or"
+_LEGACY_OPS = framework.OpProtoHolder.instance().op_proto_map
+_SAME = [name for name in ops.elementwise_primitives() if name in _LEGACY_OPS]
 _KEEP = {"keepdim": "keep_dim"}
 _LAYOUT = {"data_format": "data_layout"}
 _KERNEL = {"kernel_size": "ksize"}
@@ -48,8 +49,8 @@ _ONE_AXIS = {"infer_flags": [1]}
 _BOUNDS = "Input starts=StartsTensor ends=EndsTensor"
 
 _FORMS = {
+    **{name: _Form(name, "X Y") for name in (*_SAME, "not_equal", "less_than")},
     **{name: _Form(name, renamed=_KERNEL) for name in _UNARY.split()},
-    **{name: _Form(name, "X Y") for name in _COMPARISONS.split()},
     **{name: _Form(f"elementwise_{old}", "X Y", {}, {"axis": -1}) for name, old in _BINARY.items()},
     **{name: _Form(name, "Input Filter") for name in ("conv2d", "conv3d", "depthwise_conv2d")},
     **{
@@ -240,7 +241,7 @@ class _Writer:
     def add(
         self, kind: str, inputs: Mapping[str, list[str]], outputs: list[str], attrs: dict[str, Any]
     ) -> None:
-        schema = framework.OpProtoHolder.instance().get_op_proto(kind)
+        schema = _LEGACY_OPS[kind]
         given = dict(zip((slot.name for slot in schema.outputs), outputs, strict=False))
         for slot in schema.outputs:
             if slot.name not in given and (slot.intermediate or not slot.dispensable):

@@ -12,19 +12,22 @@ import numpy as np
 import paddle
 
 from graphq.errors import GraphqError
+from graphq.export.activations import finer_scales, is_per_tensor_rounding, is_rounding
 from graphq.export.paddle import onednn
 from graphq.export.paddle.legacy import to_legacy
-from graphq.export.paddle.zero_points import has_int8_kernel, is_per_tensor, without_zero_points
+from graphq.export.paddle.zero_points import has_int8_kernel, without_zero_points
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters.views import is_quantized_weight, permuted
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
 from graphq.frontends.paddle.saved.parameters import parameter_bytes
 from graphq.frontends.paddle.saved.source import parameter_values
-from graphq.ir import DOUBLE, FLOAT, INT8, Array, Graph, Node, ops
+from graphq.ir import DOUBLE, FLOAT, Array, Encoding, Graph, Node, ops
+from graphq.ir.ops.spellings import has_run_time_padding, padded_apart
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
-_TOP = 127
+_LEVELS = Encoding(signed=True)
+"""Of the legacy quantize and dequantize ops, whose scale is the value of the highest."""
 
 
 def export_program(
@@ -38,6 +41,7 @@ def export_program(
     """What to write for ``path``, a .json or a .pdmodel: the parameters, then the program."""
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
+    graph = graph.rebuild(lambda _, x: padded_apart(x, legacy) if has_run_time_padding(x) else x)
     graph = _without_mirrored_products(without_zero_points(graph)) if legacy else graph
     program = paddle.pir.Program()
     with pir.building(program):
@@ -167,7 +171,7 @@ class _Builder(Interpreter):
             return self._typed(node, self._weight_op(node))
         if _is_fixed_norm(node):
             return self._batch_norm(node)
-        if node.op is ops.dequantize and node.inputs[0].op is ops.quantize:
+        if is_rounding(node):
             simulated = self.activation(node)
             if simulated is not None:
                 return simulated
@@ -232,12 +236,12 @@ class _Builder(Interpreter):
     def activation(self, node: Node) -> Tensor | None:
         """``dequantize(quantize(x))``, or None to have the two written apart."""
         quantized = node.inputs[0]
-        if not is_per_tensor(node):
+        if not is_per_tensor_rounding(node):
             return None
         x, step, zero = quantized.inputs
-        limits, middle = np.iinfo(zero.dtype), zero.value.item()
+        encoding, middle = Encoding.of_dtype(zero.dtype), zero.value.item()
         levels = paddle.round(self._done[x] / self._done[step])
-        levels = paddle.clip(levels, limits.min - middle, limits.max - middle)
+        levels = paddle.clip(levels, encoding.low - middle, encoding.high - middle)
         shift = float(middle - node.inputs[2].value.item())
         return paddle.scale(levels, node.inputs[1].value.item(), shift, bias_after_scale=False)
 
@@ -265,29 +269,25 @@ class _LegacyBuilder(_Builder):
     def _linear_op(self, op: Any, x: Tensor, largest: Array, axis: int, layer: str = "") -> Tensor:
         scale = self.parameter(largest.astype(FLOAT).reshape(-1), layer or "scale")
         zero = self.parameter(np.zeros(largest.size, FLOAT), layer or "zero_point", "b")
-        return op(x, scale, zero, scale, scale, axis, 8, -128, _TOP, 0, True, False)[0]
+        levels = _LEVELS.bits, _LEVELS.low, _LEVELS.high
+        return op(x, scale, zero, scale, scale, axis, *levels, 0, True, False)[0]
 
     def operand(self, node: Node) -> Tensor:
         """The predictor wants a pair of its own in front of each op."""
         x = node.inputs[0]
-        if not (is_per_tensor(x) and has_int8_kernel(node)):
+        if not (is_per_tensor_rounding(x) and has_int8_kernel(node)):
             return self._done[x]
         _, step, zero = x.inputs
-        limits, middle = np.iinfo(zero.dtype), zero.value.item()
-        largest = step.value * max(middle - limits.min - 1, limits.max - middle)
+        encoding, middle = Encoding.of_dtype(zero.dtype), zero.value.item()
+        largest = step.value * max(middle - encoding.low - 1, encoding.high - middle)
         levels = self._linear_op(paddle._C_ops.quantize_linear, self._done[x], largest, -1)
         return self._linear_op(paddle._C_ops.dequantize_linear, levels, largest, -1)
 
     def activation(self, node: Node) -> Tensor:
         """Other readers get the float tensor."""
         quantized = node.inputs[0]
-        if not is_per_tensor(node):
-            layers = [user.layer for user in self.graph.users(node) if user.layer]
-            raise GraphqError(
-                f"{f'Layer {layers[0]!r}' if layers else 'The model'} has activation scales per "
-                "channel or per row, which Paddle's int8 kernels do not take. Quantize with "
-                "qconfig=graphq.QConfig.portable(), and export that model."
-            )
+        if not is_per_tensor_rounding(node):
+            raise finer_scales(self.graph, node, "Paddle's int8 kernels do not take")
         ratio = node.inputs[1].value.item() / quantized.inputs[1].value.item()
         x = self._done[quantized.inputs[0]]
         return x if ratio == 1 else paddle.scale(x, ratio)
@@ -298,8 +298,8 @@ class _LegacyBuilder(_Builder):
         levels, step, zero = (x.value for x in weight.inputs)
         along = [len(levels), *[1] * (levels.ndim - 1)]
         fits = all(n in (1, m) for n, m in zip(step.shape, along, strict=False))
-        if zero.any() or levels.dtype != INT8 or not fits or not has_int8_kernel(user):
+        if zero.any() or levels.dtype != _LEVELS.dtype or not fits or not has_int8_kernel(user):
             return super().weight(weight, user)
         stored = paddle.cast(self.parameter(levels, user.layer), "float32")
-        largest = np.broadcast_to(step, along) * _TOP
+        largest = np.broadcast_to(step, along) * _LEVELS.high
         return self._linear_op(paddle._C_ops.dequantize_linear, stored, largest, 0, user.layer)

@@ -8,21 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphq.export.activations import is_per_tensor_rounding
 from graphq.frontends.paddle.converters.sizes import array
 from graphq.frontends.paddle.converters.views import is_quantized_weight
-from graphq.ir import FLOAT, UINT8, Graph, Node, const, ops
+from graphq.ir import ACTIVATION, FLOAT, Graph, Node, const, ops
 
-_MIDDLE = 128
 # On CPUs without VNNI, oneDNN saturates on large unsigned values and rounds the weights to 7 bits
 # for signed ones. Both hurt least when the usual value, zero, stays near the zero point.
-_UNSIGNED_BELOW = 96
-
-
-def is_per_tensor(x: Node) -> bool:
-    """Whether ``x`` is ``dequantize(quantize(...))`` with one fixed scale."""
-    pair = x.op is ops.dequantize and x.inputs[0].op is ops.quantize
-    settings = (*x.inputs[1:], *x.inputs[0].inputs[1:]) if pair else ()
-    return pair and all(part.is_const and part.value.size == 1 for part in settings)
+_UNSIGNED_BELOW = ACTIVATION.middle * 3 // 4
 
 
 def has_int8_kernel(node: Node) -> bool:
@@ -39,21 +32,20 @@ def _is_lopsided(node: Node) -> bool:
     if not has_int8_kernel(node):
         return False
     x, weight, bias = node.inputs
-    if not (is_per_tensor(x) and is_quantized_weight(weight) and bias.is_const):
+    if not (is_per_tensor_rounding(x) and is_quantized_weight(weight) and bias.is_const):
         return False
     source, step, zero = x.inputs[0].inputs
     same = (step.value, zero.value) == (x.inputs[1].value, x.inputs[2].value)
-    suits = zero.value.item() == (0 if source.op is ops.relu else _MIDDLE)
-    return bool(same and not suits and zero.dtype == UINT8)
+    suits = zero.value.item() == (0 if source.op is ops.relu else ACTIVATION.middle)
+    return bool(same and not suits and zero.dtype == ACTIVATION.dtype)
 
 
 def _moved(node: Node) -> Node:
     x, weight, bias = node.inputs
     source, step, old = x.inputs[0].inputs
-    unsigned = (
-        old.value.item() < _UNSIGNED_BELOW or weight.shape[1] == 1
-    )  # depthwise sums are exact
-    zero = const(0 if unsigned else _MIDDLE, UINT8)
+    is_depthwise = weight.shape[1] == 1  # its sums are exact
+    unsigned = is_depthwise or old.value.item() < _UNSIGNED_BELOW
+    zero = const(0 if unsigned else ACTIVATION.middle, ACTIVATION.dtype)
     shift = (old.value.item() - zero.value.item()) * step.value.item()
     moved, attrs = _shifted(source, shift) if shift else source, {}
     if shift and any(widths != (0, 0) for widths in node.attrs.get("padding", ())):

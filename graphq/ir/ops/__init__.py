@@ -30,6 +30,7 @@ from graphq.ir.ops.elementwise import (
     cast,
     cos,
     div,
+    elementwise_primitives,
     equal,
     erf,
     exp,
@@ -79,4 +80,4 @@ from graphq.ir.ops.quantization import dequantize, quantize, row_scale
 from graphq.ir.ops.reductions import argmax, cumsum, mean, reduce_max, reduce_min, reduce_sum
 from graphq.ir.ops.scores import attention, spelled_attention
 from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, size
-from graphq.ir.ops.spellings import floor_padding, padded_for_max, spelled_max_pool, whole_factors
+from graphq.ir.ops.spellings import spelled_max_pool, whole_factors

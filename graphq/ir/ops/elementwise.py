@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir.node import BOOL, Array, Needs, Op, TensorType, register
+from graphq.ir.node import BOOL, OPS, Array, Needs, Op, TensorType, register
 
 _FLOATS, _NUMBERS, _ANY = "f", "fiu", "fiub"
 
@@ -35,6 +35,11 @@ def _define(
 
     infer = unary if arity == 1 else binary
     return register(Op(name, infer, compute, elementwise=True, commutative=commutative))
+
+
+def elementwise_primitives() -> list[str]:
+    """Their names, under which a writer looks for the function that its own table lacks."""
+    return [name for name, op in OPS.items() if op.elementwise and op.expand is None]
 
 
 def _erf(x: Array) -> Array:

@@ -69,4 +69,4 @@ def spelled_attention(node: Node) -> Node:
     weights = softmax(scores + mask, axis=last)
     best = reduce_max(mask, axes=(mask.rank - 1,)) if mask.rank else mask
     seen = less(_HIDDEN / 2, best)  # a query that sees no key gives zeros
-    return matmul(weights, v) * cast(seen, dtype=FLOAT)
+    return matmul(weights, v) * cast(seen, dtype=q.dtype)

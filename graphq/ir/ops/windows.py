@@ -42,6 +42,20 @@ def window_count(
     return (size + padding[0] + slack) // stride + 1
 
 
+def floor_padding(
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[tuple[Any, Any]],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> Sequence[tuple[Any, Any]]:
+    """The padding that gives the same windows without ``ceil_mode``."""
+    if not ceil_mode:
+        return padding
+    axes = zip(window, stride, padding, dilation, strict=True)
+    return [(a, smaller(b + step - 1, (k - 1) * gap)) for k, step, (a, b), gap in axes]
+
+
 def window_counts(
     needs: Needs,
     sizes: Shape,

@@ -4,8 +4,6 @@ from pathlib import Path
 import torch
 
 from graphq.frontends.torch.converters import CONVERTERS
-from graphq.frontends.torch.emitting.functions import FUNCTIONS
-from graphq.ir import OPS
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -19,8 +17,3 @@ def test_every_converter_is_for_a_real_operator():
     assert [
         name for name in CONVERTERS if "." not in name and not hasattr(torch.ops.aten, name)
     ] == []
-
-
-def test_every_primitive_op_can_be_emitted():
-    primitives = {name for name, op in OPS.items() if op.expand is None}
-    assert primitives - FUNCTIONS.keys() == {"input", "const", "host"}

@@ -1,7 +1,8 @@
 """graphq's ops in Paddle's own. The same table serves dynamic mode, training and static mode.
 
 An entry takes tensors by position and attributes by keyword. A size is an ``int``, or in static
-mode a scalar tensor. An op with no entry is run through its expansion.
+mode a scalar tensor, which no window takes as its padding. An op with no entry is run through
+its expansion.
 """
 
 from __future__ import annotations
@@ -10,9 +11,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.nn import functional as F
+
+from graphq.frontends.paddle import pir
+from graphq.ir import Encoding, ops
+from graphq.ir.ops.windows import floor_padding
 
 Tensor = Any
 Pairs = Sequence[tuple[Any, Any]]
@@ -50,13 +54,6 @@ def _pad(x: Tensor, *, padding: Pairs, mode: str = "constant", value: float = 0)
     return paddle.squeeze(y, added) if added else y
 
 
-def _padded_first(x: Tensor, padding: Pairs, value: float = 0) -> tuple[Tensor, Pairs]:
-    """Paddle's windows take only fixed padding."""
-    if _is_fixed(_flat(padding)):
-        return x, padding
-    return _pad(x, padding=[(0, 0), (0, 0), *padding], value=value), [(0, 0)] * len(padding)
-
-
 def _planar(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """``op``, which takes two or three spatial axes, on one too."""
     idle = {"window": 1, "stride": 1, "dilation": 1, "size": 1, "output_padding": 0}
@@ -90,7 +87,6 @@ def _conv(
     dilation: Ints,
     groups: int,
 ) -> Tensor:
-    x, padding = _padded_first(x, padding)
     window = (x, weight, list(stride), _widths(padding), "EXPLICIT")
     if x.ndim == 5:
         return _biased(paddle._C_ops.conv3d(*window, groups, list(dilation), "NCDHW"), bias)
@@ -113,23 +109,26 @@ def _conv_transpose(
     dilation: Ints,
     groups: int,
 ) -> Tensor:
-    fixed = _is_fixed(_flat(padding))
     op = paddle._C_ops.conv2d_transpose if x.ndim == 4 else paddle._C_ops.conv3d_transpose
-    widths = _widths(padding) if fixed else [0] * len(padding)
+    widths = _widths(padding)
     extra = list(output_padding) if any(output_padding) else []
     y = op(x, weight, list(stride), widths, extra, [], "EXPLICIT", groups, list(dilation), "NCHW")
-    for axis, (before, after) in enumerate(() if fixed else padding, 2):
-        y = paddle.slice(y, [axis], [before], [paddle.shape(y)[axis] - after])
     return _biased(y, bias)
 
 
-def _pool(x: Tensor, kind: str, window: Sequence[Any], **settings: Any) -> Tensor:
+def _pool(
+    x: Tensor,
+    kind: str,
+    window: Sequence[Any],
+    stride: Ints = (),
+    padding: Pairs = (),
+    adaptive: bool = False,
+) -> Tensor:
+    """In floor mode, and with the padding not counted."""
     rank = x.ndim - 2
     op = paddle._C_ops.pool2d if rank == 2 else paddle._C_ops.pool3d
-    steps = list(settings.get("stride", [1] * rank)), settings.get("widths", [0] * rank)
-    flags = settings.get("ceil_mode", False), settings.get("exclusive", True)
-    adaptive = settings.get("adaptive", False)
-    return op(x, list(window), *steps, *flags, _FORMATS[rank], kind, False, adaptive, "EXPLICIT")
+    sizes = list(window), list(stride) or [1] * rank, _widths(padding) or [0] * rank
+    return op(x, *sizes, False, True, _FORMATS[rank], kind, False, adaptive, "EXPLICIT")
 
 
 @_planar
@@ -138,30 +137,19 @@ def _max_pool(
 ) -> Tensor:
     if set(dilation) != {1} or not paddle.is_floating_point(x):
         return NotImplemented
-    x, padding = _padded_first(x, padding, float(np.finfo(np.float32).min))
-    if ceil_mode:  # the same windows, with none that starts past the input
-        axes = zip(window, stride, padding, strict=True)
-        padding = [(a, min(b + s - 1, k - 1)) for k, s, (a, b) in axes]
-    return _pool(x, "max", window, stride=stride, widths=_widths(padding))
+    padding = floor_padding(window, stride, padding, dilation, ceil_mode)
+    return _pool(x, "max", window, stride, padding)
 
 
 @_planar
 def _avg_pool(
     x: Tensor, *, window: Ints, stride: Ints, padding: Pairs, ceil_mode: bool, count_padding: bool
 ) -> Tensor:
-    if not _is_fixed(_flat(padding)):
-        mask = paddle.ones_like(x)
-        sums = (_padded_first(data, padding)[0] for data in (x, mask))
-        total, share = (_pool(y, "avg", window, stride=stride, ceil_mode=ceil_mode) for y in sums)
-        return total if count_padding else total / share
-    axes = list(zip(window, stride, padding, strict=True))
-    ends = [min(b + s - 1, k - 1) if ceil_mode else b for k, s, (_, b) in axes]
+    reach = floor_padding(window, stride, padding, [1] * len(window), ceil_mode)
     if count_padding and any(_flat(padding)):
         x = _pad(x, padding=[(0, 0), (0, 0), *padding])
-        padding = [(0, end - b) for end, (_, b) in zip(ends, padding, strict=True)]
-    else:
-        padding = [(a, end) for end, (a, _) in zip(ends, padding, strict=True)]
-    return _pool(x, "avg", window, stride=stride, widths=_widths(padding))
+        reach = [(0, far - b) for (_, far), (_, b) in zip(reach, padding, strict=True)]
+    return _pool(x, "avg", window, stride, reach)
 
 
 @_planar
@@ -221,9 +209,9 @@ def _take(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    low, high = (0, 255) if zero.dtype == paddle.uint8 else (-128, 127)
+    encoding = Encoding.of_dtype(pir.numpy_dtype(zero.dtype))
     levels = paddle.round(x / scale) + paddle.cast(zero, "float32")
-    return paddle.cast(paddle.clip(levels, low, high), zero.dtype)
+    return paddle.cast(paddle.clip(levels, encoding.low, encoding.high), zero.dtype)
 
 
 def _clip(x: Tensor, *, low: float, high: float) -> Tensor:
@@ -245,78 +233,56 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, *, axes: reduce(x, list(axes), keepdim=True) if axes else x
 
 
+_IN_PADDLE = (*ops.elementwise_primitives(), "ceil", "rsqrt", "matmul")
+_IN_FUNCTIONAL = ("relu", "sigmoid", "mish", "gelu", "hardswish", "softplus")
+
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(paddle, name) for name in _IN_PADDLE if hasattr(paddle, name)},
+    **{name: getattr(F, name) for name in _IN_FUNCTIONAL},
     "absolute": paddle.abs,
     "adaptive_avg_pool": _planar(lambda x, *, size: _pool(x, "avg", size, adaptive=True)),
     "adaptive_max_pool": _adaptive_max_pool,
-    "add": paddle.add,
     "arange": lambda *, count: paddle.arange(*map(scalar, (0, count, 1)), dtype="int64"),
     "argmax": lambda x, *, axis: paddle.argmax(x, axis, keepdim=True),
     "attention": _attention,
     "avg_pool": _avg_pool,
     "batch_norm": _batch_norm,
     "cast": lambda x, *, dtype: paddle.cast(x, dtype.name),
-    "ceil": paddle.ceil,
     "clip": _clip,
     "concat": lambda *parts, axis: paddle.concat(list(parts), axis),
     "conv": _conv,
     "conv_transpose": _conv_transpose,
-    "cos": paddle.cos,
     "cumsum": lambda x, *, axis: paddle.cumsum(x, axis),
     "div": paddle.divide,
     "elu": lambda x, *, alpha: F.elu(x, alpha),
-    "equal": paddle.equal,
-    "erf": paddle.erf,
-    "exp": paddle.exp,
     "expand": lambda x, *, shape: paddle.expand(x, list(shape)),
-    "floor": paddle.floor,
     "floor_div": paddle.floor_divide,
-    "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate=True),
     "group_norm": lambda x, w, b, *, groups, eps: paddle._C_ops.group_norm(
         x, w, b, eps, groups, "NCHW"
     ),
     "hardsigmoid": lambda x, *, slope, offset: F.hardsigmoid(x, slope, offset),
-    "hardswish": F.hardswish,
     "layer_norm": lambda x, w, b, *, eps: paddle._C_ops.layer_norm(x, w, b, eps, x.ndim - 1),
     "leaky_relu": lambda x, *, slope: F.leaky_relu(x, slope),
     "less": paddle.less_than,
-    "less_equal": paddle.less_equal,
     "linear": _linear,
-    "log": paddle.log,
     "log_softmax": lambda x, *, axis: F.log_softmax(x, axis),
-    "logical_and": paddle.logical_and,
-    "logical_not": paddle.logical_not,
-    "logical_or": paddle.logical_or,
-    "matmul": paddle.matmul,
     "max_pool": _max_pool,
-    "maximum": paddle.maximum,
     "mean": _mean,
-    "minimum": paddle.minimum,
-    "mish": F.mish,
     "mul": paddle.multiply,
-    "neg": paddle.neg,
     "pad": _pad,
     "quantize": _quantize,
     "reduce_max": _reduction(paddle.max),
     "reduce_min": _reduction(paddle.min),
     "reduce_sum": _reduction(paddle.sum),
-    "relu": F.relu,
     "reshape": lambda x, *, shape: paddle.reshape(x, list(shape)),
     "resize": _resize,
     "rint": paddle.round,
-    "rsqrt": paddle.rsqrt,
-    "sigmoid": F.sigmoid,
     "silu": F.swish,
-    "sin": paddle.sin,
     "size": lambda *, value: scalar(value),
     "slice": _slice,
     "softmax": lambda x, *, axis: F.softmax(x, axis),
-    "softplus": F.softplus,
-    "sqrt": paddle.sqrt,
     "sub": paddle.subtract,
     "take": _take,
-    "tanh": paddle.tanh,
     "transpose": lambda x, *, axes: paddle.transpose(x, list(axes)),
-    "where": paddle.where,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
 from graphq.frontends.paddle.host import SubProgram
 from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ops
 from graphq.ir.binding import bind_inputs, bind_results, check_guards
+from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, unit_axes
 from graphq.ir.size import Arithmetic, Atom, evaluate, symbol_name, worked_out
 from graphq.ir.walk import Walk
 
@@ -64,10 +65,12 @@ class Interpreter:
             return self._host(node, operands)
         if node.op is ops.item:
             return operands[0][node.attrs["index"]]
+        if self.static and has_run_time_padding(node):
+            return self.computed_as(padded_apart(node), node, operands)
         result = NotImplemented
-        if self.static and node.op is ops.reshape and (found := _unit_axes(node)):
-            result = found[0](operands[0], found[1])
-        elif OPS.get(node.op.name) is node.op and _is_spelled(node):
+        if self.static and node.op is ops.reshape:
+            result = _squeezed(node, operands[0])
+        if result is NotImplemented and _has_function(node):
             result = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
         if result is NotImplemented:
             return self.computed_as(_spelled_out(node), node, operands)
@@ -140,9 +143,11 @@ class Interpreter:
         return results
 
 
-def _is_spelled(node: Node) -> bool:
+def _has_function(node: Node) -> bool:
     """Paddle holds an op's numbers in float32, where an expansion has them as constants."""
-    return node.op.name in FUNCTIONS and not (node.dtype == DOUBLE and node.op.expand)
+    if node.dtype == DOUBLE and node.op.expand:
+        return False
+    return node.op.name in FUNCTIONS and OPS[node.op.name] is node.op
 
 
 def _spelled_out(node: Node) -> Node:
@@ -169,19 +174,12 @@ def _outline(tensor: Tensor) -> Any:
     return np.broadcast_to(np.zeros((), pir.numpy_dtype(tensor.dtype)), tensor.shape)
 
 
-def _unit_axes(node: Node) -> tuple[Callable[..., Tensor], list[int]] | None:
-    """A reshape that only adds or only drops axes of size 1 needs no sizes."""
-    old, new = node.inputs[0].shape, node.shape
-    shorter, longer = sorted((old, new), key=len)
-    rest, axes = list(shorter), []
-    for axis, size in enumerate(longer):
-        if rest and size == rest[0]:
-            del rest[0]
-        else:
-            axes.append(axis)
-    if len(old) == len(new) or rest or any(longer[axis] != 1 for axis in axes):
-        return None
-    return paddle.squeeze if longer is old else paddle.unsqueeze, axes
+def _squeezed(node: Node, x: Tensor) -> Tensor:
+    """A reshape that only drops, or only adds, axes of size 1."""
+    dropped, added = unit_axes(node) or ([], [])
+    if bool(dropped) == bool(added):
+        return NotImplemented
+    return paddle.squeeze(x, dropped) if dropped else paddle.unsqueeze(x, added)
 
 
 def _without_sizes(node: Node) -> dict[str, Any]:
@@ -197,9 +195,6 @@ def _without_sizes(node: Node) -> dict[str, Any]:
         return {"shape": tuple(shape)}
     if node.op is ops.slice_ and node.attrs["stop"] == old[node.attrs["axis"]]:
         return {"stop": 2**31 - 1}
-    if node.op is ops.resize and not node.attrs["factors"]:
-        ratios = [new // size for new, size in zip(node.shape[2:], old[2:], strict=True)]
-        exact = tuple(r * size for r, size in zip(ratios, old[2:], strict=True)) == node.shape[2:]
-        if exact and all(isinstance(ratio, int) for ratio in ratios):
-            return {"factors": tuple(map(float, ratios)), "size": (0,) * len(ratios)}  # type: ignore[arg-type]
+    if node.op is ops.resize and not node.attrs["factors"] and (ratios := ops.whole_factors(node)):
+        return {"factors": tuple(map(float, ratios)), "size": (0,) * len(ratios)}
     return {}

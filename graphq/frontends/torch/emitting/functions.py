@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graphq.errors import GraphqError
-from graphq.frontends.torch.tensors import TORCH_DTYPES
+from graphq.frontends.torch.tensors import NUMPY_DTYPES, TORCH_DTYPES
+from graphq.ir import Encoding, ops
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
-from graphq.ir.ops.windows import window_count
+from graphq.ir.ops.windows import floor_padding
 
 Ints = Sequence[int]
 Widths = Sequence[tuple[int, int]]
@@ -50,19 +51,6 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def _reach(
-    x: Tensor, window: Ints, stride: Ints, padding: Widths, dilation: Ints, ceil: bool
-) -> Widths:
-    """The padding under which floor mode has the same windows."""
-    return [
-        (
-            pair[0],
-            max(0, (window_count(n, k, s, pair, d, ceil) - 1) * s + (k - 1) * d + 1 - n - pair[0]),
-        )
-        for n, k, s, pair, d in zip(x.shape[2:], window, stride, padding, dilation, strict=True)
-    ]
-
-
 def _is_native(window: Ints, padding: Widths) -> bool:
     return all(a == b <= size // 2 for size, (a, b) in zip(window, padding, strict=True))
 
@@ -74,7 +62,7 @@ def _max_pool(
     if _is_native(window, padding):
         return pool(x, window, stride, [a for a, _ in padding], dilation, ceil_mode=ceil_mode)
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    x = _padded(x, _reach(x, window, stride, padding, dilation, ceil_mode), lowest)
+    x = _padded(x, floor_padding(window, stride, padding, dilation, ceil_mode), lowest)
     return pool(x, window, stride, 0, dilation)
 
 
@@ -84,7 +72,7 @@ def _avg_pool(
     pool = _layer("avg_pool", x)
     if _is_native(window, padding):
         return pool(x, window, stride, [a for a, _ in padding], ceil_mode, count_padding)
-    reach = _reach(x, window, stride, padding, [1] * len(window), ceil_mode)
+    reach = floor_padding(window, stride, padding, [1] * len(window), ceil_mode)
     counted = _padded(torch.ones_like(x[:1, :1]), padding, float(count_padding))
     beyond = [(0, far - b) for (_, far), (_, b) in zip(reach, padding, strict=True)]
     return pool(_padded(x, reach), window, stride) / pool(_padded(counted, beyond), window, stride)
@@ -110,25 +98,20 @@ def _take(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    limits = torch.iinfo(zero.dtype)
-    return (torch.round(x / scale) + zero).clamp(limits.min, limits.max).to(zero.dtype)
+    encoding = Encoding.of_dtype(NUMPY_DTYPES[zero.dtype])
+    return (torch.round(x / scale) + zero).clamp(encoding.low, encoding.high).to(zero.dtype)
 
 
 def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, *, axes: function(x, axes, keepdim=True).to(x.dtype) if axes else x
 
 
-_SAME_NAME = """
-    add sub mul div maximum minimum neg absolute floor ceil sqrt rsqrt exp log sin cos tanh erf less
-    less_equal logical_and logical_or logical_not where relu sigmoid matmul expm1 log1p
-"""
+_IN_TORCH = (*ops.elementwise_primitives(), "ceil", "rsqrt", "expm1", "log1p", "sigmoid", "matmul")
+_IN_FUNCTIONAL = ("relu", "silu", "mish", "gelu", "hardswish", "softplus", "linear")
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in _SAME_NAME.split()},
-    **{
-        name: getattr(F, name)
-        for name in ("silu", "mish", "gelu", "hardswish", "softplus", "linear")
-    },
+    **{name: getattr(torch, name) for name in _IN_TORCH if hasattr(torch, name)},
+    **{name: getattr(F, name) for name in _IN_FUNCTIONAL},
     "floor_div": torch.floor_divide,
     "rint": torch.round,
     "equal": torch.eq,
