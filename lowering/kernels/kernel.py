@@ -121,6 +121,8 @@ class Kernel(Function):
             return index // max(divisor, 1)
         with self.at_entry():
             inverse = self.index(-1) // maximum(divisor, 1)
+            # Otherwise LLVM may divide again in 128 bits, by a library call.
+            inverse = inverse.new(f"freeze {inverse}")
         a, b = (self.result(f"zext {x} to i128") for x in (self.index(index + 1), inverse))
         high = self.result(f"lshr i128 {self.result(f'mul i128 {a}, {b}')}, 64")
         return inverse.new(f"trunc i128 {high} to i64")
