@@ -13,7 +13,8 @@ from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import Graph
 from graphq.patterns.loading import RuleSource, chosen
 from graphq.pipeline import steps
-from graphq.quant.selection import Key, QConfigs
+from graphq.pipeline.preparation import Preparation, calibrate, merged, preparation_of, resumed
+from graphq.quant.selection import QConfigs, Selector
 from graphq.training import workflow
 
 
@@ -24,7 +25,7 @@ def quantize(
     *,
     calibration: Iterable[Any] | None = None,
     qconfig: QConfigs = None,
-    skip: Collection[Key] = (),
+    skip: Collection[Selector] = (),
     rules: RuleSource = (),
     evaluate: Callable[[Any], float] | None = None,
     max_drop: float | None = None,
@@ -40,13 +41,13 @@ def quantize(
     _check_limit(evaluate, max_drop)
     workflow.refuse_trained(model)
     batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
-    preparation, observe = steps.prepared(model, example_inputs, qconfig, skip, rules)
+    preparation, observe = preparation_of(model, example_inputs, qconfig, skip, rules)
     if calibration is None:
         observe(example_inputs)
         for piece in preparation.pieces.values():
-            piece.calibrator.improvise()
+            piece.calibrator.add_synthetic_images()
     else:
-        steps.calibrate(observe, batches)
+        calibrate(observe, batches)
     if not preparation.examples:
         raise GraphqError(
             "The calibration data is empty; give at least one example, and a fresh generator if "
@@ -61,12 +62,12 @@ def prepare(
     example_inputs: Any,
     *,
     qconfig: QConfigs = None,
-    skip: Collection[Key] = (),
+    skip: Collection[Selector] = (),
     rules: RuleSource = (),
 ) -> Any:
     """A float model that records ranges whenever it is called, to be given to ``convert``."""
     workflow.refuse_trained(model)
-    preparation, _ = steps.prepared(model, example_inputs, qconfig, skip, rules)
+    preparation, _ = preparation_of(model, example_inputs, qconfig, skip, rules)
     prepared = preparation.observing()
     vars(prepared)["_preparation"] = preparation
     return prepared
@@ -78,7 +79,7 @@ def prepare_qat(
     example_inputs: Any,
     *,
     qconfig: QConfigs = None,
-    skip: Collection[Key] = (),
+    skip: Collection[Selector] = (),
     rules: RuleSource = (),
     learn_scales: bool = False,
 ) -> Any:
@@ -117,12 +118,12 @@ def convert(
         return workflow.converted(training)
     preparation, *rest = map(_preparation, (prepared, *others))
     if rest:
-        preparation = steps.merged(preparation, rest)
+        preparation = merged(preparation, rest)
     if not preparation.examples:
         raise GraphqError(
             "The prepared model has seen no data; call it on some real batches before convert."
         )
-    return steps.converted(steps.resumed(preparation), evaluate, max_drop or 0)
+    return steps.converted(resumed(preparation), evaluate, max_drop or 0)
 
 
 @explains_no_memory
@@ -157,9 +158,9 @@ def trace(model: Any, example_inputs: Any) -> Graph:
     return frontend.trace(model, example_inputs).graph
 
 
-def _preparation(prepared: Any) -> steps.Preparation:
+def _preparation(prepared: Any) -> Preparation:
     preparation = getattr(prepared, "_preparation", None)
-    if not isinstance(preparation, steps.Preparation):
+    if not isinstance(preparation, Preparation):
         raise GraphqError(
             f"convert takes the result of prepare or prepare_qat, not a {type(prepared).__name__}."
         )

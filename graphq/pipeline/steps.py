@@ -1,167 +1,28 @@
-"""The steps between a user's model and its quantized form, for one graph or for several."""
+"""The last steps, which end in a model: the fused float one, or the quantized one."""
 
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from graphq import frontend
 from graphq.check.inputs import sample
 from graphq.check.original import Original
-from graphq.errors import GraphqError, Untraceable
-from graphq.frontend import Marks, Traced
-from graphq.ir import Array, Graph, Node, ops
+from graphq.frontend import Traced
+from graphq.ir import Graph, Node, ops
 from graphq.model import Compiled, FloatWrapper, Runner
-from graphq.notes import LayerNote, Notes, outline
-from graphq.patterns.loading import RuleSource, chosen
+from graphq.notes import LayerNote, Notes
 from graphq.pipeline.assessment import Examples, with_fidelity, with_speed
-from graphq.pipeline.trials import Trials
-from graphq.pipeline.verification import Verified, verified
+from graphq.pipeline.preparation import Preparation, rewrite_notes
+from graphq.pipeline.tuning import tune
+from graphq.pipeline.verification import verified
 from graphq.quant.calibration.calibrator import Calibrator
 from graphq.quant.conversion import Conversion
-from graphq.quant.placement import is_imported
-from graphq.quant.selection import Key, Layers, QConfigs, choose
-from graphq.quant.tuning import fewest_in_float, harms
 from graphq.rewrite import RuleSet
-from graphq.signature import Signature
 
 _log = logging.getLogger("graphq")
 _UNTRACED = "it is outside the parts of the model that could be traced"
-_KEPT_BATCHES = 4
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One traced graph under calibration, with the way back to a model."""
-
-    calibrator: Calibrator
-    wrap: Callable[[Runner], Any]
-    notes: Notes
-    signature: Signature
-    sources: tuple[Path, ...]
-
-    def compiled(self, graph: Graph) -> Compiled:
-        return Compiled(graph, self.signature, sources=self.sources)
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """A model as one piece under the path ``""``, or as the ``parts`` of it that can be traced.
-
-    ``seen`` holds a few of the calibration batches of a model in parts.
-    """
-
-    pieces: Mapping[str, Piece]
-    original: Original | None
-    parts: frontend.Parts | None = None
-    seen: list[Sequence[Array]] = field(default_factory=list)
-
-    def model(self, runners: Iterable[Runner]) -> Any:
-        """A model like the user's, with a runner for each piece."""
-        pairs = zip(self.pieces.items(), runners, strict=True)
-        wrapped = {path: piece.wrap(runner) for (path, piece), runner in pairs}
-        return wrapped[""] if self.parts is None else self.parts.assemble(wrapped)
-
-    def observing(self) -> Any:
-        return self.model(piece.calibrator for piece in self.pieces.values())
-
-    @property
-    def examples(self) -> int:
-        return max(piece.calibrator.examples for piece in self.pieces.values())
-
-
-def prepared(
-    model: Any, example: Any, qconfig: QConfigs, skip: Collection[Key], rules: RuleSource
-) -> tuple[Preparation, Callable[[Any], object]]:
-    """The model traced, rewritten and checked, and a function that calibrates it on one batch."""
-    rule_set = chosen(rules)
-    try:
-        whole = frontend.trace(model, example)
-        piece, original = _pieces(whole, {"": whole}, qconfig, skip, rule_set)("")
-    except Untraceable as error:
-        preparation = _in_parts(model, example, error, qconfig, skip, rule_set)
-        return preparation, _parts_observer(preparation)
-    arrays = whole.arrays
-    return Preparation({"": piece}, original), lambda batch: piece.calibrator(arrays(batch))
-
-
-def _pieces(
-    owner: Traced | frontend.Parts,
-    traces: Mapping[str, Traced],
-    qconfig: QConfigs,
-    skip: Collection[Key],
-    rules: RuleSet,
-) -> Callable[[str], tuple[Piece, Original]]:
-    """What makes the piece at a path."""
-    names = {
-        name for t in traces.values() for n in t.graph.nodes for name in (n.layer, *n.origin.fused)
-    }
-    marks = _marks(owner, traces.values(), qconfig)
-    layers = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
-
-    def piece(path: str) -> tuple[Piece, Original]:
-        traced = traces[path]
-        outputs = frozenset(traced.quantized_outputs)
-
-        def build(graph: Graph) -> tuple[Calibrator, Runner]:
-            calibrator = Calibrator(graph, layers, outputs, holds_out=traced is owner)
-            return calibrator, calibrator.answers
-
-        result = verified(traced, rules, build, lambda node: layers[node.layer])
-        notes = _notes(traced, result)
-        made = Piece(result.model, traced.wrap, notes, traced.signature, traced.sources)
-        return made, result.original
-
-    return piece
-
-
-def _in_parts(
-    model: Any,
-    example: Any,
-    error: Untraceable,
-    qconfig: QConfigs,
-    skip: Collection[Key],
-    rules: RuleSet,
-) -> Preparation:
-    """A part that fails its check gives way to the parts inside it."""
-    refused: set[str] = set()
-    while True:
-        parts = frontend.of(model).trace_parts(model, example, error, refused)
-        make, pieces = _pieces(parts, parts.traced, qconfig, skip, rules), {}
-        for path in parts.traced:
-            try:
-                piece, _ = make(path)
-            except Untraceable:
-                refused.add(path)
-                continue
-            messages = (parts.reason, *piece.notes.messages)
-            notes = replace(piece.notes, messages=messages, calls=parts.calls[path])
-            pieces[path] = replace(piece, notes=notes)
-        if len(pieces) == len(parts.traced):
-            return Preparation(pieces, parts.original, parts.emptied())
-
-
-def _parts_observer(preparation: Preparation) -> Callable[[Any], None]:
-    """The model's state carries on from batch to batch, unless it does not suit the next one."""
-    parts = preparation.parts
-    assert parts is not None
-    runner = parts.runner(preparation.observing())
-
-    def observe(batch: Any) -> None:
-        nonlocal runner
-        arrays = parts.arrays(batch)
-        try:
-            runner(arrays)
-        except GraphqError:
-            (runner := parts.runner(preparation.observing()))(arrays)
-        if len(preparation.seen) < _KEPT_BATCHES:
-            preparation.seen.append([array.copy() for array in arrays])
-
-    return observe
 
 
 def fused(traced: Traced, rules: RuleSet) -> FloatWrapper:
@@ -174,58 +35,8 @@ def fused(traced: Traced, rules: RuleSet) -> FloatWrapper:
     result = verified(traced, rules, build)
     for message in result.messages:
         _log.warning("graphq: %s", message)
-    result.model._notes = _notes(traced, result)
+    result.model._notes = rewrite_notes(traced, result)
     return result.model
-
-
-def _notes(traced: Traced, result: Verified[Any]) -> Notes:
-    shapes = tuple(array.shape for array in result.original.example or ())
-    return Notes((), dict(result.counts), shapes, None, result.messages, outline(traced.graph))
-
-
-def _marks(owner: Traced | frontend.Parts, traces: Iterable[Traced], qconfig: QConfigs) -> Marks:
-    """A model that comes with scales was trained with its other layers in float."""
-    nodes = [node for traced in traces for node in traced.graph.nodes]
-    weights = any(node.op in ops.WEIGHT_OPS and is_imported(node.inputs[1]) for node in nodes)
-    trained = weights and any(
-        node.op is ops.quantize and not node.inputs[0].is_const for node in nodes
-    )
-    return {"": None} if trained and qconfig is None else owner.marks
-
-
-def calibrate(observe: Callable[[Any], object], batches: Iterable[Any]) -> None:
-    from tqdm.auto import tqdm  # it takes a tenth of a second, which loading a file should not pay
-
-    with tqdm(batches, "Calibrating", unit="batch", leave=False, delay=1) as bar:
-        for position, batch in enumerate(bar):
-            try:
-                observe(batch)
-            except GraphqError as error:
-                raise GraphqError(f"Calibration batch {position}: {error}") from error
-
-
-def merged(first: Preparation, others: Sequence[Preparation]) -> Preparation:
-    """A preparation that has seen all that these have. They are left as they are."""
-    if any(other.pieces.keys() != first.pieces.keys() for other in others):
-        raise GraphqError("The prepared models differ; prepare each from the same model.")
-    pieces = {}
-    for path, piece in first.pieces.items():
-        calibrator = piece.calibrator.merged([other.pieces[path].calibrator for other in others])
-        pieces[path] = replace(piece, calibrator=calibrator)
-    return replace(first, pieces=pieces)
-
-
-def resumed(preparation: Preparation) -> Preparation:
-    """Without the user's model, if that has been changed since, as by more training."""
-    if preparation.original is None or preparation.parts is not None:
-        return preparation
-    calibrator = preparation.pieces[""].calibrator
-    try:
-        trials = Trials(preparation.original, calibrator.graph)
-        is_same = not trials.fault(calibrator.answers, calibrator.graph)
-    except GraphqError:
-        is_same = False
-    return preparation if is_same else replace(preparation, original=None)
 
 
 def converted(
@@ -237,7 +48,7 @@ def converted(
     in_float: Mapping[Node, str] = {}
     tuned: tuple[str, ...] = ()
     if evaluate is not None:
-        in_float, tuned = _tuned(preparation, conversions, evaluate, max_drop)
+        in_float, tuned = tune(preparation, conversions, evaluate, max_drop)
     results, notes = [], []
     for piece, conversion in zip(pieces, conversions, strict=True):
         graph, found = conversion.finished(in_float)
@@ -263,7 +74,7 @@ def _assessed(
     if parts is None:
         # The float graph has been checked against the model, so it can stand in for a lost one.
         original = original or Original("the model", lambda: calibrator.answers, None)
-        batches = calibrator.kept[: 1 if calibrator.bare else None]
+        batches = calibrator.kept[: 1 if calibrator.has_only_example else None]
         seen = [sample(calibrator.graph, x) for x in batches]
         seen = [example for batch in seen for example in calibrator.examples_of(batch)]
         examples = Examples(conversion.held_out, seen, graph := calibrator.graph)
@@ -288,45 +99,4 @@ def _with_merged(
             note, merged=tuple(n for n in node.origin.fused if n in weighted and n != node.layer)
         )
         for note, node in zip(notes, nodes, strict=True)
-    )
-
-
-def _tuned(
-    preparation: Preparation,
-    conversions: Sequence[Conversion],
-    evaluate: Callable[[Any], float],
-    max_drop: float,
-) -> tuple[Mapping[Node, str], tuple[str]]:
-    def score(graphs: Iterable[Graph]) -> float:
-        answer = evaluate(
-            preparation.model(map(Piece.compiled, preparation.pieces.values(), graphs))
-        )
-        try:
-            return float(answer)
-        except (TypeError, ValueError, RuntimeError):
-            raise GraphqError(
-                f"evaluate gave a {type(answer).__name__}; it must give one number, higher being "
-                "better."
-            ) from None
-
-    def reasons(layers: Iterable[Node]) -> dict[Node, str]:
-        return dict.fromkeys(layers, f"needed in float to meet max_drop={max_drop:g}")
-
-    def drop(layers: Sequence[Node]) -> float:
-        reached = score(conversion.graph(reasons(layers)) for conversion in conversions)
-        return math.inf if math.isnan(reached) else exact - reached
-
-    def rank() -> list[Node]:
-        harm = {layer: value for each in conversions for layer, value in harms(each).items()}
-        return sorted(harm, key=harm.__getitem__, reverse=True)
-
-    exact = score(conversion.calibrator.graph for conversion in conversions)
-    if not math.isfinite(exact):
-        raise GraphqError(
-            f"evaluate gave {exact} for the float model; it must give a finite score."
-        )
-    layers, left = fewest_in_float(rank, drop, max_drop)
-    return reasons(layers), (
-        f"The score is {exact - left:.6g} against float's {exact:.6g}, with {len(layers)} layer(s) "
-        f"returned to float for max_drop={max_drop:g}.",
     )

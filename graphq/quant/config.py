@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from graphq.errors import GraphqError
+from graphq.ir import ACTIVATION, WEIGHT, Encoding
 from graphq.quant.observers import BY_NAME, Observer
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -42,6 +43,15 @@ class QConfig:
                     continue
                 allowed += ", or an instance with observe, merge and range methods"
             raise GraphqError(f"{name} cannot be {value!r}; use one of {allowed}.")
+
+    @property
+    def activation_encoding(self) -> Encoding:
+        """What shares a scale is chosen later, for each tensor."""
+        return ACTIVATION
+
+    @property
+    def weight_encoding(self) -> Encoding:
+        return replace(WEIGHT, sharing=self.weight_granularity)
 
     @classmethod
     def portable(cls, **settings: Any) -> QConfig:

@@ -16,9 +16,8 @@ from graphq.quant.choice.equalization import equalized
 from graphq.quant.choice.scales import choose_scheme
 from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.config import QConfig
-from graphq.quant.distributions import distribution, output_range
-from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert, int8_layer
-from graphq.quant.measurement import layer_errors
+from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
+from graphq.quant.measurement import distribution, layer_errors, output_range
 from graphq.quant.placement import Placement, is_imported
 from graphq.quant.tables import int8_table
 
@@ -40,7 +39,7 @@ class Conversion:
         self.calibrator = calibrator = equalized(calibrator)
         self._seen: dict[Node, Statistics] = {}
         self._extremes = dict(
-            zip(calibrator.portable, map(np.copy, calibrator.extremes), strict=True)
+            zip(calibrator.portable_convs, map(np.copy, calibrator.extremes), strict=True)
         )
         self.placement = self._usable(calibrator)
         schemes: dict[SiteKey, Scheme] = {}
@@ -48,7 +47,7 @@ class Conversion:
         for site, seen in zip(calibrator.placement.sites, calibrator.statistics, strict=True):
             if seen.masked or not seen.count:
                 continue
-            scheme = choose_scheme(site, seen, calibrator.thin)
+            scheme = choose_scheme(site, seen, calibrator.has_few_examples)
             corrected = site.config.bias_correction and not has_zero_rows(site)
             settings = replace(site.config, bias_correction=corrected)
             for layer in site.layers:
@@ -61,7 +60,7 @@ class Conversion:
                 tables[node] = int8_table(node, config)
             elif isinstance(config, QConfig) and node not in layers:
                 layers[node] = int8_layer(node, config)
-        self.parts = Parts(schemes, layers, tables)
+        self.operands = Operands(schemes, layers, tables)
 
     @staticmethod
     def _usable(calibrator: Calibrator) -> Placement:
@@ -79,12 +78,12 @@ class Conversion:
 
     def graph(self, in_float: Mapping[Node, str]) -> Graph:
         """The quantized graph, but for the ops ``in_float``."""
-        return insert(self.placement.without(in_float), self.parts)[0]
+        return insert(self.placement.without(in_float), self.operands)[0]
 
     def finished(self, in_float: Mapping[Node, str]) -> tuple[Graph, Notes]:
         """The same, with each layer's error measured."""
         placement = self.placement.without(in_float)
-        source, (graph, images) = placement.graph, insert(placement, self.parts)
+        source, (graph, images) = placement.graph, insert(placement, self.operands)
         examples = [*self.held_out, *self.calibrator.kept]
         example = examples and self.calibrator.examples_of(examples[0])[0]
         errors = layer_errors(source, images, list(placement.choices), example) if example else {}
@@ -102,17 +101,21 @@ class Conversion:
         if node.op is ops.take or is_imported(node.inputs[0]):
             scales = "per table row" if node.op is ops.take else "imported"
             return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated)
-        scheme = self.parts.schemes[node.inputs[0], node]
+        scheme = self.operands.schemes[node.inputs[0], node]
         spread = distribution(scheme, self._seen[node])
         why, extremes = _WHY[scheme.name], output_range(self._extremes.get(node), self._seen[node])
         return LayerNote(node.layer, why, scheme.name, alone, accumulated, *spread, extremes)
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples
-        static = any(isinstance(self.parts.scheme(site), Static) for site in placement.sites)
-        if not static or (examples >= _ENOUGH_EXAMPLES and not self.calibrator.bare):
+        static = any(isinstance(self.operands.scheme(site), Static) for site in placement.sites)
+        if not static or (examples >= _ENOUGH_EXAMPLES and not self.calibrator.has_only_example):
             return ()
-        source = "the example alone" if self.calibrator.bare else f"only {examples} example(s)"
+        source = (
+            "the example alone"
+            if self.calibrator.has_only_example
+            else f"only {examples} example(s)"
+        )
         return (
             f"Ranges were estimated from {source}; for better accuracy, pass about 100 real "
             "inputs as calibration=.",

@@ -88,7 +88,7 @@ def _drift(scheme: Scheme, sample: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Parts:
+class Operands:
     """All that is computed for a placement, which also serves one with more ops in float."""
 
     schemes: Mapping[SiteKey, Scheme]
@@ -99,7 +99,7 @@ class Parts:
         return self.schemes[site.tensor, site.layers[0] if site.layers else None]
 
 
-def insert(placement: Placement, parts: Parts) -> tuple[Graph, dict[Node, Node]]:
+def insert(placement: Placement, operands: Operands) -> tuple[Graph, dict[Node, Node]]:
     """The quantized graph, and the node in it for each node of the float one."""
     graph = placement.graph
     sites: dict[Node, list[Site]] = {}
@@ -112,13 +112,13 @@ def insert(placement: Placement, parts: Parts) -> tuple[Graph, dict[Node, Node]]
         new = rewired(node, {x: copies.get((x, node), done[x]) for x in node.inputs})
         if isinstance(placement.choices.get(node), QConfig):
             if node.op is ops.take:
-                new = parts.tables[node].apply(new)
+                new = operands.tables[node].apply(new)
             else:
                 x = inputs.get(node) or Quantized(new.inputs[0], new.inputs[0])
-                new = parts.layers[node].apply(new, x)
+                new = operands.layers[node].apply(new, x)
         done[node] = new
         for site in sites.get(node, ()):
-            quantized = parts.scheme(site).apply(new, site.axis)
+            quantized = operands.scheme(site).apply(new, site.axis)
             inputs.update(dict.fromkeys(site.layers, quantized))
             readers = (*site.others, *[None] * site.returned)
             copies.update({(node, reader): quantized.whole for reader in readers})

@@ -5,17 +5,17 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import Array
+from graphq.ir import ACTIVATION, Array, Encoding
 
 __all__ = ["KL", "MSE", "MinMax", "Observer", "Percentile"]
 
 _BINS = 4096
-_LEVELS = 255
 
 
 @runtime_checkable
@@ -54,6 +54,8 @@ class _Binned(MinMax):
 
     Bins then only ever join, so the counts do not depend on how the data was ordered or split.
     """
+
+    _encoding = ACTIVATION  # ``fresh`` sets that of the tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -129,9 +131,11 @@ class MSE(_Binned):
     """Keeps the range with the least squared error of rounding and clipping together."""
 
     def range(self) -> tuple[float, float]:
+        steps = self._encoding.steps
+
         def error(centres: Array, counts: Array, low: float, high: float) -> float:
             outside = np.maximum(abs(centres - centres.clip(low, high)) - self._width / 2, 0)
-            return float(counts @ (outside**2 + ((high - low) / _LEVELS) ** 2 / 12))
+            return float(counts @ (outside**2 + ((high - low) / steps) ** 2 / 12))
 
         return self._search(error)
 
@@ -140,9 +144,11 @@ class KL(_Binned):
     """Keeps the range whose quantized distribution diverges least from the real one."""
 
     def range(self) -> tuple[float, float]:
+        steps = self._encoding.steps
+
         def divergence(centres: Array, counts: Array, low: float, high: float) -> float:
             inside = (centres >= low - self._width) & (centres <= high + self._width)
-            if inside.sum() < min(len(centres), _LEVELS):
+            if inside.sum() < min(len(centres), steps):
                 return math.inf
             # A spike, as of a constant channel, would outweigh the whole distribution's shape.
             around = np.pad(counts, 1, mode="reflect")
@@ -151,7 +157,7 @@ class KL(_Binned):
             real = kept.astype(np.float64)
             real[0] += counts[centres < positions[0]].sum()
             real[-1] += counts[centres > positions[-1]].sum()
-            levels = np.rint((positions.clip(low, high) - low) / (high - low) * _LEVELS).astype(int)
+            levels = np.rint((positions.clip(low, high) - low) / (high - low) * steps).astype(int)
             spread = np.bincount(levels, kept)[levels] / np.bincount(levels)[levels]
             real, spread = real / real.sum(), spread / spread.sum()
             return float(real @ np.log(real / spread))
@@ -167,9 +173,12 @@ BY_NAME: dict[str, Callable[[], Observer]] = {
 }
 
 
-def fresh(observer: str | Observer) -> Observer:
+def fresh(observer: str | Observer, encoding: Encoding) -> Observer:
     """An observer for one tensor, from its name or from the user's own."""
-    return BY_NAME[observer]() if isinstance(observer, str) else copy.deepcopy(observer)
+    result = BY_NAME[observer]() if isinstance(observer, str) else copy.deepcopy(observer)
+    if isinstance(result, _Binned):
+        result._encoding = replace(encoding, narrow=False)
+    return result
 
 
 def checked_range(observer: Observer) -> tuple[float, float]:

@@ -10,9 +10,12 @@ from typing import Any, TypeAlias
 
 from graphq.errors import GraphqError
 from graphq.frontend import Marks
+from graphq.ir import Graph
 from graphq.quant.config import QConfig
 
-Key: TypeAlias = str | type
+Selector: TypeAlias = str | type
+"""Names layers: by path, by glob or by class."""
+
 QConfigs: TypeAlias = "QConfig | Mapping[Any, QConfig | None] | None"
 
 Choice: TypeAlias = QConfig | str
@@ -38,55 +41,60 @@ class Layers:
     def of(cls, names: Iterable[str], types: Mapping[str, type]) -> Layers:
         return cls(frozenset(p for name in ("", *names, *types) for p in lineage(name)), types)
 
-    def matches(self, key: Key) -> dict[str, tuple[int, int]]:
-        """The layers that ``key`` names, each with how specifically."""
-        if isinstance(key, str) and key in self.paths:
-            return {key: (_PATH, 0)}
-        if isinstance(key, str) and set(key) & set("*?["):
-            found = {path for path in self.paths if path and fnmatchcase(path, key)}
+    def matches(self, selector: Selector) -> dict[str, tuple[int, int]]:
+        """The layers that ``selector`` names, each with how specifically."""
+        if isinstance(selector, str) and selector in self.paths:
+            return {selector: (_PATH, 0)}
+        if isinstance(selector, str) and set(selector) & set("*?["):
+            found = {path for path in self.paths if path and fnmatchcase(path, selector)}
             # "blocks.*" names the blocks. What is inside them inherits, so it can be overridden.
             tops = (path for path in found if found.isdisjoint(lineage(path)[1:]))
-            return dict.fromkeys(tops, (_GLOB, len(key.replace("*", ""))))
+            return dict.fromkeys(tops, (_GLOB, len(selector.replace("*", ""))))
         return {
             path: (_TYPE, -distance)
             for path, layer_type in self.types.items()
             for distance, base in reversed(list(enumerate(layer_type.__mro__)))
-            if key in (base, base.__name__)
+            if selector in (base, base.__name__)
         }
 
-    def named_by(self, keys: Iterable[Key], argument: str) -> dict[str, Key]:
-        """For each layer that some key names, the most specific key; the later one on a tie."""
+    def named_by(self, selectors: Iterable[Selector], argument: str) -> dict[str, Selector]:
+        """For each layer that is named, the most specific selector; the later one on a tie."""
         found = []
-        for key in keys:
-            if not isinstance(key, str | type):
+        for selector in selectors:
+            if not isinstance(selector, str | type):
                 raise GraphqError(
-                    f"{argument} holds a {type(key).__name__}; name layers by path, such as "
+                    f"{argument} holds a {type(selector).__name__}; name layers by path, such as "
                     "'encoder.fc1', by glob, or by class."
                 )
-            if not (matches := self.matches(key)):
-                raise GraphqError(self._no_match(key, argument))
-            found += [(rank, path, key) for path, rank in matches.items()]
-        return {path: key for _, path, key in sorted(found, key=lambda match: match[0])}
+            if not (matches := self.matches(selector)):
+                raise GraphqError(self._no_match(selector, argument))
+            found += [(rank, path, selector) for path, rank in matches.items()]
+        return {path: selector for _, path, selector in sorted(found, key=lambda match: match[0])}
 
-    def _no_match(self, key: Key, argument: str) -> str:
+    def _no_match(self, selector: Selector, argument: str) -> str:
         names = {layer_type.__name__ for layer_type in self.types.values()}
-        text = key if isinstance(key, str) else key.__name__
-        if isinstance(key, str):
+        text = selector if isinstance(selector, str) else selector.__name__
+        if isinstance(selector, str):
             names |= self.paths - {""}
         ending = sorted(name for name in names if name.endswith(f".{text}"))
         nearest = ending[:3] or difflib.get_close_matches(text, names, 1, 0)
         hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
-        return f"{argument} names {key!r}, which matches no layer of the model.{hint}"
+        return f"{argument} names {selector!r}, which matches no layer of the model.{hint}"
+
+
+def layer_names(graphs: Iterable[Graph]) -> set[str]:
+    nodes = (node for graph in graphs for node in graph.nodes)
+    return {name for node in nodes for name in (node.layer, *node.origin.fused)}
 
 
 def choose(
-    layers: Layers, qconfig: QConfigs, skip: Key | Collection[Key], marks: Marks
+    layers: Layers, qconfig: QConfigs, skip: Selector | Collection[Selector], marks: Marks
 ) -> dict[str, Choice]:
     """The choice for every layer. ``skip`` beats ``qconfig``'s keys, which beat the marks."""
     mapping = _as_mapping(qconfig)
     named = layers.named_by(mapping, "qconfig")
     skipped = layers.named_by([skip] if isinstance(skip, str | type) else skip, "skip")
-    root_key = named.pop("", None)
+    root_selector = named.pop("", None)
 
     def nearest(table: Mapping[str, Any], path: str) -> str | None:
         return next((parent for parent in lineage(path) if parent in table), None)
@@ -94,11 +102,11 @@ def choose(
     def choice(path: str) -> Choice:
         if (at := nearest(skipped, path)) is not None:
             return f"skip names {_text(skipped[at])}"
-        key = root_key if (at := nearest(named, path)) is None else named[at]
-        if key is None:
+        selector = root_selector if (at := nearest(named, path)) is None else named[at]
+        if selector is None:
             return "qconfig does not name it"
-        if (config := mapping[key]) is None:
-            return f"qconfig maps {_text(key)} to None"
+        if (config := mapping[selector]) is None:
+            return f"qconfig maps {_text(selector)} to None"
         if at is not None or (at := nearest(marks, path)) is None:
             return config
         if (mark := marks[at]) is None:
@@ -108,11 +116,11 @@ def choose(
     return {path: choice(path) for path in layers.paths}
 
 
-def _text(key: Key) -> str:
-    return repr(key) if isinstance(key, str) else key.__name__
+def _text(selector: Selector) -> str:
+    return repr(selector) if isinstance(selector, str) else selector.__name__
 
 
-def _as_mapping(qconfig: QConfigs) -> Mapping[Key, QConfig | None]:
+def _as_mapping(qconfig: QConfigs) -> Mapping[Selector, QConfig | None]:
     mapping: Mapping[Any, Any] = (
         qconfig if isinstance(qconfig, Mapping) else {"": qconfig or QConfig()}
     )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, Array, Node, Origin, const, located, ops
+from graphq.ir import FLOAT, INT32, Array, Encoding, Node, Origin, const, located, ops
 from graphq.quant.config import QConfig
 from graphq.quant.weights import rounded
 
@@ -26,7 +26,7 @@ class Int8Table:
     def apply(self, lookup: Node) -> Node:
         ids = lookup.inputs[1]
         taken = (lookup.with_inputs(part, ids) for part in (self.values, self.scales))
-        rows = ops.dequantize(*taken, np.int8(0)).at(lookup.origin)
+        rows = ops.dequantize(*taken, const(0, self.values.dtype)).at(lookup.origin)
         if not (self.slots and self.errors):
             return rows
         errors = ops.take(self.errors, ops.take(self.slots, ids, axis=0), axis=0)
@@ -39,9 +39,10 @@ def int8_table(lookup: Node, config: QConfig, exact_rows: bool = True) -> Int8Ta
     Those are often the special tokens, which every input has.
     """
     table = lookup.inputs[0].value
-    result = rounded(table[None, :, :, None], QConfig(weight_observer=config.weight_observer))
+    config = replace(config, weight_granularity="channel", weight_symmetric=True)
+    result = rounded(table[None, :, :, None], config)
     values, scales = result.values.reshape(table.shape), result.scale.reshape(-1, 1)
-    if not exact_rows or not len(noisy := _noisiest(values)):
+    if not exact_rows or not len(noisy := _noisiest(values, config.weight_encoding)):
         return Int8Table(const(values), const(scales))
     slots = np.zeros(len(table), INT32)
     slots[noisy] = 1 + np.arange(len(noisy))
@@ -49,8 +50,9 @@ def int8_table(lookup: Node, config: QConfig, exact_rows: bool = True) -> Int8Ta
     return Int8Table(*map(const, (values, scales, slots, errors.astype(FLOAT))))
 
 
-def _noisiest(values: Array) -> Array:
-    """By the power that a row has without its largest value, which is 127."""
-    power = (np.einsum("rc,rc->r", values, values, dtype=FLOAT) - 127**2) / values.shape[1]
+def _noisiest(values: Array, encoding: Encoding) -> Array:
+    """By the power that a row has without its largest value, which is at an extreme level."""
+    squares = np.einsum("rc,rc->r", values, values, dtype=FLOAT)
+    power = (squares - encoding.reach**2) / values.shape[1]
     [noisy] = np.nonzero((power >= 0) & (power * _NOISY < 1 / 12))
     return np.asarray(noisy[np.argsort(power[noisy])][: len(values) // _ROWS_FOR_EACH_EXACT])

@@ -1,4 +1,4 @@
-"""Rounding weights to int8."""
+"""Rounding weights to their levels."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT8, Array, Node, ops, reference
-from graphq.ir.ops.quantization import SMALLEST_SCALE
+from graphq.ir import FLOAT, Array, Encoding, Node, ops, reference
 from graphq.ir.size import resolve
 from graphq.quant.config import QConfig
 from graphq.quant.observers import checked_range, fresh
+from graphq.quant.ranges import finest_step
 
 _MOST_TAPS = 512
 _WEAKEST_CORRELATION, _STRONGEST_CORRELATION = 0.1, 0.9
@@ -20,7 +20,7 @@ _WEAKEST_CORRELATION, _STRONGEST_CORRELATION = 0.1, 0.9
 
 @dataclass(frozen=True)
 class Rounded:
-    """Int8 ``values`` in the form that ``grouped`` gives, with their scale and zero point."""
+    """Integer ``values`` in the form that ``grouped`` gives, with their scale and zero point."""
 
     values: Array
     scale: Array
@@ -74,24 +74,19 @@ def rounded(
     weight: Array, config: QConfig, window: tuple[int, ...] = (), correlation: float = 0
 ) -> Rounded:
     """``correlation`` is that of neighbouring inputs under the ``window``."""
+    encoding = config.weight_encoding
     low, high = _ranges(weight, config)
-    if config.weight_symmetric:
-        scale, zero = np.maximum(-low, high) / 127, np.zeros((), INT8)
-        scale = _usable(scale)
-    else:
-        scale = _usable((high - low) / 254)
-        zero = (np.rint(-low / scale) - 127).astype(INT8)
+    scale = finest_step(encoding, -low, high, config.weight_symmetric).astype(FLOAT)
+    zero = encoding.middle if config.weight_symmetric else np.rint(-low / scale) + encoding.low
+    zero = np.asarray(zero, encoding.dtype)
     exact = weight / scale
     if zero.any():
         exact += zero
     if 1 < math.prod(window) <= _MOST_TAPS and correlation > _WEAKEST_CORRELATION:
-        exact = _with_feedback(exact, window, min(correlation, _STRONGEST_CORRELATION))
-    values = np.clip(np.rint(exact, out=exact), -127, 127, out=exact).astype(INT8)
-    return Rounded(values, scale, zero)
-
-
-def _usable(scale: Array) -> Array:
-    return np.maximum(scale, SMALLEST_SCALE).astype(FLOAT)
+        correlation = min(correlation, _STRONGEST_CORRELATION)
+        exact = _with_error_feedback(exact, encoding, window, correlation)
+    np.clip(np.rint(exact, out=exact), encoding.low, encoding.high, out=exact)
+    return Rounded(exact.astype(encoding.dtype), scale, zero)
 
 
 def _ranges(weight: Array, config: QConfig) -> tuple[Array, Array]:
@@ -100,16 +95,19 @@ def _ranges(weight: Array, config: QConfig) -> tuple[Array, Array]:
     high = weight.max(axes, keepdims=True, initial=0)
     if config.weight_observer != "minmax":
         for index, values in zip(np.ndindex(low.shape), weight.reshape(low.size, -1), strict=True):
-            observer = fresh(config.weight_observer)
+            observer = fresh(config.weight_observer, config.weight_encoding)
             observer.observe(values)
             low[index], high[index] = checked_range(observer)
     return low, high
 
 
-def _with_feedback(exact: Array, window: tuple[int, ...], correlation: float) -> Array:
-    """Round a window tap by tap, and let the later taps make up for each one's error.
+def _with_error_feedback(
+    exact: Array, encoding: Encoding, window: tuple[int, ...], correlation: float
+) -> Array:
+    """GPTQ's error feedback within a window: the later taps make up for each one's rounding.
 
-    Neighbouring inputs are alike, so errors of opposite sign on them cancel in the sum.
+    Neighbouring inputs are alike, so errors of opposite sign on them cancel in the sum. The inputs'
+    covariance is modelled from their ``correlation``, not measured.
     """
     distances = [abs(np.subtract.outer(range(size), range(size))) for size in window]
     covariance = functools.reduce(np.kron, [correlation**distance for distance in distances])
@@ -119,6 +117,6 @@ def _with_feedback(exact: Array, window: tuple[int, ...], correlation: float) ->
     errors = np.empty_like(taps)
     for tap, values in enumerate(taps):
         wanted = values - shares[tap, :tap] @ errors[:tap]
-        taps[tap] = np.rint(wanted).clip(-127, 127)
+        taps[tap] = np.rint(wanted).clip(encoding.low, encoding.high)
         errors[tap] = wanted - taps[tap]
     return taps.T.reshape(exact.shape)

@@ -11,7 +11,7 @@ from graphq.ir import Graph, Node, ops
 from graphq.notes import LayerNote
 from graphq.quant.choice.schemes import Scheme
 from graphq.quant.config import QConfig
-from graphq.quant.insertion import Int8Layer, Parts, SiteKey, insert
+from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert
 from graphq.quant.placement import Placement, Site
 from graphq.quant.tables import int8_table
 from graphq.quant.weights import grouped, rounded
@@ -32,9 +32,12 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
         schemes |= {(site.tensor, layer): scheme for layer in site.layers or [None]}
         for layer in site.layers:
             layers[layer] = _int8_layer(layer, site.config, scheme, is_folded(layer, quantizer))
-    embeddings = (node for node in int8_nodes(placement) if node.op is ops.take)
-    tables = {node: int8_table(node, QConfig(), exact_rows=False) for node in embeddings}
-    graph, _ = insert(replace(placement, sites=tuple(sites)), Parts(schemes, layers, tables))
+    tables = {
+        node: int8_table(node, replace(config, weight_observer="minmax"), exact_rows=False)
+        for node, config in int8_nodes(placement).items()
+        if node.op is ops.take
+    }
+    graph, _ = insert(replace(placement, sites=tuple(sites)), Operands(schemes, layers, tables))
 
     def note(node: Node) -> LayerNote:
         if isinstance(reason := placement.choices[node], str):
@@ -80,7 +83,7 @@ def _sites(
     read = {product.activation for product in simulation.products.values()}
     for tensor, quantizer in tapped.items():
         if quantizer not in read:
-            axis = None if quantizer.granularity == "tensor" else 1
+            axis = None if quantizer.encoding.sharing == "tensor" else 1
             yield shared(Site(tensor, axis, QConfig())), quantizer
 
 

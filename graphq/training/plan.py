@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import networkx as nx
@@ -13,16 +13,16 @@ import numpy as np
 
 from graphq.ir import Array, Node, ops, reference
 from graphq.ir.binding import bind_inputs
-from graphq.ir.size import evaluate
+from graphq.ir.encoding import Sharing
+from graphq.quant.calibration.sites import channel_count
+from graphq.quant.choice.scales import sharings
 from graphq.quant.placement import Site
 from graphq.quant.selection import lineage
-from graphq.quant.weights import grouped, is_depthwise
+from graphq.quant.weights import is_depthwise
 from graphq.training.backend import Backend, Layer
 from graphq.training.graph import Deployed, int8_nodes, tensor_names
-from graphq.training.quantizers import ActivationQuantizer, Granularity, State, WeightQuantizer
+from graphq.training.quantizers import ActivationQuantizer, State, WeightQuantizer
 from graphq.training.simulation import Key, Product, Recording, Simulation, Summary, Tap
-
-_NORMS = (ops.layer_norm, ops.rms_norm)
 
 
 def jitter(backend: Backend, model: Layer) -> None:
@@ -64,10 +64,10 @@ class Planner:
             for site in sites:
                 for layer in site.layers:
                     self._add_products(layer, site, quantizer, shared=bool(tap))
-        for node in int8_nodes(placement):
+        for node, config in int8_nodes(placement).items():
             table = simulation.layers.get(node.layer)
             if node.op is ops.take and simulation.backend.is_table(table):
-                simulation.tables.add(node.layer)
+                simulation.tables[node.layer] = config.weight_encoding
 
     def _keys(self, site: Site) -> list[Key]:
         return [key for layer in site.layers for key in self.deployed.keys[layer]]
@@ -115,16 +115,17 @@ class Planner:
         site, config = sites[0], sites[0].config
         layers = [layer for each in sites for layer in each.layers]
         split = any(self._split(key) == "inputs" for each in sites for key in self._keys(each))
-        granularity = "tensor" if split else _granularity(sites, shared)
-        channels = 1 if granularity == "tensor" else _channels(site)
+        sharing: Sharing = "tensor" if split else _sharing(sites, shared)
+        channels = 1 if sharing == "tensor" else channel_count(site)
         state, model = self._state(path, role), self.simulation.model
         state.add("range", (3, channels), model)
         state.add("batches", (1,), model)
-        if self.learned and granularity != "row" and not split:
+        if self.learned and sharing != "row" and not split:
             state.add("log_scale", (2 * channels,), model, learned=True)  # for each end
         # Dense weights take on their input's unevenness, so there it is evened out by half.
-        own = 0.75 if all(map(is_depthwise, layers)) else 0.5
-        quantizer = ActivationQuantizer(state, granularity, config.activation_symmetric, own)
+        exponent = 0.75 if all(map(is_depthwise, layers)) else 0.5
+        encoding = replace(config.activation_encoding, sharing=sharing)
+        quantizer = ActivationQuantizer(state, encoding, config.activation_symmetric, exponent)
         if config.activation_observer == "minmax":
             quantizer.follows = "widest"
         elif len(sites) > 1:  # an average over unlike calls would clip the widest one
@@ -169,25 +170,15 @@ def _edges(nodes: Sequence[Node], role: str) -> set[Key]:
 
 def is_folded(layer: Node, activation: ActivationQuantizer) -> bool:
     """Whether the steps of ``layer``'s input go into its weight."""
-    return activation.granularity != "tensor" and not is_depthwise(layer)
+    return activation.encoding.sharing != "tensor" and not is_depthwise(layer)
 
 
-def _granularity(sites: Sequence[Site], shared: bool) -> Granularity:
-    """As ``quantize`` mostly chooses, but without looking at any values."""
-    config = sites[0].config
-    wanted = config.activation_granularity
-    if wanted == "tensor" or sites[0].axis is None:
-        return "tensor"
-    linear = all(layer.op is ops.linear for site in sites for layer in site.layers)
-    if wanted == "channel" or shared or not linear:
-        return "channel"
-    tokens = any(site.tensor.rank > 2 or site.tensor.op in _NORMS for site in sites)
-    by_row = wanted == "row" or (tokens and config.activation_observer == "auto")
-    return "row" if by_row else "channel"
-
-
-def _channels(site: Site) -> int:
-    if site.layers:
-        groups, _, inputs, _ = grouped(site.layers[0]).shape
-        return int(groups * inputs)
-    return evaluate(site.tensor.shape[site.axis or 0], {})
+def _sharing(sites: Sequence[Site], shared: bool) -> Sharing:
+    """Where ``quantize`` would look at the values, a sequence's tokens get a scale each."""
+    if not shared:
+        sites = [replace(site, others=(), returned=False) for site in sites]
+    allowed = [sharings(replace(site, config=sites[0].config)) for site in sites]
+    if not all("row" in each for each in allowed):
+        return "tensor" if "tensor" in allowed[0] else "channel"
+    tokens = any(site.tensor.rank > 2 for site in sites)
+    return "row" if tokens or ("row",) in allowed else "channel"

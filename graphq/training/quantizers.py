@@ -10,16 +10,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphq.ir import FLOAT, UINT8
+from graphq.ir import FLOAT, Encoding
 from graphq.ir.ops.quantization import SMALLEST_SCALE
 from graphq.quant.choice.schemes import PerRow, Scheme, Static
 from graphq.quant.config import QConfig
+from graphq.quant.ranges import blended, finest_step, symmetric_step
 from graphq.training.backend import Backend, Layer, Layout, Tensor
 
-Granularity = Literal["tensor", "channel", "row"]
-
 _MOMENTUM = 0.1
-_NARROWEST = 1 / 64  # a channel's range, of the widest one's
 
 
 def fake_quantized(xp: Any, x: Tensor, step: Tensor, least: Any, most: Any) -> Tensor:
@@ -37,10 +35,10 @@ def fake_quantized(xp: Any, x: Tensor, step: Tensor, least: Any, most: Any) -> T
     return xp.where(kept == nearest, nearest + (level - level.detach()), kept) * step
 
 
-def by_row(xp: Any, x: Tensor) -> Tensor:
+def by_row(xp: Any, x: Tensor, encoding: Encoding) -> Tensor:
     """``x`` with a symmetric scale for each row."""
-    step = xp.clip(xp.amax(abs(x.detach()), -1, True) / 127, SMALLEST_SCALE)
-    return fake_quantized(xp, x, step, -127, 127)
+    step = symmetric_step(encoding, xp.amax(abs(x.detach()), -1, True), xp)
+    return fake_quantized(xp, x, step, -encoding.reach, encoding.reach)
 
 
 @dataclass(eq=False)
@@ -63,14 +61,14 @@ class State:
 class ActivationQuantizer:
     """Its ``range`` has a row each for the channels' least, greatest and mean values.
 
-    A channel's step follows its range to the power ``own``, and for the rest the widest range. The
-    range is a moving ``average``, or one that jumps to each ``peak``, or the ``widest`` ever seen.
+    The channels' ranges are ``blended`` with ``exponent``. Each is a moving ``average``, or one
+    that jumps to each ``peak``, or the ``widest`` ever seen.
     """
 
     state: State
-    granularity: Granularity
+    encoding: Encoding
     symmetric: bool
-    own: float = 0.5
+    exponent: float
     follows: Literal["average", "peak", "widest"] = "average"
 
     @property
@@ -89,9 +87,12 @@ class ActivationQuantizer:
         if not observe and not self.batches:
             known = self._measured(exact.detach(), axis) * _signs(xp, known)
         step, zero = (v.reshape([-1, *[1] * (x.ndim - 1 - axis)]) for v in self._grid(known))
-        if self.granularity == "row":
-            return backend.cast(by_row(xp, (exact - zero) / step) * step + zero, x.dtype)
-        return backend.cast(fake_quantized(xp, exact, step, -zero, 255 - zero), x.dtype)
+        if self.encoding.sharing == "row":
+            rounded = by_row(xp, (exact - zero) / step, self.encoding) * step + zero
+        else:
+            least, most = self.encoding.low - zero, self.encoding.high - zero
+            rounded = fake_quantized(xp, exact, step, least, most)
+        return backend.cast(rounded, x.dtype)
 
     def steps(self) -> Tensor:
         """What is folded into the weights that read the tensor."""
@@ -99,10 +100,9 @@ class ActivationQuantizer:
 
     def scheme(self) -> Scheme:
         step, zero = map(self.state.backend.numpy, self._grid(self.state["range"]))
-        if self.granularity == "row":
-            return PerRow(step, zero)
-        zero = zero[:1].reshape(()) if zero.min() == zero.max() else zero
-        return Static(step.reshape(()) if step.size == 1 else step, zero.astype(UINT8))
+        if self.encoding.sharing == "row":
+            return PerRow(self.encoding, step, zero)
+        return Static.of(self.encoding, step.reshape(()) if step.size == 1 else step, zero)
 
     def _measured(self, x: Tensor, axis: int) -> Tensor:
         """As the range, with the least values negated so that wider is greater."""
@@ -110,7 +110,7 @@ class ActivationQuantizer:
         if 0 in x.shape:
             return self.state["range"] * _signs(xp, self.state["range"])
         x = x.unsqueeze(0)
-        axes = [i for i in range(x.ndim) if i != axis + 1 or self.granularity == "tensor"]
+        axes = [i for i in range(x.ndim) if i != axis + 1 or self.encoding.sharing == "tensor"]
         return xp.stack([-xp.amin(x, axes), xp.amax(x, axes), xp.mean(x, axes)]).reshape([3, -1])
 
     def _update(self, seen: Tensor) -> None:
@@ -131,25 +131,19 @@ class ActivationQuantizer:
         """Each channel's step and zero point, or with a scale for each row, step and centre."""
         backend, xp = self.state.backend, self.state.backend.xp
         low, high, mean = backend.cast(known, xp.float32).unbind()
-        if self.granularity == "row":
+        if self.encoding.sharing == "row":
             reach = xp.clip(xp.maximum(high - mean, mean - low), SMALLEST_SCALE)
-            return xp.clip(reach / reach.max(), _NARROWEST) ** self.own, mean.clone()
-        below, above = (self._blended(xp.clip(reach, 0)) for reach in (-low, high))
+            return blended(reach / reach.max(), self.exponent, xp), mean.clone()
+        below, above = (blended(xp.clip(reach, 0), self.exponent, xp) for reach in (-low, high))
         above = above + backend.cast(below + above == 0, xp.float32)  # nothing ever fired
         if (learned := self.state["log_scale"]) is not None:
             factors = xp.exp(backend.cast(learned, xp.float32)).reshape([2, -1])
             below, above = below * factors[0], above * factors[1]
-        step = xp.maximum(below, above) / 127 if self.symmetric else (below + above) / 255
-        step = xp.clip(step, SMALLEST_SCALE)
+        step = finest_step(self.encoding, below, above, self.symmetric, xp)
         if self.symmetric:
-            return step, xp.full_like(step, 128)
-        zero = below / step
+            return step, xp.full_like(step, self.encoding.middle)
+        zero = below / step + self.encoding.low
         return step, xp.round(zero.detach()) + (zero - zero.detach())
-
-    def _blended(self, reach: Tensor) -> Tensor:
-        widest = reach.max()
-        floored = self.state.backend.xp.maximum(reach, widest * _NARROWEST)
-        return floored**self.own * widest ** (1 - self.own)
 
 
 def _signs(xp: Any, known: Tensor) -> Tensor:
@@ -176,7 +170,8 @@ class WeightQuantizer:
         folded = self._folded(layout)
         deployed = grouped * folded
         step, zero = self._grid(deployed.detach(), layout)
-        rounded = fake_quantized(xp, deployed, step, -127 - zero, 127 - zero)
+        encoding = self.config.weight_encoding
+        rounded = fake_quantized(xp, deployed, step, encoding.low - zero, encoding.high - zero)
         return (rounded / folded).reshape(weight.shape)
 
     def _folded(self, layout: Layout) -> Tensor:
@@ -203,9 +198,9 @@ class WeightQuantizer:
         if layout.shard is not None and (whole or layout.shard.split == "inputs"):
             reach = layout.shard.largest(reach)
         below, above = reach.unbind()
-        span = 2 * xp.maximum(below, above) if self.config.weight_symmetric else below + above
-        step = xp.clip(span / 254, SMALLEST_SCALE)
-        zero = 0 if self.config.weight_symmetric else xp.round(below / step) - 127
+        encoding, symmetric = self.config.weight_encoding, self.config.weight_symmetric
+        step = finest_step(encoding, below, above, symmetric, xp)
+        zero = encoding.middle if symmetric else xp.round(below / step) + encoding.low
         if (learned := self.state["log_scale"]) is not None:
             learned = self.state.backend.cast(learned, xp.float32).reshape(step.shape)
             step = step * xp.exp(learned - xp.clip(learned.detach(), 0))  # it only ever narrows

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphq.ir import Array
+from graphq.ir import Array, Encoding
 from graphq.training.backend import Backend, Layer, Layout, Tensor
 from graphq.training.quantizers import ActivationQuantizer, WeightQuantizer, by_row
 
@@ -79,7 +79,7 @@ class Simulation:
         self.products: dict[Key, Product] = {}
         self.taps: dict[Key, Tap] = {}
         self.tapped: dict[TensorName, ActivationQuantizer] = {}
-        self.tables: set[str] = set()
+        self.tables: dict[str, Encoding] = {}
         self.frozen_ranges = self.frozen_norms = False
         self.recording: Recording | None = None
         for path, layer in self.layers.items():
@@ -121,7 +121,7 @@ class Simulation:
             args = (self._tapped((path, "input"), args[0]), *args[1:])
         result = backend.intercepted(layer, forward, partial(self._product, path))(*args, **kwargs)
         if path in self.tables and 0 not in result.shape:
-            rows = by_row(backend.xp, backend.cast(result, backend.xp.float32))
+            rows = by_row(backend.xp, backend.cast(result, backend.xp.float32), self.tables[path])
             result = backend.cast(rows, result.dtype)
         return self._tapped((path, "output"), result)
 

@@ -18,9 +18,9 @@ from graphq.ir import Array, ops
 from graphq.model import Compiled
 from graphq.notes import Notes, outline
 from graphq.patterns.loading import RuleSource, chosen
-from graphq.quant.calibration.batches import is_separable, pieces
+from graphq.quant.calibration.batches import is_separable, split_batch
 from graphq.quant.config import QConfig
-from graphq.quant.selection import Choice, Key, Layers, QConfigs, choose
+from graphq.quant.selection import Choice, Layers, QConfigs, Selector, choose, layer_names
 from graphq.training import conversion
 from graphq.training.backend import Backend
 from graphq.training.graph import UNSIMULATED, Deployed, deployed
@@ -70,7 +70,7 @@ class _Traces:
             parts = frontend.of(model).trace_parts(model, example, error, ())
             return cls(parts.traced, parts)
         arrays = whole.arrays(example)
-        arrays = pieces(arrays, _ROWS)[0] if is_separable(whole.graph) else arrays
+        arrays = split_batch(arrays, _ROWS)[0] if is_separable(whole.graph) else arrays
         return cls({"": whole}, arrays=list(map(_varied, arrays)))
 
     def deployed(self, path: str, recording: Recording, settings: _Settings) -> Deployed:
@@ -109,7 +109,7 @@ def prepared(
     model: Any,
     example: Any,
     qconfig: QConfigs,
-    skip: Collection[Key],
+    skip: Collection[Selector],
     rules: RuleSource,
     learned: bool,
 ) -> Any:
@@ -143,7 +143,7 @@ def prepared(
     return simulation.model
 
 
-def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Key]) -> dict[str, Choice]:
+def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Selector]) -> dict[str, Choice]:
     nodes = [node for traced in traces.traced.values() for node in traced.graph.nodes]
     if any(node.op is ops.dequantize for node in nodes):
         raise GraphqError(
@@ -155,7 +155,7 @@ def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Key]) -> dict[
         path: mark and {name: value for name, value in mark.items() if "observer" not in name}
         for path, mark in getattr(owner, "marks", {}).items()
     }
-    names = {name for node in nodes for name in (node.layer, *node.origin.fused)}
+    names = layer_names(traced.graph for traced in traces.traced.values())
     choices = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
     if any(
         c.weight_observer != "minmax" or c.activation_observer not in ("auto", "minmax")

@@ -5,6 +5,7 @@ import pytest
 
 from graphq import GraphqError
 from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.config import QConfig
 from graphq.quant.observers import BY_NAME, KL, MSE, MinMax, Percentile, checked_range
 
 
@@ -65,7 +66,7 @@ def test_a_constant_tensor_keeps_its_value(name, value):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_memory_does_not_grow_with_the_data(name):
-    statistics, sizes = Statistics(8, name), []
+    statistics, sizes = Statistics(8, QConfig(activation_observer=name)), []
     for seed in range(12):
         statistics.observe(normal((3000, 8), seed))
         sizes.append(len(pickle.dumps(statistics)))
@@ -73,7 +74,7 @@ def test_memory_does_not_grow_with_the_data(name):
 
 
 def test_the_sample_draws_evenly_from_every_batch():
-    statistics = Statistics(2, "auto")
+    statistics = Statistics(2, QConfig())
     for batch in range(1, 9):
         statistics.observe(np.full((700, 2), batch, np.float32))
     counts = np.bincount(statistics.sample[:, 0].astype(int))

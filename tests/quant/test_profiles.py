@@ -45,7 +45,7 @@ def stored(model):
 
 
 def statistics(rows, examples=None):
-    seen = Statistics(rows.shape[1], "auto")
+    seen = Statistics(rows.shape[1], graphq.QConfig())
     seen.observe(rows.astype(np.float32), examples or len(rows))
     return seen
 

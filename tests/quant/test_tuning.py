@@ -6,7 +6,7 @@ from torch import nn
 
 import graphq
 from graphq import GraphqError, QConfig
-from graphq.quant.tuning import fewest_in_float
+from graphq.pipeline.tuning import fewest_in_float
 from tests.quant.helpers import batches, in_one_step, int8_layers, sqnr
 
 PLAIN = QConfig.portable(activation_observer="minmax")

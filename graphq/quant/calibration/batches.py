@@ -34,7 +34,7 @@ def is_separable(graph: Graph) -> bool:
     return not guarded and all(map(keeps_apart, graph.nodes))
 
 
-def pieces(arrays: Sequence[Array], size: int) -> list[list[Array]]:
+def split_batch(arrays: Sequence[Array], size: int) -> list[list[Array]]:
     """``arrays`` in batches of at most ``size``."""
     starts = range(0, max(len(arrays[0]), 1), size)
     return [[array[start : start + size] for array in arrays] for start in starts]

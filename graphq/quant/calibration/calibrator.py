@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -18,28 +17,31 @@ from graphq.errors import GraphqError
 from graphq.ir import FLOAT, Array, Graph, Node, Shape, ops
 from graphq.ir.binding import bind_inputs
 from graphq.ir.size import evaluate
-from graphq.quant.calibration.batches import is_separable, pieces
+from graphq.quant.calibration.batches import is_separable, split_batch
 from graphq.quant.calibration.holdout import Held, HoldOut, key_of
 from graphq.quant.calibration.padding import real_positions, visibilities
+from graphq.quant.calibration.sites import (
+    channel_count,
+    channel_peaks,
+    check_finite,
+    check_inputs,
+    site_rows,
+)
 from graphq.quant.calibration.statistics import Statistics, as_rows
-from graphq.quant.calibration.synthetic_images import is_picture, scene
+from graphq.quant.calibration.synthetic_images import is_picture, synthetic_image
 from graphq.quant.calibration.watching import Watch
-from graphq.quant.placement import Placement, Site, place, with_imports_in_place
+from graphq.quant.placement import Placement, place, with_imports_in_place
 from graphq.quant.selection import Choice
 
 _VALUES_AT_ONCE = 2**22
 _KEPT_BATCHES, _KEPT_BYTES = 8, 32 << 20
 _FEW_EXAMPLES = 4
-_SCENES = 3
-_OUTLIER = 1.5  # times the range of the others
-
-
-def site_rows(site: Site, values: Array) -> Array:
-    return values.reshape(-1, 1) if site.axis is None else as_rows(values, site.axis)
+_SYNTHETIC_IMAGES = 3
+_OUTLIER_FACTOR = 1.5  # times the range of the others
 
 
 class Calibrator:
-    """An engine that answers as the float model does, and remembers what it has seen.
+    """A runner that answers as the float model does, and remembers what it has seen.
 
     ``statistics`` has an entry for each site of ``placement``, and ``kept`` a few small batches.
     If it ``holds_out``, some of the ``examples`` stay out of the statistics; see ``settled``.
@@ -54,14 +56,13 @@ class Calibrator:
     ) -> None:
         self.graph, self.layers, self.outputs = with_imports_in_place(graph), layers, outputs
         self.examples = 0
-        self.bare = False
+        self.has_only_example = False
         self.kept: list[list[Array]] = []
         self.statistics = [
-            Statistics(_channels(site), site.config.activation_observer)
-            for site in self.placement.sites
+            Statistics(channel_count(site), site.config) for site in self.placement.sites
         ]
         self.extremes = [
-            np.zeros((2, evaluate(conv.shape[1], {})), FLOAT) for conv in self.portable
+            np.zeros((2, evaluate(conv.shape[1], {})), FLOAT) for conv in self.portable_convs
         ]
         # An observer that the user chose is meant for all of the user's data.
         holds_out &= all(seen.observer is None for seen in self.statistics)
@@ -72,12 +73,12 @@ class Calibrator:
         return place(self.graph, self.layers, self.outputs)
 
     @property
-    def thin(self) -> bool:
-        """Whether the data is little, or only the example (``bare``), which may be made up."""
-        return self.bare or self.examples < _FEW_EXAMPLES
+    def has_few_examples(self) -> bool:
+        """Whether the data is little, or only the example, which may be made up."""
+        return self.has_only_example or self.examples < _FEW_EXAMPLES
 
     @property
-    def portable(self) -> list[Node]:
+    def portable_convs(self) -> list[Node]:
         """The convolutions whose results other runtimes will want the ``extremes`` of."""
         return [
             node
@@ -87,7 +88,9 @@ class Calibrator:
 
     @cached_property
     def _watch(self) -> Watch:
-        return Watch(self.graph, [*(site.tensor for site in self.placement.sites), *self.portable])
+        return Watch(
+            self.graph, [*(site.tensor for site in self.placement.sites), *self.portable_convs]
+        )
 
     @cached_property
     def _visibilities(self) -> dict[Shape, Node]:
@@ -103,8 +106,8 @@ class Calibrator:
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         bind_inputs(self.graph, arrays)
-        self._check_inputs(arrays)
-        answers = [self._take(piece) for piece in self._pieces(arrays)]
+        check_inputs(self.graph, arrays)
+        answers = [self._take(batch) for batch in self._small_batches(arrays)]
         return [np.concatenate(y) if y[1:] else y[0] for y in zip(*answers, strict=True)]
 
     def answers(self, arrays: Sequence[Array]) -> list[Array]:
@@ -115,18 +118,19 @@ class Calibrator:
 
     def examples_of(self, arrays: Sequence[Array]) -> list[list[Array]]:
         """A batch whose rows depend on one another counts as one."""
-        return pieces(arrays, 1) if self._separable else [list(arrays)]
+        return split_batch(arrays, 1) if self._separable else [list(arrays)]
 
-    def improvise(self) -> None:
-        """Make the most of having seen only the example."""
-        self.bare = True
+    def add_synthetic_images(self) -> None:
+        """Widen the ranges of a vision network that has seen only the example."""
+        self.has_only_example = True
         convs = [node for node in self.placement.choices if node.op is ops.conv]
         if len(convs) < 2 or not self.kept:
             return
         example = self.examples_of(self.kept[0])[0]
-        for seed in range(_SCENES if any(map(is_picture, example)) else 0):
+        for seed in range(_SYNTHETIC_IMAGES if any(map(is_picture, example)) else 0):
             with contextlib.suppress(GraphqError):  # the model need not accept what is made up
-                self._observe(made_up := [scene(x, seed) if is_picture(x) else x for x in example])
+                made_up = [synthetic_image(x, seed) if is_picture(x) else x for x in example]
+                self._observe(made_up)
                 self._count(made_up)
 
     def settled(self) -> tuple[Calibrator, list[Sequence[Array]]]:
@@ -150,7 +154,7 @@ class Calibrator:
         """A calibrator that has also seen what ``others``, of the same model, have."""
         result = self._copy()
         for other in others:
-            if _outline(other) != _outline(self):
+            if _fingerprint(other) != _fingerprint(self):
                 raise GraphqError(
                     "The prepared models differ, so their statistics cannot be merged; prepare "
                     "each from the same model, example and settings."
@@ -173,24 +177,15 @@ class Calibrator:
         result._holdout = self._holdout and HoldOut(dict(self._holdout.examples))
         return result
 
-    def _check_inputs(self, arrays: Sequence[Array]) -> None:
-        # Minus infinity may be a mask. It is refused only if it reaches a weight op.
-        for node, array in zip(self.graph.inputs, arrays, strict=True):
-            if array.dtype.kind == "f" and not array.max(initial=0) < math.inf:
-                raise GraphqError(
-                    f"Input {node.attrs['name']!r} holds {_fault(array)}, which has no place in a "
-                    "range; remove or repair this batch."
-                )
-
-    def _pieces(self, arrays: Sequence[Array]) -> list[Sequence[Array]]:
+    def _small_batches(self, arrays: Sequence[Array]) -> list[Sequence[Array]]:
         """Every watched tensor is held at once, so a large batch is taken a little at a time."""
         if not self._separable:
             return [arrays]
         values = max(self._watch.values(arrays), 1)
-        return [*pieces(arrays, max(1, len(arrays[0]) * _VALUES_AT_ONCE // values))]
+        return [*split_batch(arrays, max(1, len(arrays[0]) * _VALUES_AT_ONCE // values))]
 
     def _take(self, arrays: Sequence[Array]) -> list[Array]:
-        """One piece goes into the statistics, but for its examples that are held out."""
+        """One small batch goes into the statistics, but for its examples that are held out."""
         if self._holdout is None or self._watch.is_large(arrays) or not _rows(arrays):
             answers = self._observe(arrays)
         else:
@@ -207,7 +202,7 @@ class Calibrator:
         held = []
         for row in chosen:
             own = tensors if len(examples) == 1 else self._checked(examples[row])[1]
-            peaks = list(map(_peaks, self.placement.sites, own))
+            peaks = list(map(channel_peaks, self.placement.sites, own))
             held.append((keys[row], Held([x.copy() for x in examples[row]], peaks)))
         if len(chosen) < len(examples):
             self._observe([np.delete(x, chosen, 0) for x in arrays])
@@ -225,7 +220,7 @@ class Calibrator:
         for site, seen, peaks in sites:
             reach = np.maximum(-seen.low, seen.high)
             allowed = reach if site.tensor in self._raw else reach.max()
-            if not seen.masked and (peaks > _OUTLIER * allowed).any():
+            if not seen.masked and (peaks > _OUTLIER_FACTOR * allowed).any():
                 return True
         return False
 
@@ -248,7 +243,7 @@ class Calibrator:
     def _checked(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         answers, tensors = self._watch.at_once(arrays)
         for site, values in zip(self.placement.sites, tensors, strict=False):
-            _check_finite(site, values)
+            check_finite(site, values)
         return answers, tensors
 
     def _observe(self, arrays: Sequence[Array]) -> list[Array]:
@@ -262,7 +257,7 @@ class Calibrator:
                 return _stretch(into.extremes[index - len(sites)], low, high)
             site = sites[index]
             if into is not self:
-                _check_finite(site, values)
+                check_finite(site, values)
             positions = site.tensor.shape[:-1] if site.axis == site.tensor.rank - 1 else ()
             mask = real[positions].ravel() if positions in real else None
             return into.statistics[index].observe(site_rows(site, values), _rows(arrays), mask)
@@ -282,37 +277,12 @@ def _rows(arrays: Sequence[Array]) -> int:
     return len(arrays[0]) if arrays and arrays[0].ndim else 1
 
 
-def _peaks(site: Site, values: Array) -> Array:
-    rows = site_rows(site, values)
-    return np.asarray(np.maximum(-rows.min(0, initial=0), rows.max(0, initial=0)))
-
-
 def _stretch(extremes: Array, low: Array, high: Array) -> None:
     extremes[:] = np.minimum(extremes[0], low), np.maximum(extremes[1], high)
 
 
-def _check_finite(site: Site, values: Array) -> None:
-    if site.layers and not np.isfinite(values).all():
-        raise GraphqError(
-            f"The input of layer {site.layers[0].layer!r} holds {_fault(values)} in the float "
-            "model; remove or repair this batch, or check the model's weights."
-        )
-
-
-def _channels(site: Site) -> int:
-    if site.layers:  # the tensor's own size may be known only at run time
-        layer, weight = site.layers[0], site.layers[0].inputs[1].shape
-        transposed = "output_padding" in layer.attrs
-        return evaluate(weight[0] if transposed else weight[1] * layer.attrs.get("groups", 1), {})
-    return 1 if site.axis is None else evaluate(site.tensor.shape[site.axis], {})
-
-
-def _outline(calibrator: Calibrator) -> object:
+def _fingerprint(calibrator: Calibrator) -> object:
     """What two calibrators of one model share, also after one has been through a pickle."""
     layers = [node for node in calibrator.placement.choices if node.op in ops.WEIGHT_OPS]
     weights = [zlib.crc32(x.value.tobytes()) for n in layers for x in n.inputs if x.is_const]
     return weights, [(len(each.low), type(each.observer)) for each in calibrator.statistics]
-
-
-def _fault(values: Array) -> str:
-    return "NaN" if np.isnan(values).any() else "infinity"

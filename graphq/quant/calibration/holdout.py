@@ -41,13 +41,12 @@ class HoldOut:
     examples: dict[int, Held] = field(default_factory=dict)
 
     def wanted(self, keys: Sequence[int]) -> list[int]:
-        """The places of the ``keys`` to offer to ``add``."""
-        places = {key: place for place, key in enumerate(keys) if key % _ONE_IN == 0}
-        best = set(sorted(places.keys() | self.examples.keys())[:_MOST])
-        chosen = [place for key, place in places.items() if key in best]
-        return (
-            chosen + [i for i, key in enumerate(keys) if key in best and i != places[key]][:_MOST]
-        )
+        """The positions of the ``keys`` to offer to ``add``."""
+        positions = {key: position for position, key in enumerate(keys) if key % _ONE_IN == 0}
+        best = set(sorted(positions.keys() | self.examples.keys())[:_MOST])
+        chosen = [position for key, position in positions.items() if key in best]
+        repeats = [i for i, key in enumerate(keys) if key in best and i != positions[key]]
+        return chosen + repeats[:_MOST]
 
     def add(self, key: int, example: Held) -> list[Held]:
         """The examples for which there is now no room, and which go into the ranges."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from graphq.check.inputs import MASK
 from graphq.ir import FLOAT, Array
-from graphq.quant.observers import Observer, fresh
+from graphq.quant.config import QConfig
+from graphq.quant.observers import fresh
 
 _SAMPLE_VALUES = 2**18
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
@@ -28,8 +29,9 @@ class Statistics:
     They are exact, so what a model stores is made from their ``Profile`` instead.
     """
 
-    def __init__(self, channels: int, observer: str | Observer) -> None:
-        self.observer = None if observer == "auto" else fresh(observer)
+    def __init__(self, channels: int, config: QConfig) -> None:
+        observer = config.activation_observer
+        self.observer = None if observer == "auto" else fresh(observer, config.activation_encoding)
         self.count = 0
         self.examples = 0  # the different ones, up to a limit
         self.positions = 0  # the most rows in one example

@@ -21,7 +21,7 @@ def is_picture(array: Array) -> bool:
     return bool(array.shape[1] <= _MOST_COLOURS and min(array.shape[2:]) >= _SMALLEST_SIDE)
 
 
-def scene(like: Array, seed: int) -> Array:
+def synthetic_image(like: Array, seed: int) -> Array:
     """Pictures with the shape, the mean and the spread of ``like``, and inside its range."""
     random = np.random.default_rng(seed)
     sides = np.array(like.shape[2:])

@@ -16,7 +16,7 @@ from graphq.ir.size import evaluate, symbols
 from graphq.lowering import Program
 
 Listener: TypeAlias = Callable[[int, Array], object]
-"""Is given a tensor's place among those watched, and its values."""
+"""Is given a tensor's position among those watched, and its values."""
 
 _MOST_HELD = 2**25  # values
 
@@ -58,9 +58,9 @@ class Watch:
     @cached_property
     def _in_turn(self) -> Program:
         def tapped(old: Node, new: Node) -> Node:
-            places = tuple(i for i, tensor in enumerate(self.tensors) if tensor is old)
-            tap = _Tap(places, self._listeners)
-            return ops.host_results(tap, [new], [new.type])[0] if places else new
+            positions = tuple(i for i, tensor in enumerate(self.tensors) if tensor is old)
+            tap = _Tap(positions, self._listeners)
+            return ops.host_results(tap, [new], [new.type])[0] if positions else new
 
         return Program(self.graph.rebuild(tapped))
 
@@ -69,14 +69,14 @@ class Watch:
 class _Tap:
     """A host op that shows its operand to the listener, and passes it on."""
 
-    places: tuple[int, ...]
+    positions: tuple[int, ...]
     listeners: list[Listener]
     name = framework = "graphq"
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        for place in self.places:
-            self.listeners[-1](place, arrays[0])
+        for position in self.positions:
+            self.listeners[-1](position, arrays[0])
         return list(arrays)
 
     def dump(self) -> bytes:

@@ -35,7 +35,7 @@ def equalized(calibrator: Calibrator) -> Calibrator:
         assert site.axis is not None
         if (makers := _makers(site.tensor, site.axis, graph, watched)) is None:
             continue
-        factors = equalizing_factors(site, seen, calibrator.thin)
+        factors = equalizing_factors(site, seen, calibrator.has_few_examples)
         statistics[position] = seen.scaled(factors)
         for node, edit in [*makers.items(), *((layer, _divide_inputs) for layer in site.layers)]:
             edits.setdefault(node, []).append((edit, factors))
@@ -50,7 +50,7 @@ def equalized(calibrator: Calibrator) -> Calibrator:
 
     result = copy.copy(calibrator)  # without what it had derived from the graph
     result.graph, result.statistics = graph.rebuild(change), statistics
-    extremes = zip(calibrator.portable, calibrator.extremes, strict=True)
+    extremes = zip(calibrator.portable_convs, calibrator.extremes, strict=True)
     result.extremes = [values * scaled.get(conv, 1) for conv, values in extremes]
     return result
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Node
+from graphq.ir import FLOAT, Array, Encoding, Node
 from graphq.quant.calibration.padding import has_zero_rows
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.statistics import Statistics
@@ -35,7 +35,7 @@ class _Reader:
     stands_for: Array
     power: Array
     taps: int
-    axes: tuple[int, ...]
+    encoding: Encoding
 
     @classmethod
     def of(cls, layer: Node, config: QConfig) -> _Reader:
@@ -44,14 +44,16 @@ class _Reader:
         stride = max(1, len(ranked) // _OUTPUTS_SAMPLED)
         top, rest = ranked[:_OUTPUTS_SAMPLED], ranked[_OUTPUTS_SAMPLED::stride]
         stands_for = np.repeat([1, stride], [len(top), len(rest)])
-        axes = (2,) if config.weight_granularity == "channel" else (0, 1, 2)
         power = np.einsum("goit,goit->gi", weight, weight).ravel().astype(np.float64)
-        return cls(abs(weight[:, [*top, *rest]]).max(3), stands_for, power, weight.shape[3], axes)
+        largest = abs(weight[:, [*top, *rest]]).max(3)
+        return cls(largest, stands_for, power, weight.shape[3], config.weight_encoding)
 
     def weight_noise(self, step: Array, variance: Array) -> float:
         """What rounding adds once ``step`` is folded into the weights."""
         step = np.broadcast_to(step / step.max(), variance.shape).reshape(len(self.largest), 1, -1)
-        scale = (self.largest * step).max(self.axes, keepdims=True).astype(np.float64) / 127
+        axes = (2,) if self.encoding.sharing == "channel" else (0, 1, 2)
+        reach = (self.largest * step).max(axes, keepdims=True).astype(np.float64)
+        scale = reach / self.encoding.reach
         inputs = (variance.reshape(step.shape) / step**2).sum(2, keepdims=True)
         total = (scale**2 * inputs * self.stands_for[:, None]).sum()
         return float(total) * self.taps / 12

@@ -4,59 +4,73 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, ops
+from graphq.ir import FLOAT, Array, Encoding, ops
+from graphq.ir.encoding import Sharing
 from graphq.quant.calibration.profiles import Profile, observed_range
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.noise import Noise
 from graphq.quant.choice.schemes import PerRow, Scheme, Static
 from graphq.quant.placement import Site, is_imported
+from graphq.quant.ranges import NARROWEST_SHARE, blended
 
-_OWN = (0.25, 0.5, 0.75, 0.9, 1)  # how far a channel's range is its own, and not the widest one
-_ROOM = (1, 1.2, 1.5, 2)
-_THIN_OWN, _THIN_ROOM = 0.25, 2
-_NARROWEST = 1 / 256
+_BLEND_EXPONENTS = (0.25, 0.5, 0.75, 0.9, 1)
+_HEADROOM_FACTORS = (1, 1.2, 1.5, 2)
+_CAUTIOUS_EXPONENT, _CAUTIOUS_HEADROOM = 0.25, 2
 _FEWEST_STEPS = 2
-_MOVED = (0.35, 0.5, 0.65)  # how much of the channels' unevenness moves into the weights
-_GOOD_ENOUGH, _DROWNED = 10 ** (-38 / 10), 10 ** (-24 / 10)
+_MIGRATION_STRENGTHS = (0.35, 0.5, 0.65)
+_NEGLIGIBLE_NOISE, _MOST_NOISE_IN_ROW = 10 ** (-38 / 10), 10 ** (-24 / 10)
 _FEW_ROWS = 1024
 _NORMS = (ops.layer_norm, ops.rms_norm)
 
 _Shaping = Callable[[Array, Array, float], tuple[Array, Array]]
 
 
-def choose_scheme(site: Site, statistics: Statistics, thin: bool) -> Scheme:
-    """The best scheme that the site's settings allow. ``thin`` data is trusted less."""
+def sharings(site: Site) -> tuple[Sharing, ...]:
+    """What may share a scale, by the settings and the graph alone. Of two, the values choose."""
     wanted = site.config.activation_granularity
-    noise = Noise(site, statistics)
     # Channel scales are folded into the weights, which imported weights do not allow.
     fixed = any(is_imported(layer.inputs[1]) for layer in site.layers)
     if wanted == "tensor" or site.axis is None or fixed:
-        return _static(site, statistics, noise, thin, _whole, (0,))[1]
-    by_row = bool(site.layers) and all(layer.op is ops.linear for layer in site.layers)
-    by_row &= not (site.others or site.returned)
+        return ("tensor",)
+    linear = bool(site.layers) and all(layer.op is ops.linear for layer in site.layers)
     # Whoever picks an observer wants the ranges that it gives.
-    by_row &= wanted == "row" or (wanted == "auto" and statistics.observer is None)
+    observed = wanted == "auto" and site.config.activation_observer != "auto"
+    if wanted == "channel" or observed or not linear or site.others or site.returned:
+        return ("channel",)
     # After a norm, a row's scale comes for free. Elsewhere it costs a pass over the tensor.
-    free = site.tensor.op in _NORMS
-    if by_row and (wanted == "row" or thin or free or statistics.count < _FEW_ROWS):
-        return _per_row(noise)
-    cost, static = _static(site, statistics, noise, thin, _blended, _OWN)
-    if by_row and noise.in_typical_row(static) > _DROWNED:
-        return _per_row(noise)
-    if by_row and cost > _GOOD_ENOUGH and noise.of_rows(row := _per_row(noise)) < cost / 1.5:
-        return row
+    return ("row",) if wanted == "row" or site.tensor.op in _NORMS else ("channel", "row")
+
+
+def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) -> Scheme:
+    """The best scheme that the site's settings allow. Few examples are trusted less."""
+    allowed, noise = sharings(site), Noise(site, statistics)
+    encoding = site.config.activation_encoding
+    if "tensor" in allowed:
+        return _static(site, statistics, noise, has_few_examples, _whole, (0,))[1]
+    by_row = "row" in allowed
+    if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
+        return _smoothed_rows(encoding, noise)
+    cost, static = _static(site, statistics, noise, has_few_examples, _blended, _BLEND_EXPONENTS)
+    if by_row and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
+        return _smoothed_rows(encoding, noise)
+    if by_row and cost > _NEGLIGIBLE_NOISE:
+        rows = _smoothed_rows(encoding, noise)
+        if noise.of_rows(rows) < cost / 1.5:
+            return rows
     if statistics.observer is not None or not noise.profile.has_common_values:
         return static
     return _aligned(static, statistics.modes)
 
 
-def equalizing_factors(site: Site, statistics: Statistics, thin: bool) -> Array:
+def equalizing_factors(site: Site, statistics: Statistics, has_few_examples: bool) -> Array:
     """What to multiply each channel by, so that one scale suits them all."""
     noise = Noise(site, statistics)
-    step = _static(site, statistics, noise, thin, _proportional, (0, *_OWN))[1].step
+    exponents = (0, *_BLEND_EXPONENTS)
+    step = _static(site, statistics, noise, has_few_examples, _proportional, exponents)[1].step
     return np.asarray(step.max() / step)
 
 
@@ -64,9 +78,9 @@ def _static(
     site: Site,
     statistics: Statistics,
     noise: Noise,
-    thin: bool,
+    has_few_examples: bool,
     shaping: _Shaping,
-    owns: Sequence[float],
+    exponents: Sequence[float],
 ) -> tuple[float, Static]:
     """The fixed scales of least noise, and that noise.
 
@@ -75,24 +89,26 @@ def _static(
     """
     low, high = _seen_ranges(statistics, noise.profile)
     held_out = _held_out_ranges(statistics, noise.profile)
-    rooms: Sequence[float] = _ROOM
+    headrooms: Sequence[float] = _HEADROOM_FACTORS
     if statistics.observer is not None:
-        rooms = (1,)
-    elif thin:
-        owns, rooms = (min(max(owns), _THIN_OWN),), (_THIN_ROOM,)
+        headrooms = (1,)
+    elif has_few_examples:
+        exponents, headrooms = (min(max(exponents), _CAUTIOUS_EXPONENT),), (_CAUTIOUS_HEADROOM,)
 
-    def candidate(own: float, room: float) -> tuple[float, Static]:
-        limits = shaping(low * room, high * room, own)
-        scheme = Static.spanning(*limits, site.config.activation_symmetric)
-        clipping = noise.of_clipping(*shaping(held_out[0] * room, held_out[1] * room, own))
+    def candidate(exponent: float, headroom: float) -> tuple[float, Static]:
+        limits = shaping(low * headroom, high * headroom, exponent)
+        scheme = Static.spanning(*limits, site.config)
+        clipping = noise.of_clipping(
+            *shaping(held_out[0] * headroom, held_out[1] * headroom, exponent)
+        )
         return noise.of_static(scheme) + clipping, scheme
 
-    candidates = itertools.starmap(candidate, itertools.product(owns, rooms))
+    candidates = itertools.starmap(candidate, itertools.product(exponents, headrooms))
     return min(candidates, key=lambda pair: pair[0])
 
 
 def _held_out_ranges(statistics: Statistics, profile: Profile) -> list[Array]:
-    """The runners-up, with the room that rounding gave the extremes."""
+    """The runners-up, with the margin that rounding gave the extremes."""
     sides = (statistics.low, statistics.high), statistics.runners_up, (profile.low, profile.high)
     return [
         second * rounded / np.where(first, first, 1)
@@ -112,21 +128,18 @@ def _seen_ranges(statistics: Statistics, profile: Profile) -> tuple[Array, Array
     return np.where(dead, np.median(low[~dead]), low), np.where(dead, np.median(high[~dead]), high)
 
 
-def _whole(low: Array, high: Array, own: float) -> tuple[Array, Array]:
+def _whole(low: Array, high: Array, exponent: float) -> tuple[Array, Array]:
     return low.min(), high.max()
 
 
-def _blended(low: Array, high: Array, own: float) -> tuple[Array, Array]:
-    def blend(reach: Array) -> Array:
-        widest = reach.max()
-        return np.asarray(np.maximum(reach, widest * _NARROWEST) ** own * widest ** (1 - own))
-
-    return -blend(-low), blend(high)
+def _blended(low: Array, high: Array, exponent: float) -> tuple[Array, Array]:
+    return -blended(-low, exponent), blended(high, exponent)
 
 
-def _proportional(low: Array, high: Array, own: float) -> tuple[Array, Array]:
+def _proportional(low: Array, high: Array, exponent: float) -> tuple[Array, Array]:
     """Ranges that are multiples of one another, and so share a zero point."""
-    share = np.maximum(low / (low.min() or -1), high / (high.max() or 1)).clip(_NARROWEST, 1) ** own
+    share = np.maximum(low / (low.min() or -1), high / (high.max() or 1))
+    share = share.clip(NARROWEST_SHARE, 1) ** exponent
     return low.min() * share, high.max() * share
 
 
@@ -138,14 +151,19 @@ def _aligned(scheme: Static, modes: Array) -> Static:
     """
     steps = np.floor(abs(modes) / scheme.step + 1e-3)
     wider = abs(modes) / np.maximum(steps, 1)
-    return Static(np.where(steps >= _FEWEST_STEPS, wider, scheme.step).astype(FLOAT), scheme.zero)
+    return replace(scheme, step=np.where(steps >= _FEWEST_STEPS, wider, scheme.step).astype(FLOAT))
 
 
-def _per_row(noise: Noise) -> PerRow:
-    """Loud channels are turned down. Quiet ones are not turned up: in new data they may be loud."""
+def _smoothed_rows(encoding: Encoding, noise: Noise) -> PerRow:
+    """SmoothQuant's migration: some of the channels' unevenness moves into the weights.
+
+    Loud channels are turned down. Quiet ones are not turned up: in new data they may be loud.
+    """
     spread = np.sqrt(np.maximum(noise.variance, np.median(noise.variance)))
-    steps = (spread**moved / np.sqrt(noise.gain) ** (1 - moved) for moved in _MOVED)
+    steps = (spread**alpha / np.sqrt(noise.gain) ** (1 - alpha) for alpha in _MIGRATION_STRENGTHS)
     # Centring narrows a row, but a sparse one is better left with its zeros exact.
     pairs = itertools.product(steps, (np.zeros_like(noise.centre), noise.centre))
-    schemes = (PerRow((step / step.max()).astype(FLOAT), centre) for step, centre in pairs)
+    schemes = (
+        PerRow(encoding, (step / step.max()).astype(FLOAT), centre) for step, centre in pairs
+    )
     return min(schemes, key=noise.of_rows)

@@ -1,4 +1,4 @@
-"""How a tensor's values become 8 bits: by fixed scales, or by one taken from each row."""
+"""How a tensor's values become levels: by fixed scales, or by one taken from each row."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import FLOAT, UINT8, Array, Node, const, ops
-from graphq.ir.ops.quantization import SMALLEST_SCALE
+from graphq.ir import FLOAT, Array, Encoding, Node, const, ops
+from graphq.quant.config import QConfig
+from graphq.quant.ranges import finest_step, symmetric_step
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A tensor in 8 bits. ``whole`` gives its values, and ``unscaled`` those over the steps."""
+    """A tensor in levels. ``whole`` gives its values, and ``unscaled`` those over the steps."""
 
     whole: Node
     unscaled: Node
@@ -22,17 +23,24 @@ class Quantized:
 class Static:
     """``step`` and ``zero`` are scalars, or hold a value for each channel."""
 
+    encoding: Encoding
     step: Array
     zero: Array
 
     @classmethod
-    def spanning(cls, low: Array, high: Array, symmetric: bool = False) -> Static:
+    def spanning(cls, low: Array, high: Array, config: QConfig) -> Static:
         """The finest steps for a range that holds zero."""
-        span = np.maximum(-low, high) * (255 / 127) if symmetric else high - low
-        step = np.maximum(span / 255, SMALLEST_SCALE)
-        zero = np.asarray(128 if symmetric else np.rint(-low / step), UINT8)
+        encoding, symmetric = config.activation_encoding, config.activation_symmetric
+        step = finest_step(encoding, -low, high, symmetric)
+        zero = encoding.middle if symmetric else np.rint(-low / step) + encoding.low
+        return cls.of(encoding, step, zero)
+
+    @classmethod
+    def of(cls, encoding: Encoding, step: Array, zero: Array | int) -> Static:
+        """With one zero point, if all the channels have the same."""
+        zero = np.asarray(zero, encoding.dtype)
         same = zero.min() == zero.max()
-        return cls(np.asarray(step, FLOAT), np.asarray(zero.min()) if same else zero)
+        return cls(encoding, np.asarray(step, FLOAT), np.asarray(zero.min()) if same else zero)
 
     @property
     def name(self) -> str:
@@ -45,7 +53,7 @@ class Static:
     @property
     def limits(self) -> tuple[Array, Array]:
         zero = self.zero.astype(FLOAT)
-        return -zero * self.step, (255 - zero) * self.step
+        return (self.encoding.low - zero) * self.step, (self.encoding.high - zero) * self.step
 
     def rounded(self, rows: Array) -> Array:
         return np.asarray(np.rint(rows.clip(*self.limits) / self.step) * self.step)
@@ -61,6 +69,7 @@ class Static:
 class PerRow:
     """Each channel loses its ``centre`` and is divided by its ``step``; then each row is scaled."""
 
+    encoding: Encoding
     step: Array
     centre: Array
 
@@ -68,13 +77,13 @@ class PerRow:
 
     def rounded(self, rows: Array) -> Array:
         level = (rows - self.centre) / self.step
-        scale = np.maximum(abs(level).max(1, keepdims=True) / 127, SMALLEST_SCALE)
+        scale = symmetric_step(self.encoding, abs(level).max(1, keepdims=True))
         return np.asarray(np.rint(level / scale) * scale * self.step + self.centre)
 
     def apply(self, x: Node, axis: int | None) -> Quantized:
         level = x - self.centre if self.centre.any() else x
         level = level * (1 / self.step) if self.step.ndim else level
-        scale, zero = ops.row_scale(level), const(128, UINT8)
+        scale, zero = ops.row_scale(level), const(self.encoding.middle, self.encoding.dtype)
         return Quantized(x, ops.dequantize(ops.quantize(level, scale, zero), scale, zero))
 
 

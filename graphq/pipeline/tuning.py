@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from graphq.check.fidelity import decibels
 from graphq.errors import GraphqError
 from graphq.ir import BOOL, Array, Graph, Node, TensorType, ancestors, ops, rewired
 from graphq.lowering import Program
+from graphq.pipeline.preparation import Piece, Preparation
 from graphq.quant.config import QConfig
 from graphq.quant.conversion import Conversion
 from graphq.quant.insertion import insert
@@ -19,10 +21,53 @@ from graphq.quant.placement import is_imported
 _PRUNING_CALLS = 4
 
 
-def harms(conversion: Conversion) -> dict[Node, float]:
+def tune(
+    preparation: Preparation,
+    conversions: Sequence[Conversion],
+    evaluate: Callable[[Any], float],
+    max_drop: float,
+) -> tuple[Mapping[Node, str], tuple[str]]:
+    """The layers to leave in float, each with the reason, and a message on the score."""
+
+    def score(graphs: Iterable[Graph]) -> float:
+        answer = evaluate(
+            preparation.model(map(Piece.compiled, preparation.pieces.values(), graphs))
+        )
+        try:
+            return float(answer)
+        except (TypeError, ValueError, RuntimeError):
+            raise GraphqError(
+                f"evaluate gave a {type(answer).__name__}; it must give one number, higher being "
+                "better."
+            ) from None
+
+    def reasons(layers: Iterable[Node]) -> dict[Node, str]:
+        return dict.fromkeys(layers, f"needed in float to meet max_drop={max_drop:g}")
+
+    def drop(layers: Sequence[Node]) -> float:
+        reached = score(conversion.graph(reasons(layers)) for conversion in conversions)
+        return math.inf if math.isnan(reached) else exact - reached
+
+    def rank() -> list[Node]:
+        harm = {layer: value for each in conversions for layer, value in _harms(each).items()}
+        return sorted(harm, key=harm.__getitem__, reverse=True)
+
+    exact = score(conversion.calibrator.graph for conversion in conversions)
+    if not math.isfinite(exact):
+        raise GraphqError(
+            f"evaluate gave {exact} for the float model; it must give a finite score."
+        )
+    layers, left = fewest_in_float(rank, drop, max_drop)
+    return reasons(layers), (
+        f"The score is {exact - left:.6g} against float's {exact:.6g}, with {len(layers)} layer(s) "
+        f"returned to float for max_drop={max_drop:g}.",
+    )
+
+
+def _harms(conversion: Conversion) -> dict[Node, float]:
     """For each int8 layer, the noise it alone leaves in the outputs, as a share of the signal."""
     placement = conversion.placement
-    source, (_, images) = placement.graph, insert(placement, conversion.parts)
+    source, (_, images) = placement.graph, insert(placement, conversion.operands)
     layers = [
         node
         for node, choice in placement.choices.items()
