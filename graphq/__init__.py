@@ -2,6 +2,8 @@
 
 import os
 import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
     raise ImportError(
@@ -9,16 +11,41 @@ if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
         "threads and code cache need a POSIX system; use WSL or a Linux container."
     )
 
-from graphq import patterns
-from graphq.api import convert, freeze, fuse, prepare, prepare_qat, quantize, trace
+from graphq.caching import lazy_names
 from graphq.errors import GraphqError
-from graphq.export import export
-from graphq.lowering import set_num_threads
-from graphq.quant import observers
-from graphq.quant.config import QConfig
-from graphq.report import report
-from graphq.store import load, save
 from graphq.version import __version__
+
+if TYPE_CHECKING:
+    from graphq import patterns
+    from graphq.api import convert, freeze, fuse, prepare, prepare_qat, quantize, trace
+    from graphq.export import export
+    from graphq.lowering import set_num_threads
+    from graphq.quant import observers
+    from graphq.quant.config import QConfig
+    from graphq.report import report
+    from graphq.store import load, save
+else:
+    # A process that only serves a model imports no more than it needs for that.
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "QConfig": ".quant.config",
+            "convert": ".api",
+            "export": ".export",
+            "freeze": ".api",
+            "fuse": ".api",
+            "load": ".store",
+            "observers": ".quant.observers",
+            "patterns": ".patterns",
+            "prepare": ".api",
+            "prepare_qat": ".api",
+            "quantize": ".api",
+            "report": ".report",
+            "save": ".store",
+            "set_num_threads": ".lowering",
+            "trace": ".api",
+        },
+    )
 
 __all__ = [
     "GraphqError",
@@ -38,3 +65,16 @@ __all__ = [
     "set_num_threads",
     "trace",
 ]
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing the package ``export`` or ``report`` must not hide the function."""
+        if name not in ("export", "report") or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package

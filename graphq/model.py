@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from graphq import lowering
 from graphq.caching import cached_property
 from graphq.ir import Array, Graph
-from graphq.lowering import Program
 from graphq.notes import Notes
 from graphq.signature import Signature
 
@@ -31,8 +31,8 @@ class Compiled:
     sources: tuple[Path, ...] = ()
 
     @cached_property
-    def program(self) -> Program:
-        return Program(self.graph)
+    def program(self) -> lowering.Program:
+        return lowering.Program(self.graph)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         return self.program(arrays)
@@ -43,9 +43,12 @@ class Compiled:
         return self
 
     def with_notes(self, notes: Notes) -> Compiled:
-        noted = replace(self, notes=notes)
-        vars(noted)["program"] = self.program
-        return noted
+        return replace(self, notes=notes).running(self.program)
+
+    def running(self, program: lowering.Program) -> Compiled:
+        """With a ``program`` of its graph that exists already."""
+        vars(self)["program"] = program
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
         return self

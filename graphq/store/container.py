@@ -1,34 +1,26 @@
-"""The outside of a .graphq file: safetensors, with a version and a checksum in its metadata.
-
-The layout is read here, not by the safetensors package, so that serving needs NumPy alone.
-"""
+"""The outside of a .graphq file: safetensors, with a version and a checksum in its metadata."""
 
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from graphq.errors import GraphqError
 from graphq.ir import BOOL, Array
+from graphq.lowering.runtime.arena import require_headroom
 from graphq.store import limits
 from graphq.store.limits import at_most, require
 
 VERSION = 1
+START_BYTES = 9
 
-_DTYPES = {
-    "BOOL": BOOL,
-    "C64": np.dtype("<c8"),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
-    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_SPARE_BYTES = 8 << 20
 
 
 def checksum(model: str, tensors: Mapping[str, Array]) -> str:
@@ -36,34 +28,80 @@ def checksum(model: str, tensors: Mapping[str, Array]) -> str:
     digest = hashlib.sha256(model.encode())
     for name in sorted(tensors):
         array = tensors[name]
-        digest.update(f"\n{name} {_CODES[array.dtype]} {list(array.shape)}\n".encode())
-        digest.update(_raw(array))
+        digest.update(f"\n{name} {_code(array)} {list(array.shape)}\n".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
-def pieces(model: str, tensors: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
-    """The file's bytes, a piece at a time."""
-    # Widest first, so that every tensor is aligned with no gap before it.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    entries, end = {}, 0
-    for name, array in ordered:
-        require(array.dtype in _CODES, f"A constant of dtype {array.dtype} cannot be stored")
-        start, end = end, end + array.nbytes
-        code = _CODES[array.dtype]
-        entries[name] = {"dtype": code, "shape": array.shape, "data_offsets": (start, end)}
+def pieces(model: str, tensors: Mapping[str, Array]) -> list[bytes | memoryview]:
+    """The file's bytes, in two pieces."""
+    size = sum(array.nbytes for array in tensors.values())
+    at_most(size, limits.FILE_BYTES, "The tensors' size in bytes")
     metadata = {"graphq": str(VERSION), "checksum": checksum(model, tensors), "model": model}
-    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    require_headroom(2 * size + _SPARE_BYTES)
+    data = safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in tensors.items()})
+    # The metadata is added here, as the library writes it in another order each time.
+    end = 8 + int.from_bytes(data[:8], "little")
+    entries = {"__metadata__": metadata, **json.loads(data[8:end])}
+    header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     at_most(len(header), limits.HEADER_BYTES, "The header's size in bytes")
-    at_most(end, limits.FILE_BYTES, "The tensors' size in bytes")
-    yield len(header).to_bytes(8, "little") + header
-    yield from (_raw(array) for _, array in ordered)
+    return [len(header).to_bytes(8, "little") + header, memoryview(data)[end:]]
 
 
-def read(file: BinaryIO) -> tuple[str, dict[str, Array]]:
+def header_end(start: bytes, size: int) -> int:
+    """For a file of ``size`` bytes, of which ``START_BYTES`` are enough to refuse many."""
+    require(start, "It is empty")
+    is_pointer = start.startswith(b"version h")
+    require(not is_pointer, "It is a Git LFS pointer; run `git lfs pull` to get the model")
+    require(start[8:9] == b"{", "It is not a .graphq file; write one with graphq.save")
+    length = int.from_bytes(start[:8], "little")
+    at_most(length, limits.HEADER_BYTES, "The header's size in bytes")
+    require(8 + length <= size, "It ends inside its header; it was cut short, so copy it again")
+    at_most(size - 8 - length, limits.FILE_BYTES, "The tensors' size in bytes")
+    return 8 + length
+
+
+def read(data: bytes) -> tuple[str, dict[str, Array]]:
     """The model's JSON text and its read-only tensors, once the checksum has been verified."""
-    header, size = _header(file)
-    metadata = header.pop("__metadata__", None)
+    end = header_end(data, len(data))
+    metadata = _metadata(data[8:end])
+    require_headroom(len(data) + 16 * end + _SPARE_BYTES)
+    try:
+        tensors = safetensors.numpy.load(data)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise GraphqError(
+            f"Its tensors are not as its header lists them ({error!s:.200}); it was cut short or "
+            "changed, so copy it again."
+        ) from None
+    require(
+        checksum(metadata["model"], tensors) == metadata.get("checksum"),
+        "It is damaged: its checksum does not match. Copy it again, or save the model again",
+    )
+    for name, array in tensors.items():
+        array.flags.writeable = False
+        at_most(array.ndim, limits.RANK, f"The rank of tensor {name!r}")
+        extent = math.prod(size or 1 for size in array.shape) * array.itemsize
+        at_most(extent, limits.TENSOR_BYTES, f"The size of tensor {name!r} in bytes")
+        valid = array.dtype != BOOL or array.view(np.uint8).max(initial=0) <= 1
+        require(valid, f"It is damaged: the booleans of {name!r} are not all 0 or 1")
+    return metadata["model"], tensors
+
+
+def _code(array: Array) -> str:
+    """The name of its dtype in safetensors."""
+    kind, bits = array.dtype.kind, 8 * array.itemsize
+    known = kind in "biufc" and bits <= 64 and array.dtype.isnative
+    require(known, f"A constant of dtype {array.dtype} cannot be stored")
+    return "BOOL" if kind == "b" else f"{kind.upper()}{bits}"
+
+
+def _metadata(header: bytes) -> Any:
+    """The library gives this only for a path, and a model may come from a state dict."""
+    try:
+        metadata = json.loads(header.decode()).get("__metadata__")
+    except (ValueError, RecursionError) as error:
+        raise GraphqError(f"It is damaged: its header is not JSON ({error}).") from None
     is_ours = isinstance(metadata, dict) and "graphq" in metadata
     require(is_ours, "It is a safetensors file, but not one written by graphq.save")
     require(
@@ -72,61 +110,4 @@ def read(file: BinaryIO) -> tuple[str, dict[str, Array]]:
         f"{VERSION}; upgrade graphq",
     )
     require(isinstance(metadata.get("model"), str), "It is damaged: it holds no graph")
-    at_most(size, limits.FILE_BYTES, "The tensors' size in bytes")
-    layout = sorted((_entry(name, entry) for name, entry in header.items()), key=lambda e: e[:2])
-    end = 0
-    for start, stop, name, _, _ in layout:
-        require(start == end, f"It is damaged: tensor {name!r} does not follow the one before it")
-        end = stop
-    require(
-        end == size,
-        f"It holds {size:,} bytes of tensors where its header lists {end:,}; it was cut short or "
-        "changed, so copy it again",
-    )
-    tensors = {
-        name: np.frombuffer(file.read(stop - start), dtype).reshape(shape)
-        for start, stop, name, dtype, shape in layout
-    }
-    require(
-        checksum(metadata["model"], tensors) == metadata.get("checksum"),
-        "It is damaged: its checksum does not match. Copy it again, or save the model again",
-    )
-    for name, array in tensors.items():
-        valid = array.dtype != BOOL or array.view(np.uint8).max(initial=0) <= 1
-        require(valid, f"It is damaged: the booleans of {name!r} are not all 0 or 1")
-    return metadata["model"], tensors
-
-
-def _raw(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def _header(file: BinaryIO) -> tuple[dict[str, Any], int]:
-    """The header, and the number of bytes after it."""
-    size = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    start = file.read(9)
-    require(start, "It is empty")
-    require(start != b"version h", "It is a Git LFS pointer; run `git lfs pull` to get the model")
-    require(start[8:] == b"{", "It is not a .graphq file; write one with graphq.save")
-    length = int.from_bytes(start[:8], "little")
-    at_most(length, limits.HEADER_BYTES, "The header's size in bytes")
-    require(8 + length <= size, "It ends inside its header; it was cut short, so copy it again")
-    file.seek(8)
-    try:
-        return json.loads(file.read(length).decode()), size - 8 - length
-    except (ValueError, RecursionError) as error:
-        raise GraphqError(f"It is damaged: its header is not JSON ({error}).") from None
-
-
-def _entry(name: str, entry: Any) -> tuple[int, int, str, np.dtype[Any], list[int]]:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
-            at_most(len(shape), limits.RANK, f"The rank of tensor {name!r}")
-            if code in _DTYPES and all(type(size) is int and size >= 0 for size in shape):
-                itemsize = _DTYPES[code].itemsize
-                extent = math.prod(size or 1 for size in shape) * itemsize
-                at_most(extent, limits.TENSOR_BYTES, f"The size of tensor {name!r} in bytes")
-                if math.prod(shape) * itemsize == stop - start:
-                    return start, stop, name, _DTYPES[code], shape
-    raise GraphqError(f"It is damaged: the type, shape and size of tensor {name!r} do not agree.")
+    return metadata

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copyreg
-import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph
@@ -25,7 +24,7 @@ from graphq.store.values import Reader, Writer
 _MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 
 
-def pieces(model: Compiled, aside: list[HostCall] | None = None) -> Iterator[bytes | memoryview]:
+def pieces(model: Compiled, aside: list[HostCall] | None = None) -> list[bytes | memoryview]:
     writer = Writer(aside)
     data = {
         **write_graph(model.graph, writer),
@@ -48,17 +47,13 @@ def pickled(model: Compiled) -> tuple[bytes, list[HostCall]]:
     return b"".join(pieces(model, aside)), aside
 
 
-def read(file: BinaryIO, aside: Sequence[HostCall] = ()) -> Compiled:
+def from_bytes(data: bytes, aside: Sequence[HostCall] = ()) -> Compiled:
     try:
-        return _parse(*container.read(file), aside)
+        return _parse(*container.read(data), aside)
     except UnicodeError:
         raise GraphqError("It is damaged: its header is not valid text.") from None
     except MemoryError:
         raise GraphqError("There is not enough memory to read it.") from None
-
-
-def from_bytes(data: bytes, aside: Sequence[HostCall] = ()) -> Compiled:
-    return read(io.BytesIO(data), aside)
 
 
 def _parse(text: str, tensors: Mapping[str, Array], aside: Sequence[HostCall]) -> Compiled:

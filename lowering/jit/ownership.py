@@ -8,27 +8,22 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import collections
 import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 from llvmlite import binding as llvm
 
-from graphq.forking import awaited_by_fork
-from graphq.lowering.jit.headroom import require_headroom
+from graphq.forking import NO_FORK
+from graphq.lowering.runtime.arena import require_headroom
 
 _T = TypeVar("_T")
 
 # llvmlite's own lock, which it takes for each call, also on behalf of other packages.
-_LOCK: Any = awaited_by_fork(llvm.ffi.lib._lock._lock)
+_LOCK: Any = llvm.ffi.lib._lock._lock
 _LLVM_BYTES = 64 << 20
 """Several times what compiling a large kernel takes."""
-
-_DROPPED: collections.deque[Owner] = collections.deque()
 
 
 class Owner:
@@ -41,17 +36,6 @@ class Owner:
         self._objects.append(made)
         return made
 
-    def handed_over(self) -> object:
-        """Something that takes the objects over, and frees them when it is gone."""
-        heir = Owner()
-        heir._objects, self._objects = self._objects, []
-        # The collector does not see an array, so this one outlasts every ``__del__`` of a cycle
-        # that holds it, any of which may still run the code.
-        handle = np.empty(0)
-        # At exit a daemon thread may still be running it too.
-        weakref.finalize(handle, _drop, heir).atexit = False
-        return handle
-
     def release(self) -> None:
         try:
             for made in reversed(self._objects):
@@ -62,12 +46,10 @@ class Owner:
 
 
 def with_owner(work: Callable[[Owner], _T]) -> _T:
-    """Runs ``work`` with LLVM to itself, and then frees what it gave to the owner.
-
-    Code that was dropped meanwhile, on any thread, is freed after that.
-    """
+    """Runs ``work`` with LLVM to itself, and then frees what it gave to the owner."""
     require_headroom(_LLVM_BYTES)
-    if threading.get_ident() == threading.main_thread().ident and not _LOCK._is_owned():
+    nested = _LOCK._is_owned() or NO_FORK._is_owned()  # type: ignore[attr-defined]
+    if threading.get_ident() == threading.main_thread().ident and not nested:
         return _off_the_main_thread(lambda: _owning(work))
     return _owning(work)
 
@@ -110,7 +92,7 @@ def _finish_work() -> None:
 def _owning(work: Callable[[Owner], _T]) -> _T:
     owner, nested = Owner(), _LOCK._is_owned()
     try:
-        with _LOCK:
+        with NO_FORK, _LOCK:
             try:
                 return work(owner)
             except BaseException as error:
@@ -120,29 +102,6 @@ def _owning(work: Callable[[Owner], _T]) -> _T:
             finally:
                 owner.release()
     finally:
-        if not nested:
-            _unlock()
-            _release_dropped()
-
-
-def _drop(owner: Owner) -> None:
-    _DROPPED.append(owner)
-    if not _LOCK._is_owned():
-        _release_dropped()
-
-
-def _release_dropped() -> None:
-    """A collection can start under any lock, so this never waits; see ``_owning``."""
-    try:
-        while _DROPPED and _LOCK.acquire(blocking=False):
-            while _DROPPED:
-                _DROPPED.popleft().release()
+        # llvmlite takes and leaves the lock in Python, where an interrupt can leave it taken.
+        while not nested and _LOCK._is_owned():
             _LOCK.release()
-    finally:
-        _unlock()
-
-
-def _unlock() -> None:
-    """llvmlite takes and leaves the lock in Python, where an interrupt can leave it taken."""
-    while _LOCK._is_owned():
-        _LOCK.release()

@@ -1,1 +1,1 @@
-"""Running generated kernels: one native call for a region, on a pool of threads."""
+"""Running an ``Executable``: one native call for a region, on a pool of threads."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,10 @@ import numpy as np
 
 from graphq.errors import GraphqError
 from graphq.ir import UINT8, Array
-from graphq.lowering.kernels.kernel import ALIGNMENT, SLACK
+
+ALIGNMENT = 64
+SLACK = 256
+"""Bytes after each buffer in the arena, and after each piece of scratch, that are safe to read."""
 
 _word_at = ctypes.c_ssize_t.from_address
 _DATA_FIELD = object.__basicsize__
@@ -23,6 +27,17 @@ def address(array: Array) -> int:
 
 def padded_size(size: int) -> int:
     return size + SLACK + -size % ALIGNMENT
+
+
+def require_headroom(size: int) -> None:
+    """Raises ``MemoryError`` unless the process may map ``size`` more bytes. None is touched.
+
+    It comes ahead of code that would end the process if it found no memory.
+    """
+    try:
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
+    except OSError as error:
+        raise MemoryError from error
 
 
 def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -63,10 +78,10 @@ def place(sizes: Sequence[int], lives: Sequence[tuple[int, int]]) -> tuple[list[
     return offsets, total
 
 
-def packed(arrays: Sequence[Array]) -> tuple[Array, list[int]]:
-    """One block that holds ``arrays`` in turn, and the address of each."""
+def packed(arrays: Sequence[Array]) -> tuple[Array, tuple[int, ...]]:
+    """One block that holds ``arrays`` in turn, and where in it each starts."""
     sizes = [padded_size(array.nbytes) for array in arrays]
     block, starts = allocate(sum(sizes)), np.cumsum([0, *sizes])[:-1]
     for array, start in zip(arrays, starts, strict=True):
         block[start : start + array.nbytes].view(array.dtype)[:] = array.reshape(-1)
-    return block, [block.ctypes.data + int(start) for start in starts]
+    return block, tuple(map(int, starts))

@@ -1,26 +1,28 @@
-"""A region's kernels, compiled once and run in one native call."""
+"""A region's kernels, run in one native call."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import INT64, Array, Graph
+from graphq.ir import INT64, Array
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
-from graphq.ir.size import product
-from graphq.lowering.jit.compiler import Library
-from graphq.lowering.jit.targets import Target
-from graphq.lowering.kernels import generated
-from graphq.lowering.kernels.kernel import Fault
-from graphq.lowering.plan.fusion import fused
-from graphq.lowering.plan.views import View
 from graphq.lowering.runtime import arena, lending
-from graphq.lowering.runtime.plans import Planner, RegionPlan
-from graphq.lowering.runtime.scheduler import STEP_WORDS, Call, Plan, scheduler
+from graphq.lowering.runtime.code import LoadedCode
+from graphq.lowering.runtime.executable import NativeStage
+from graphq.lowering.runtime.plans import RegionPlan, region_plan
+from graphq.lowering.runtime.scheduler import (
+    CLOCK_ADDRESS,
+    STEP_WORDS,
+    YIELD_ADDRESS,
+    Call,
+    Fault,
+    Plan,
+    Scheduler,
+)
 from graphq.lowering.runtime.threads import POOL
 
 _FIRST_EXTERNAL = len(Call)
@@ -34,24 +36,14 @@ _FAULTS = {
 }
 
 
-@dataclass(frozen=True)
-class Label:
-    """What is kept of a group to describe its kernel."""
-
-    kind: str
-    int8: bool
-    main: int | None
-    origins: Collection[int]
-
-
 class _Workspace:
     """The table of one call. A region keeps as many as it has had callers at once."""
 
     def __init__(self, externals: int) -> None:
         self.words = np.zeros(len(Call) + externals, INT64)
         self.table, self.address = self.words.data, self.words.ctypes.data
-        self.table[Call.YIELD] = scheduler().yield_address
-        self.table[Call.CLOCK] = scheduler().clock_address
+        self.table[Call.YIELD] = YIELD_ADDRESS
+        self.table[Call.CLOCK] = CLOCK_ADDRESS
         self._borrowed: lending.Block | None = None
 
     def reserve(self, size: int) -> None:
@@ -65,19 +57,14 @@ class _Workspace:
 
 
 class NativeRegion:
-    def __init__(self, graph: Graph, target: Target, any_layout: bool) -> None:
-        groups, inputs, outputs = fused(graph, any_layout)
-        kernels = [generated(group, target) for group in groups]
-        self._library = Library([k.source for k in kernels], target)
-        self.labels = [Label(x.kind, x.is_int8, x.main, x.origins) for x in groups]
-        orders = [view.order() if any_layout else range(len(view.shape)) for view in outputs]
-        self._axes = [np.argsort(order) for order in orders] if any_layout else None
-        as_stored = list(map(View.transposed, outputs, orders))
-        results = [product(group.result_shape) for group in groups]
-        self.plan = Planner(kernels, self._library.addresses, results, inputs, as_stored).plan
-        self._externals = len(inputs) + len(outputs)
+    def __init__(self, stage: NativeStage, kernels: LoadedCode, scheduler: Scheduler) -> None:
+        self.reads, self.writes, self._axes = stage.reads, stage.writes, stage.axes
+        self._stage, self._kernels, self._scheduler = stage, kernels, scheduler
         self._idle: list[_Workspace] = []
-        self._run = scheduler().run
+        self._run = scheduler.run
+
+    def plan(self, known: dict[str, int], threads: int) -> RegionPlan:
+        return region_plan(self._stage, self._kernels.addresses, known, threads)
 
     def run(
         self, plan: RegionPlan, arrays: Sequence[Array], seconds: list[float] | None = None
@@ -86,7 +73,7 @@ class NativeRegion:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = _Workspace(self._externals)
+            space = _Workspace(len(self.reads) + len(self.writes))
         try:
             space.reserve(plan.arena_bytes)
             outputs = [arena.new_array(shape, dtype) for shape, dtype in plan.outputs]
@@ -111,7 +98,7 @@ class NativeRegion:
         while True:
             if threads > 1:
                 workers = POOL.workers
-                workers.wake(threads - 1)
+                workers.wake(threads - 1, self._scheduler)
                 table[_POOL] = workers.address
             faults = self._run(space.address)
             if not table[_PAUSED]:
@@ -120,7 +107,7 @@ class NativeRegion:
     def _timed(self, plan: RegionPlan, space: _Workspace, seconds: list[float]) -> int:
         head, steps = plan.table[1 : Plan.KERNEL], plan.table[Plan.KERNEL :]
         singles = [np.concatenate([[1], head, step]) for step in steps.reshape(-1, STEP_WORDS)]
-        POOL.workers.wake(plan.threads - 1)  # starting them is no kernel's time
+        POOL.workers.wake(plan.threads - 1, self._scheduler)  # starting them is no kernel's time
         faults = 0
         for address in [single.ctypes.data for single in singles]:
             start = time.perf_counter()

@@ -1,37 +1,18 @@
-"""The native loop that runs a plan's steps on several threads.
-
-A step is a kernel and a number of tasks. Each thread starts on its own share of the tasks, which
-keeps the same rows on the same core from step to step, and then takes what others have left. A
-step ends when its tasks are done, so a thread that is late or asleep holds nobody up.
-
-Python handles signals only between native calls. So a long call pauses now and then: each thread
-finishes its task and leaves, and the counters in the arena say where to go on. While Python runs,
-no worker is in the call's memory.
-"""
+"""The native loop that runs a plan, and the tables that it reads. See ``jit/scheduler.py``."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from enum import IntEnum, IntFlag, auto
 
-from graphq.ir import INT64
-from graphq.lowering.jit import targets
-from graphq.lowering.jit.compiler import Library
-from graphq.lowering.jit.function import Function, Variable
-from graphq.lowering.jit.memory import Pointer, at_address
-from graphq.lowering.jit.values import Value, minimum
+from graphq.lowering.runtime.code import LoadedCode, MachineCode, libc_address
 
 LINE = 16
 """64-bit words between two counters, so that cores do not fight over a pair of cache lines."""
 
-_SPINS_BETWEEN_YIELDS = 256
-_SPINS_BEFORE_SLEEP = 16384
-_TASKS_BETWEEN_CLOCKS = 8
-_NANOSECONDS_BETWEEN_PAUSES = 100_000_000
+YIELD_ADDRESS, CLOCK_ADDRESS = libc_address("sched_yield"), libc_address("clock_gettime")
 
 
 class Plan(IntEnum):
@@ -75,116 +56,11 @@ class Pool(IntEnum):
 POOL_WORDS = 3 * LINE
 
 
-def _spin(f: Function, call_yield: Value, waiting: Callable[[Value], Value]) -> None:
-    """Wait while ``waiting(spins so far)``, giving the core away now and then."""
-    spins = f.variable(0)
-    with f.repeat() as again:
-        again.set(waiting(spins.get()))
-        with f.when(again.get()):
-            pause = "x86.sse2.pause()" if targets.is_x86() else "aarch64.hint(i32 1)"
-            f.do(f"call void @llvm.{pause}")
-            spins.set(spins.get() + 1)
-            with f.when((spins.get() % _SPINS_BETWEEN_YIELDS).equals(0)):
-                f.call(call_yield)
+class Fault(IntFlag):
+    """What a kernel can find wrong with its data."""
 
-
-def _now(f: Function, call: Pointer) -> Value:
-    """In nanoseconds."""
-    with f.at_entry():
-        timespec = Pointer(f, INT64, f.result("alloca [2 x i64]", pure=False))
-    f.call(call[Call.CLOCK], [time.CLOCK_MONOTONIC, f.index(0).new(f"ptrtoint {timespec} to i64")])
-    return timespec[0] * 1_000_000_000 + timespec[1]
-
-
-def _pause_if_due(f: Function, call: Pointer, tasks_run: Variable, pause_at: Value) -> None:
-    tasks_run.set(tasks_run.get() + 1)
-    looks = (tasks_run.get() % _TASKS_BETWEEN_CLOCKS).equals(0)
-    with f.when(looks), f.when(_now(f, call) > pause_at):
-        (call + Call.PAUSED).atomic("xchg", 1)
-
-
-def _work(f: Function, address: Value, me: Value, pause_at: Value | None = None) -> None:
-    call = at_address(address)
-    plan, arena = at_address(call[Call.PLAN], frozen=True), call[Call.ARENA]
-    threads = plan[Plan.THREADS]
-    scratch = arena + plan[Plan.SCRATCH] + me * plan[Plan.SCRATCH_BYTES]
-    tasks_run = f.variable(0)
-
-    def going() -> Value:
-        return (call + Call.PAUSED).atomic_load().equals(0)
-
-    with f.when(me < threads), f.loop(0, plan[Plan.STEPS]) as number:
-        step = plan + number * STEP_WORDS
-        tasks = step[Plan.TASKS]
-        done = at_address(arena + plan[Plan.COUNTERS]) + number * (threads + 1) * LINE
-        owners, mine = minimum(tasks, threads), f.variable(0)
-        with f.when(me < owners), f.loop(me, me + owners) as turn:
-            owner = f.index(turn) % owners
-            first, stop = owner * tasks // owners, (owner + 1) * tasks // owners
-            taken = done + (owner + 1) * LINE
-            with f.when(going()), f.repeat() as again:
-                task = first + taken.atomic("add", 1)
-                with f.when(task < stop):
-                    faults = f.call(
-                        step[Plan.KERNEL], [step[Plan.ARGUMENTS], address, task, scratch]
-                    )
-                    mine.set(mine.get() + 1)
-                    with f.when(faults > 0):
-                        (call + Call.FAULTS).atomic("or", faults)
-                    if pause_at is not None:
-                        _pause_if_due(f, call, tasks_run, pause_at)
-                again.set((task + 1 < stop) & going())
-        with f.when(mine.get() > 0):
-            done.atomic("add", mine.get())
-        _spin(f, call[Call.YIELD], lambda _: (done.atomic_load() < tasks) & going())
-
-
-def _run() -> str:
-    """``run(call)``: the caller's side. It returns the faults that kernels have found so far.
-
-    If it leaves ``PAUSED`` set, running it again goes on from there.
-    """
-    f = Function(1)
-    call = f.table(0, frozen=False)
-    plan, pool = at_address(call[Call.PLAN]), at_address(call[Call.POOL])
-    with f.when(call[Call.PAUSED].equals(0)):
-        counters = at_address(call[Call.ARENA] + plan[Plan.COUNTERS])
-        with f.loop(0, plan[Plan.STEPS] * (plan[Plan.THREADS] + 1)) as counter:
-            counters[counter * LINE] = 0
-        call[Call.FAULTS] = 0
-    call[Call.PAUSED] = 0
-    has_pool = f.variable(0)
-    with f.when(call[Call.POOL] > 0), f.when((pool + Pool.TAKEN).atomic("xchg", 1).equals(0)):
-        has_pool.set(1)
-        (pool + Pool.CALL).atomic("xchg", f.parameters[0])
-        (pool + Pool.ROUND).atomic("add", 1)
-    _work(f, f.parameters[0], f.index(0), _now(f, call) + _NANOSECONDS_BETWEEN_PAUSES)
-    with f.when(has_pool.get() > 0):
-        (pool + Pool.CALL).atomic("xchg", 0)
-        _spin(f, call[Call.YIELD], lambda _: (pool + Pool.BUSY).atomic_load() > 0)
-        (pool + Pool.TAKEN).atomic("xchg", 0)
-    return f.source(call[Call.FAULTS])
-
-
-def _serve() -> str:
-    """``serve(pool, me, yield)``: a worker's side. It returns when no call has come for a while."""
-    f = Function(3)
-    pool, (_, me, call_yield) = f.table(0, frozen=False), f.parameters
-
-    with f.repeat() as again:
-        seen = (pool + Pool.ROUND).atomic_load()
-
-        def idle() -> Value:
-            return (pool + Pool.ROUND).atomic_load().equals(seen)
-
-        (pool + Pool.BUSY).atomic("add", 1)
-        address = (pool + Pool.CALL).atomic_load()
-        with f.when(address > 0):
-            _work(f, address, me)
-        (pool + Pool.BUSY).atomic("add", -1)
-        _spin(f, call_yield, lambda spins: idle() & (spins < _SPINS_BEFORE_SLEEP))
-        again.set(~idle())
-    return f.source()
+    NAN = 1
+    INDEX = 2
 
 
 @dataclass(frozen=True)
@@ -193,15 +69,9 @@ class Scheduler:
 
     run: Callable[[int], int]
     serve: Callable[[int, int, int], int]
-    yield_address: int
-    clock_address: int
 
 
 @functools.cache
-def scheduler() -> Scheduler:
-    library = Library([_run(), _serve()], targets.TARGETS["generic"])
-    give_way, clock = (
-        ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
-        for name in ("sched_yield", "clock_gettime")
-    )
-    return Scheduler(library.function(0, 1), library.function(1, 3), give_way, clock)
+def loaded_scheduler(code: MachineCode) -> Scheduler:
+    loaded = LoadedCode(code)
+    return Scheduler(loaded.function(0, 1), loaded.function(1, 3))

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.lowering.jit.headroom import require_headroom
+from graphq.lowering.runtime.arena import require_headroom
 from graphq.lowering.runtime.cores import allowed_cpus, run_on, usable_cores
-from graphq.lowering.runtime.scheduler import POOL_WORDS, scheduler
+from graphq.lowering.runtime.scheduler import POOL_WORDS, YIELD_ADDRESS, Scheduler
 
 MOST_THREADS = 1024
 _RETRY_SECONDS = 1.0
@@ -47,10 +47,10 @@ class Workers:
         self._retry_at = 0.0
         self._stopped = False
 
-    def wake(self, count: int) -> None:
+    def wake(self, count: int, scheduler: Scheduler) -> None:
         """Get ``count`` of them going, or as many as can start."""
         if len(self._threads) < count and time.monotonic() >= self._retry_at:
-            self._start(count)
+            self._start(count, scheduler)
         # A worker that is still awake gets one too, as it may be on its way to sleep.
         for alarm in self._alarms[:count]:
             if alarm.empty():
@@ -63,23 +63,23 @@ class Workers:
         for thread in self._threads:
             thread.join()
 
-    def _start(self, count: int) -> None:
+    def _start(self, count: int, scheduler: Scheduler) -> None:
         cpus = allowed_cpus()
         with self._starting:
             while len(self._threads) < count:
-                if (thread := started(lambda: self._serve(cpus), "graphq")) is None:
+                if (thread := started(lambda: self._serve(cpus, scheduler), "graphq")) is None:
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
                     return
                 self._threads.append(thread)
 
-    def _serve(self, cpus: set[int]) -> None:
+    def _serve(self, cpus: set[int], scheduler: Scheduler) -> None:
         run_on(cpus)
         # Two workers of one number would share scratch memory. Here no interrupt can confuse it.
         alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._alarms.append(alarm)
-        number, native = self._alarms.index(alarm) + 1, scheduler()
+        number = self._alarms.index(alarm) + 1
         while not self._stopped:
-            native.serve(self.address, number, native.yield_address)
+            scheduler.serve(self.address, number, YIELD_ADDRESS)
             alarm.get()
 
 

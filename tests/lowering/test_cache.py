@@ -6,7 +6,7 @@ import pytest
 from graphq.ir import ops
 from graphq.lowering import Program
 from graphq.lowering.jit import cache, compiler, targets
-from graphq.lowering.jit.cache import CodeCache
+from graphq.lowering.jit.cache import Cache
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +43,7 @@ def test_code_for_another_cpu_or_version_is_not_used(warm):
 
 
 def test_code_for_another_system_is_not_used(warm):
-    triple = compiler.llvm.get_default_triple() + "1"
-    with mock.patch.object(compiler.llvm, "get_default_triple", return_value=triple):
+    with mock.patch.object(compiler, "_triple", return_value=compiler._triple() + "1"):
         assert compiles(*warm) == 1
 
 
@@ -53,6 +52,7 @@ def test_code_for_another_system_is_not_used(warm):
 )
 def test_a_damaged_file_is_replaced(root, warm, damage):
     for file in root.glob("*/*"):
+        file.chmod(0o600)
         file.write_bytes(damage(file.read_bytes()))
     assert (compiles(*warm), compiles(*warm)) == (1, 0)
 
@@ -70,9 +70,9 @@ def test_a_cache_that_cannot_be_written_is_no_error(root, draft):
 
 
 def test_the_cache_keeps_to_its_size(root, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 5000)
-    code = CodeCache()
+    monkeypatch.setitem(cache.MOST_BYTES, "code", 5000)
+    code = Cache("code")
     for number in range(20):
-        code.put(f"k{number}", bytes(1000))
+        code.put(f"k{number}", [bytes(1000)])
     code.trim()
     assert 0 < sum(file.stat().st_size for file in root.glob("*/*")) <= 5000

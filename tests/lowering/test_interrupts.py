@@ -44,7 +44,7 @@ def test_an_interrupt_at_any_bytecode_of_a_call_leaves_the_model_and_pool_whole(
         program = Program(linear(depth=2))
         check(program, 200)
         for at in itertools.count():
-            program._plans.clear(), program._inputs.clear()
+            program._executor._plans.clear(), program._executor._inputs.clear()
             if not interrupted(lambda: program(ones(200)), at, ["runtime", "program.py"]):
                 break
             check(program, 200)
@@ -73,7 +73,8 @@ def test_an_interrupt_while_code_is_made_leaves_llvm_whole_and_free(tmp_path):
         graph = linear(depth=2)
         kept = Program(graph)
         for at in itertools.count(0, 3):
-            if not interrupted(lambda: Program(graph), at, ["ownership.py", "llvmlite"]):
+            unseen = linear(8 + at // 3)
+            if not interrupted(lambda: Program(unseen), at, ["ownership.py", "llvmlite"]):
                 break
             elsewhere(lambda: graphq.lowering.jit.ownership.with_owner(lambda _: None))
         check(Program(graph), 200)
@@ -105,14 +106,14 @@ def test_an_interrupt_ends_a_call_that_would_take_minutes(threads):
 def test_a_call_that_pauses_at_every_chance_gives_the_same_bits():
     script = """
         from unittest import mock
-        from graphq.lowering.kernels import tasks
-        from graphq.lowering.runtime import scheduler
+        from graphq.lowering.jit import scheduler
+        from graphq.lowering.runtime import tasks
         x = [np.random.default_rng(0).standard_normal((3000, 64), np.float32)]
         [expected] = Program(linear(factor=0.01, depth=6))(x)
         scheduler._NANOSECONDS_BETWEEN_PAUSES, tasks._LONGEST_TASK = 0, 3000
-        scheduler.scheduler.cache_clear()
+        scheduler.scheduler_code.cache_clear()
         program = Program(linear(factor=0.01, depth=6))
-        region = program._stages[0].code
+        region = program._executor._stages[0]
         region._run = mock.Mock(wraps=region._run)
         for threads in [1, 2, 5] * 10:
             graphq.set_num_threads(threads)

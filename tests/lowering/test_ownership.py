@@ -84,10 +84,10 @@ def test_dropping_code_does_not_wait_for_a_thread_that_compiles():
     compiling.start()
     inside.wait()
     del library
-    assert is_code(address)
+    assert compiling.is_alive()
+    assert not is_code(address)
     leave.set()
     compiling.join()
-    assert not is_code(address)
 
 
 def test_a_failed_compilation_frees_nothing_twice():

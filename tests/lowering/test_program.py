@@ -27,7 +27,7 @@ def small_network(draft):
 def test_a_new_size_compiles_nothing(draft):
     program = Program(small_network(draft))
     x = draft.normal(3, 3, 9, 17)
-    with mock.patch.object(compiler.Library, "__init__", side_effect=AssertionError):
+    with mock.patch.object(compiler, "linked", side_effect=AssertionError):
         [y] = program([x])
     np.testing.assert_allclose(y, reference.run(program.graph, [x])[0], 1e-4, 1e-3)
 
@@ -53,7 +53,7 @@ def test_plans_for_old_sizes_are_dropped(draft):
     program = Program(draft.graph(ops.relu(draft.floats(4, free=(0,)))))
     for size in range(400):
         program([np.zeros(size, FLOAT)])
-    assert len(program._plans) + len(program._inputs) <= 256
+    assert len(program._executor._plans) + len(program._executor._inputs) <= 256
 
 
 def test_results_are_never_the_input_or_a_constant(draft):
@@ -120,7 +120,7 @@ def test_a_forked_child_gets_threads_of_its_own(draft):
 def test_a_dropped_program_frees_its_memory(draft):
     program = Program(small_network(draft))
     program(draft.arrays)
-    region = weakref.ref(program._stages[0].code)
+    region = weakref.ref(program._executor.executable)
     del program
     gc.collect()
     assert region() is None

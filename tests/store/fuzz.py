@@ -6,7 +6,6 @@ python -m tests.store.fuzz COUNT [FIRST_SEED]
 import collections
 import copy
 import functools
-import io
 import json
 import resource
 import signal
@@ -44,7 +43,7 @@ def original(name):
     graph = CASES[name]
     signature = flat_signature(graph)
     document = Compiled(graph, signature, NOTES if name == "cnn" else None)
-    return container.read(io.BytesIO(to_bytes(document)))
+    return container.read(to_bytes(document))
 
 
 def places(value):

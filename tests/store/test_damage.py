@@ -1,4 +1,3 @@
-import io
 import json
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import graphq
-from graphq import model
+from graphq.lowering import compilation
 from graphq.model import Compiled
 from graphq.store import container, limits
 from graphq.store.document import to_bytes
@@ -18,7 +17,7 @@ WHOLE = to_bytes(Compiled(CASES["cnn"]))
 
 @pytest.fixture
 def refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "Program", lambda graph: pytest.fail("Code was generated."))
+    monkeypatch.setattr(compilation, "compile", lambda *_: pytest.fail("Code was generated."))
 
     def check(data, message):
         (tmp_path / "bad.graphq").write_bytes(data)
@@ -31,7 +30,7 @@ def refused(tmp_path, monkeypatch):
 def crafted(*nodes, shape=(2, 3), sizes=(), **fields):
     """A file with a right checksum, whose node 0 is an input."""
     first = {"op": "input", "attrs": {"name": "x", "type": {"dtype": "float32", "shape": shape}}}
-    model, tensors = container.read(io.BytesIO(WHOLE))
+    model, tensors = container.read(WHOLE)
     graph = {"nodes": [first, *nodes], "outputs": [len(nodes)], "sizes": sizes, **fields}
     return b"".join(container.pieces(json.dumps(json.loads(model) | graph), tensors))
 

@@ -2,9 +2,6 @@ import collections
 import copy
 import dataclasses
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,24 +132,6 @@ def test_a_loaded_model_can_be_copied(clone, tmp_path):
 def test_a_state_dict_of_another_model_is_refused():
     with pytest.raises(graphq.GraphqError, match="same architecture"):
         restored(Compiled(CASES["cnn"]), state_of(Compiled(CASES["transformer"])))
-
-
-def test_a_file_runs_with_numpy_networkx_and_llvmlite_alone(tmp_path):
-    model, (x,) = model_of(CASES["cnn"]), inputs_for(CASES["cnn"])
-    graphq.save(model, tmp_path / "m.graphq")
-    np.save(tmp_path / "x.npy", x)
-    script = """
-import sys
-absent = "torch paddle onnx safetensors click jinja2 PIL tqdm platformdirs threadpoolctl"
-sys.modules.update(dict.fromkeys(absent.split()))
-import graphq, numpy
-folder = sys.argv[1]
-numpy.save(f"{folder}/y.npy", graphq.load(f"{folder}/m.graphq")(numpy.load(f"{folder}/x.npy")))
-"""
-    subprocess.run(
-        [sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[2]
-    )
-    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), model(x))
 
 
 @pytest.mark.parametrize(

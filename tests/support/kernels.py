@@ -116,7 +116,7 @@ def assert_agrees(graph, arrays, target, tolerance=2e-5, at_end=True):
     """
     with threads(1):
         results = run_guarded(graph, arrays, target, at_end)
-    with threads(3), mock.patch("graphq.lowering.kernels.tasks._SHORTEST_TASK", 1):
+    with threads(3), mock.patch("graphq.lowering.runtime.tasks._SHORTEST_TASK", 1):
         program = Program(graph, target)
         again = program(arrays)
     assert not program.host_ops

@@ -1,0 +1,99 @@
+"""``load``. With a warm cache it reads an executable, and parses and compiles nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from graphq import lowering
+from graphq.caching import cached_property
+from graphq.errors import GraphqError, explains_no_memory
+from graphq.forking import NO_FORK
+from graphq.model import Compiled
+from graphq.plain import Plain
+from graphq.signature import flat_signature
+from graphq.store import container, executables
+from graphq.store.executables import Entry
+
+
+class Loaded(Plain):
+    """Its graph is parsed only if something asks for it, from the entry's own copy of the file."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._file, self._executor = entry.file, lowering.Executor(entry.executable)
+        dtypes = [node.dtype for node in entry.executable.interface.inputs]
+        super().__init__(entry.signature, dtypes, self._executor)
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        model = _parsed(bytes(self._file))
+        return model.running(lowering.Program(model.graph, executor=self._executor))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process finds the same entry, and so shares the weights."""
+        return _from_bytes, (bytes(self._file),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Loaded:
+        return self
+
+
+@explains_no_memory
+def load(path: str | os.PathLike[str]) -> Plain:
+    """The model in a .graphq file. It takes NumPy arrays, or either framework's tensors."""
+    with opened(path) as file:
+        entry = executables.cached(hashlib.file_digest(file, "sha256").hexdigest())
+        if entry is None:
+            file.seek(0)
+            entry = _built(file.read())
+    return Loaded(entry)
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
+    """A file that starts as a .graphq file does. Any error while it is open names it."""
+    source = checked_path(path)
+    try:
+        if not stat.S_ISREG(source.stat().st_mode):
+            raise GraphqError("It is not a regular file.")
+        with source.open("rb") as file:
+            container.header_end(file.read(container.START_BYTES), file.seek(0, os.SEEK_END))
+            file.seek(0)
+            yield file
+    except MemoryError:
+        raise GraphqError(f"Cannot load {path}: there is not enough memory.") from None
+    except OSError as error:
+        raise GraphqError(f"Cannot load {path}: {error.strerror or error}.") from error
+    except GraphqError as error:
+        raise GraphqError(f"Cannot load {path}. {error}") from error.__cause__
+
+
+def checked_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise GraphqError(f"A {type(path).__name__} is not a path; give the file's name.")
+    return Path(path)
+
+
+@explains_no_memory
+def _from_bytes(data: bytes) -> Loaded:
+    return Loaded(executables.cached(hashlib.sha256(data).hexdigest()) or _built(data))
+
+
+def _built(data: bytes) -> Entry:
+    model = _parsed(data)
+    with NO_FORK:
+        from graphq.lowering.compilation import compile
+        from graphq.lowering.jit.targets import chosen
+    signature = model.signature or flat_signature(model.graph)
+    return executables.kept(Entry(compile(model.graph, chosen()), signature, data))
+
+
+def _parsed(data: bytes) -> Compiled:
+    with NO_FORK:
+        from graphq.store.document import from_bytes
+    return from_bytes(data)
