@@ -9,6 +9,9 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import graphq
+from graphq.ir import Graph, ops, reference
+from tests.store import samples
+from tests.store.samples import H, N, W
 from tests.support.paddle_models import (
     Net,
     answers,
@@ -80,6 +83,25 @@ def test_the_legacy_export_reaches_paddles_int8_convolutions(source, portable, t
     (exact,) = predict(predictor(source), X)
     assert sqnr(predict(runner, X)[0], exact) > sqnr(portable(X), exact) - 2 > 20
     assert list(precisions(graphq.quantize(path, X)).values()).count("int8") == 3
+
+
+def test_a_convolution_padded_at_run_time_reaches_an_int8_kernel_too(tmp_path):
+    x, same = samples.given("x", N, 8, H, W), ((H % 2, 1), (W % 2, 1))
+    data, weight = samples.rounded(ops.relu(x), 0.03, 0), samples.weight(8, 8, 3, 3)
+    y = ops.conv(data, weight, samples.floats(8), stride=(2, 2), padding=same, dilation=(1, 1))
+    graph = Graph((x,), (y,))
+    graphq.export(samples.model_of(graph), path := tmp_path / "out.pdmodel")
+    runner, arrays = predictor(path, int8=True), samples.inputs_for(graph)
+
+    assert int8_ops(path) == ["fused_conv2d"]
+    assert sqnr(predict(runner, *arrays)[0], reference.run(graph, arrays)[0]) > 35
+
+
+def test_paddle_itself_saves_a_fused_layer_that_pads_at_run_time(tmp_path):
+    model = nn.Sequential(nn.Conv2D(3, 4, 3, 2, "SAME"), nn.MaxPool2D(3, 2, "SAME"))
+    path = saved(graphq.fuse(settle(model), X), tmp_path / "m", [None, 3, None, None])
+    other = randn(1, 3, 9, 14)
+    assert_same(predict(predictor(path), other), answers(model, other))
 
 
 class Shared(nn.Layer):
