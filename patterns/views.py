@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphq.ir import Node
 from graphq.ir.ops import reshaped
+from graphq.ir.ops.spellings import unit_axes
 from graphq.patterns.motion import is_movable_elementwise, reader_of
 from graphq.rewrite import RuleSet, op, require, rule, scalar, value
 
@@ -93,8 +94,7 @@ def slice_of_broadcast(x: Node, piece: Node) -> Node:
 @rule(op.reshape(op.expand(x).shared().named("wide")).named("result"))
 def reshape_of_broadcast(x: Node, wide: Node, result: Node) -> Node:
     """Axes of size 1 come and go before a broadcast."""
-    sizes = [size for size in wide.shape if size != 1]
-    require(sizes == [size for size in result.shape if size != 1], "only axes of 1 may change")
+    require(unit_axes(result) is not None, "only axes of 1 may change")
     padded = (1,) * (wide.rank - x.rank) + x.shape
     small = iter([size for size, full in zip(padded, wide.shape, strict=True) if full != 1])
     shape = [1 if size == 1 else next(small) for size in result.shape]
