@@ -70,6 +70,22 @@ def python_seeded() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def patched(owner: object, /, **values: Any) -> Iterator[None]:
+    """Other attributes for a while. All threads see them, so this is for where no hook exists."""
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name in values:
+            if name in before:
+                setattr(owner, name, before[name])
+            else:
+                delattr(owner, name)
+
+
+@contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
     """Importing Paddle gives the root logger a handler and a level."""
     handlers, level = list(logging.root.handlers), logging.root.level

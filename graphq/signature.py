@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from graphq.ir import Graph
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of a graph's input or output in a nested value."""
+    """Stands for a graph's input or output in a nested value."""
 
     index: int
 
@@ -94,7 +95,34 @@ class Signature:
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """The model's result, from the graph's outputs."""
-        return _filled(self.result, leaves)
+        return filled(self.result, leaves)
+
+    def batch_leaves(self, batch: Any) -> list[Any]:
+        """The graph's inputs in a batch, which may carry labels after or among them."""
+        errors = []
+        for given in self._readings(batch):
+            try:
+                leaves = self.flatten((), given)
+            except GraphqError as error:
+                errors.append(error)
+                continue
+            if all(hasattr(leaf, "__array__") for leaf in leaves):
+                return leaves
+        hint = errors[0] if errors else "Give tensors or NumPy arrays, as in the example."
+        raise GraphqError(f"Cannot find the model's inputs in a {type(batch).__name__}. {hint}")
+
+    def _readings(self, batch: Any) -> Iterator[dict[str, Any]]:
+        """The arguments that ``batch`` may stand for, likeliest first. The rest is its labels."""
+        names = [name for name in self.positional if name in self.arguments]
+        names += [name for name in self.arguments if name not in names]
+        if isinstance(batch, Mapping):
+            yield {name: batch[name] for name in names if name in batch}
+        elif isinstance(batch, tuple | list):
+            yield dict(zip(names, batch, strict=False))
+            yield dict(zip((n for n in names if slots(self.arguments[n])), batch, strict=False))
+        yield dict.fromkeys(names[:1], batch)
+        if isinstance(batch, tuple | list) and batch and _children(batch[0]) is not None:
+            yield from self._readings(batch[0])
 
 
 def write_back(inputs: Sequence[Any], outputs: Sequence[Any], updates: Sequence[int]) -> None:
@@ -121,65 +149,103 @@ def slots(tree: Any) -> list[tuple[int, str]]:
 
 def leaves_of(tree: Any, path: str = "") -> list[tuple[Any, str]]:
     """All in ``tree`` that is no container, with the dotted keys that lead to it."""
-    if (parts := _parts(tree)) is None:
+    if (children := _children(tree)) is None:
         return [(tree, path)]
     return [
         found
-        for key, part in parts.items()
-        for found in leaves_of(part, f"{path}.{key}" if path else str(key))
+        for key, child in children.items()
+        for found in leaves_of(child, f"{path}.{key}" if path else str(key))
     ]
 
 
-def _parts(value: Any) -> Mapping[Any, Any] | None:
-    """What a container holds, by key or position."""
+def split(tree: Any, tensors: tuple[type, ...]) -> tuple[Any, list[Any]]:
+    """``tree`` with a slot for each leaf of the classes ``tensors``, and those leaves."""
+    leaves: list[Any] = []
+
+    def slot(leaf: Any) -> Any:
+        if not isinstance(leaf, tensors):
+            return leaf
+        leaves.append(leaf)
+        return Slot(len(leaves) - 1)
+
+    return mapped(tree, slot), leaves
+
+
+def filled(tree: Any, leaves: Sequence[Any]) -> Any:
+    if type(tree) is Slot:
+        return leaves[tree.index]
+    return mapped(tree, lambda leaf: leaves[leaf.index] if type(leaf) is Slot else leaf)
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """``tree`` in containers of the same classes, with ``change`` applied to each leaf."""
+    if (children := _children(tree)) is None:
+        return change(tree)
+    return _rebuilt(tree, {key: mapped(child, change) for key, child in children.items()})
+
+
+def _children(value: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by key or position. This alone decides what a container is."""
+    if type(value) is Slot:
+        return None
+    if isinstance(value, (tuple, list)):
+        names = getattr(value, "_fields", None)
+        return dict(enumerate(value) if names is None else zip(names, value, strict=True))
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, tuple | list):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, Slot | type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
 
 
-def _like(container: Any, parts: dict[Any, Any]) -> Any:
-    if isinstance(container, tuple):
-        return fields(parts) if hasattr(container, "_fields") else tuple(parts.values())
-    if isinstance(container, list):
-        return list(parts.values())
-    is_record = isinstance(container, Record) or dataclasses.is_dataclass(container)
-    return Record(parts) if is_record else parts
+def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
+    kind = type(container)
+    if kind in (dict, Record):
+        return kind(children)
+    if kind is Fields:
+        return fields(children)
+    if isinstance(container, (tuple, list)):
+        return kind(*children.values()) if hasattr(kind, "_make") else kind([*children.values()])
+    if not isinstance(container, Mapping):
+        instance = copy.copy(container)
+        for name, child in children.items():
+            object.__setattr__(instance, name, child)
+        return instance
+    if dataclasses.is_dataclass(kind):
+        return kind(**children)
+    mapping: Any = copy.copy(container) if hasattr(kind, "__setitem__") else {}
+    mapping.update(children)
+    return mapping
 
 
 def _plain(value: Any) -> Any:
-    """Any other kind of object, such as a dtype or an enum, is known only by its text."""
-    if (parts := _parts(value)) is not None:
-        return _like(value, {_plain(key): _plain(part) for key, part in parts.items()})
-    plain = value is None or type(value) in (Slot, bool, int, float, str)
-    return value if plain else str(value)
-
-
-def _filled(tree: Any, leaves: Sequence[Any]) -> Any:
-    if isinstance(tree, Slot):
-        return leaves[tree.index]
-    if (parts := _parts(tree)) is None:
-        return tree
-    return _like(tree, {key: _filled(part, leaves) for key, part in parts.items()})
+    """In classes that need no import. Any other leaf, such as a dtype, is known by its text."""
+    if (found := _children(value)) is None:
+        is_plain = value is None or type(value) in (Slot, bool, int, float, str)
+        return value if is_plain else str(value)
+    children = {_plain(key): _plain(child) for key, child in found.items()}
+    if isinstance(value, tuple):
+        return fields(children) if hasattr(value, "_fields") else tuple(children.values())
+    if isinstance(value, list):
+        return list(children.values())
+    is_record = isinstance(value, Record) or dataclasses.is_dataclass(value)
+    return Record(children) if is_record else children
 
 
 def _match(expected: Any, value: Any, path: str, leaves: dict[int, Any]) -> None:
     if isinstance(expected, Slot):
         leaves[expected.index] = value
-    elif (wanted := _parts(expected)) is None:
+    elif (wanted := _children(expected)) is None:
         if _plain(value) != expected:
             raise GraphqError(
                 f"The argument {path} was {expected!r} in the example, and that is now part of "
                 "the model; pass the same, or quantize again with the new value."
             )
     else:
-        parts = {_plain(key): part for key, part in (_parts(value) or {}).items()}
+        given = {_plain(key): child for key, child in (_children(value) or {}).items()}
         if isinstance(value, tuple | list) and len(value) == len(wanted):
-            parts = dict(zip(wanted, value, strict=True)) if not isinstance(expected, dict) else {}
-        if parts.keys() != wanted.keys():
+            given = {} if isinstance(expected, dict) else dict(zip(wanted, value, strict=True))
+        if given.keys() != wanted.keys():
             raise GraphqError(f"The input {path} must hold {list(wanted)}, as in the example.")
-        for key, part in wanted.items():
-            _match(part, parts[key], f"{path}[{key!r}]", leaves)
+        for key, child in wanted.items():
+            _match(child, given[key], f"{path}[{key!r}]", leaves)

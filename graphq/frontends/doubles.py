@@ -36,7 +36,7 @@ _AMPLIFYING = {
 _NORMALIZING = {ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm, ops.group_norm}
 
 
-class _Origin(enum.Enum):
+class _Exactness(enum.Enum):
     SMALL = enum.auto()  # constants that float32 holds well enough, and selections from them
     EXACT = enum.auto()  # what no product has rounded
     ROUNDED = enum.auto()  # what follows from products and small constants
@@ -93,45 +93,46 @@ def _has_doubles(node: Node) -> bool:
 
 def _wide_nodes(graph: Graph) -> set[Node]:
     """The nodes that work on float64. A host op is run as the model runs it."""
-    origins: dict[Node, _Origin] = {}
+    exactness: dict[Node, _Exactness] = {}
     for node in graph.nodes:
-        origins[node] = _origin(node, origins)
+        exactness[node] = _exactness(node, exactness)
     wanted, wide = set(graph.outputs), set()
     for node in filter(_has_doubles, reversed(graph.nodes)):
-        is_wanted = node in wanted and node.dtype == DOUBLE and origins[node] != _Origin.ROUNDED
-        if is_wanted or node.op in (ops.host, ops.item) or _is_sensitive(node, origins):
+        is_rounded = exactness[node] == _Exactness.ROUNDED
+        is_wanted = node in wanted and node.dtype == DOUBLE and not is_rounded
+        if is_wanted or node.op in (ops.host, ops.item) or _is_sensitive(node, exactness):
             wide.add(node)
             wanted.update(node.inputs)
     return wide
 
 
-def _origin(node: Node, origins: Mapping[Node, _Origin]) -> _Origin:
+def _exactness(node: Node, exactness: Mapping[Node, _Exactness]) -> _Exactness:
     if node.is_const:
-        return _Origin.EXACT if node.dtype == DOUBLE and _is_large(node) else _Origin.SMALL
-    if _is_product(node, origins):
-        return _Origin.ROUNDED
-    carried = {origins[x] for x in node.inputs if x.dtype.kind in "fc" or x.op is ops.host}
-    if all(origins[x] in (_Origin.SMALL, _Origin.EXACT) for x in node.inputs):
+        return _Exactness.EXACT if node.dtype == DOUBLE and _is_large(node) else _Exactness.SMALL
+    if _is_product(node, exactness):
+        return _Exactness.ROUNDED
+    carried = {exactness[x] for x in node.inputs if x.dtype.kind in "fc" or x.op is ops.host}
+    if all(exactness[x] in (_Exactness.SMALL, _Exactness.EXACT) for x in node.inputs):
         is_flag = node.op is ops.cast and node.inputs[0].dtype == BOOL
-        is_small = is_flag or (_selects(node) and carried == {_Origin.SMALL})
-        return _Origin.SMALL if is_small else _Origin.EXACT
-    joins = carried & {_Origin.EXACT, _Origin.JOINED} and node.op not in _NORMALIZING
+        is_small = is_flag or (_selects(node) and carried == {_Exactness.SMALL})
+        return _Exactness.SMALL if is_small else _Exactness.EXACT
+    joins = carried & {_Exactness.EXACT, _Exactness.JOINED} and node.op not in _NORMALIZING
     widens = node.op is ops.cast and node.dtype == DOUBLE
     is_float32 = node.dtype == FLOAT
-    return _Origin.JOINED if (joins or widens) and not is_float32 else _Origin.ROUNDED
+    return _Exactness.JOINED if (joins or widens) and not is_float32 else _Exactness.ROUNDED
 
 
 def _is_large(constant: Node) -> bool:
     return bool(np.abs(constant.value).max(initial=0, where=np.isfinite(constant.value)) >= _LARGE)
 
 
-def _is_product(node: Node, origins: Mapping[Node, _Origin]) -> bool:
+def _is_product(node: Node, exactness: Mapping[Node, _Exactness]) -> bool:
     """An embedding counts. A product of exact data with itself, as for distances, does not."""
     if node.op is ops.matmul:
-        return any(x.is_const or origins[x] != _Origin.EXACT for x in node.inputs)
+        return any(x.is_const or exactness[x] != _Exactness.EXACT for x in node.inputs)
     if node.op is ops.take and (table := node.inputs[0]).is_const:
         is_wide = table.rank == 2 and min(table.value.shape) >= _SMALLEST_EMBEDDING
-        return is_wide and table.dtype.kind == "f" and origins[table] == _Origin.SMALL
+        return is_wide and table.dtype.kind == "f" and exactness[table] == _Exactness.SMALL
     return node.op in (*ops.WEIGHT_OPS, ops.attention)
 
 
@@ -139,13 +140,13 @@ def _selects(node: Node) -> bool:
     return node.op in _SELECTING or (node.op is ops.cast and node.dtype.kind == "f")
 
 
-def _is_sensitive(node: Node, origins: Mapping[Node, _Origin]) -> bool:
+def _is_sensitive(node: Node, exactness: Mapping[Node, _Exactness]) -> bool:
     """Whether it needs float64 even for a result that is read as float32."""
-    if node.is_const or _selects(node) or origins[node] == _Origin.ROUNDED:
+    if node.is_const or _selects(node) or exactness[node] == _Exactness.ROUNDED:
         return False
-    if origins[node] == _Origin.JOINED:
-        doubles = (origins[x] for x in node.inputs if x.dtype == DOUBLE)
-        return node.op in _AMPLIFYING and _Origin.ROUNDED not in doubles
+    if exactness[node] == _Exactness.JOINED:
+        doubles = (exactness[x] for x in node.inputs if x.dtype == DOUBLE)
+        return node.op in _AMPLIFYING and _Exactness.ROUNDED not in doubles
     return True
 
 

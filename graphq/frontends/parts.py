@@ -1,47 +1,166 @@
-"""Choosing the largest traceable submodules of a model that cannot be traced as a whole."""
+"""The largest submodules that can be traced, of a model that cannot be as a whole."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
-from graphq.errors import Untraceable
+import numpy as np
 
-_Part = TypeVar("_Part")
+from graphq.check.original import Original
+from graphq.check.work import weight_work
+from graphq.errors import GraphqError, Untraceable
+from graphq.frontend import Marks
+from graphq.frontends.calls import Call
+from graphq.frontends.eager import answers_as, call_of, called, example_of, results
+from graphq.frontends.framework import Framework
+from graphq.frontends.original import of_whole
+from graphq.frontends.traced import TracedModel, Tracer
+from graphq.ir import Array
+from graphq.ir.binding import bind_inputs
+from graphq.model import Runner, Wrapper
+from graphq.signature import filled, split
+
+_ByPath: TypeAlias = dict[str, TracedModel]
 _NAMED_IN_REASON = 8
 
 
-def largest(
+@dataclass(frozen=True)
+class TracedParts:
+    """As ``graphq.frontend.Parts``."""
+
+    model: Any
+    call: Call
+    traced: Mapping[str, TracedModel]
+    marks: Marks
+    calls: Mapping[str, int]
+    left: Mapping[str, int]
+    reason: str
+    original: Original | None
+
+    @property
+    def layers(self) -> Mapping[str, type]:
+        return self.call.framework.classes(self.model)
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return list(map(self.call.framework.array, self.call.signature.batch_leaves(batch)))
+
+    def assemble(self, modules: Mapping[str, Any]) -> Any:
+        return self.call.framework.assembled(self.model, modules)
+
+    def runner(self, assembled: Any) -> Runner:
+        return functools.partial(results, assembled, self.call)
+
+    def emptied(self) -> TracedParts:
+        return replace(self, traced={})
+
+
+class _Watched:
+    """A twin's layer: the arguments of each call, its work, and whether it overwrites them."""
+
+    def __init__(self, framework: Framework, layer: Any) -> None:
+        self.framework, self.layer = framework, layer
+        self.weights = [tuple(weight.shape) for weight in framework.weights(layer)]
+        self.arguments: list[Any] = []
+        self.is_impure, self.work = False, 0
+        self._open: list[Any] = []
+        if not isinstance(layer, framework.twins.opaque):
+            framework.watch(layer, self._enter, self._leave)
+
+    def _enter(self, layer: Any, args: Any, kwargs: Any) -> None:
+        template, leaves = split((args, kwargs), self.framework.tensors)
+        copies = [self.framework.twins.of(x) for x in leaves]
+        self.arguments.append(filled(template, copies))
+        tensors = [x for x in leaves if not isinstance(x, np.ndarray)]
+        self._open.append([(x, self.framework.version(x)) for x in tensors])
+
+    def _leave(self, layer: Any, args: Any, result: Any) -> None:
+        given = self._open.pop()
+        self.is_impure |= any(self.framework.version(x) != version for x, version in given)
+        floats = [tuple(x.shape) for x, _ in given if x.is_floating_point()]
+        outputs = [tuple(y.shape) for y in split(result, self.framework.tensors)[1]]
+        self.work += weight_work(self.weights, floats, outputs)
+
+    def multiply_adds(self, uses: Mapping[Any, int] | None) -> int:
+        """Where ops cannot be watched, weights that were read and not called count once."""
+        if uses is not None:
+            return max(self.work, uses.get(self.layer, 0))
+        return self.work if self.arguments else sum(map(math.prod, self.weights))
+
+
+def trace_parts(
+    framework: Framework,
+    tracer: Tracer,
+    model: Any,
+    example_inputs: Any,
+    error: Untraceable,
+    refused: Collection[str],
+) -> TracedParts:
+    if not isinstance(model, framework.twins.layer) or isinstance(model, Wrapper):
+        raise error
+    call, arrays = example_of(framework, model, example_inputs)
+    layers, twins = framework.layers(model), framework.layers(framework.twin(model))
+    watched = {path: _Watched(framework, layer) for path, layer in twins.items()}
+    with framework.seeded(), framework.uses(twins.values()) as uses:
+        expected, _ = called(twins[""], call, arrays, "the example")
+
+    @functools.cache
+    def trace(path: str) -> TracedModel | None:
+        """One graph must serve every call of the layer."""
+        layer, calls = layers[path], watched[path].arguments
+        if path in refused or watched[path].is_impure or not calls:
+            return None
+        try:
+            part = tracer(layer, *call_of(framework, layer, *calls[0]), path)
+            for args, kwargs in calls[1:]:
+                leaves = part.interface.call.leaves(args, kwargs)
+                bind_inputs(part.graph, part.interface.arrays(leaves))
+        except GraphqError:
+            return None
+        return part
+
+    def can_stand_in(traced: _ByPath) -> bool:
+        """The rest of the model may reach into a part, for a weight or a stored activation."""
+        wrapped = {path: x.wrap(x.emit(x.graph)._runner) for path, x in traced.items()}
+        precision = max(x.original.precision for x in traced.values() if x.original)
+        return answers_as(expected, framework.copied(model, wrapped), call, arrays, precision)
+
+    weighted = [path for path in layers if watched[path].weights]
+    traced = _largest(list(layers), weighted, trace, lambda part: True)
+    if traced and not can_stand_in(traced):
+        traced = _largest(list(layers), weighted, trace, can_stand_in)
+    if not traced:
+        raise error
+    left = [path for path in weighted if not _within(path, traced)]
+    reason = f"{error} These submodules were quantized one by one: {_listed(list(traced))}."
+    return TracedParts(
+        model,
+        call,
+        traced,
+        framework.marks(model, call, arrays),
+        {path: len(watched[path].arguments) for path in traced},
+        {path: watched[path].multiply_adds(uses) for path in left},
+        reason + (f" These stay in float: {_listed(left)}." if left else ""),
+        of_whole(model, call, arrays),
+    )
+
+
+def _largest(
     paths: Sequence[str],
     weighted: Collection[str],
-    trace: Callable[[str], _Part | None],
-    can_stand_in: Callable[[Mapping[str, _Part]], bool],
-    error: Untraceable,
-) -> tuple[dict[str, _Part], tuple[str, ...], str]:
-    """The parts, the ``weighted`` layers that are in none, and what to tell the user.
-
-    ``paths`` has each parent before its children. The rest of a model may reach into a part, for
-    a weight or a stored activation, which ``can_stand_in`` finds out.
-    """
-    trace = functools.cache(trace)
-
-    def search(accepts: Callable[[Mapping[str, _Part]], bool]) -> dict[str, _Part]:
-        found: dict[str, _Part] = {}
-        for path in filter(None, paths):
-            open_ = any(_within(name, [path]) for name in weighted) and not _within(path, found)
-            if open_ and (part := trace(path)) is not None and accepts({path: part}):
-                found[path] = part
-        return found
-
-    parts = search(lambda part: True)
-    if parts and not can_stand_in(parts):
-        parts = search(can_stand_in)
-    if not parts:
-        raise error
-    left = tuple(path for path in weighted if not _within(path, parts))
-    reason = f"{error} These submodules were quantized one by one: {_listed(list(parts))}."
-    return parts, left, reason + (f" These stay in float: {_listed(left)}." if left else "")
+    trace: Callable[[str], TracedModel | None],
+    accepts: Callable[[_ByPath], bool],
+) -> _ByPath:
+    """``paths`` has each parent before its children."""
+    found: _ByPath = {}
+    for path in filter(None, paths):
+        is_open = any(_within(name, [path]) for name in weighted) and not _within(path, found)
+        if is_open and (part := trace(path)) is not None and accepts({path: part}):
+            found[path] = part
+    return found
 
 
 def _within(path: str, roots: Collection[str]) -> bool:

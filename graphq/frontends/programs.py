@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from graphq.check.original import Original
-from graphq.errors import GraphqError
 from graphq.frontend import Marks
 from graphq.ir import Array, Graph, TensorType
 from graphq.model import Compiled, Runner
 from graphq.plain import FloatPlain, Plain, as_array
-from graphq.signature import Signature, flat_signature
+from graphq.signature import Signature, Slot, flat_signature
 
 
 @dataclass(frozen=True)
@@ -53,19 +52,7 @@ class TracedProgram:
 
 
 def named_arrays(types: Mapping[str, TensorType], batch: Any) -> list[Array]:
-    """An array for each name in ``types``. Whatever else the batch holds is taken for labels."""
-    names = list(types)
-    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping):
-        batch = batch[0]
-    if isinstance(batch, Mapping):
-        given = [batch[name] for name in names if name in batch]
-        held = f"has the keys {list(batch)}"
-    else:
-        given = list(batch) if isinstance(batch, tuple | list) else [batch]
-        held = f"holds {len(given)} value(s)"
-    if len(given) < len(names):
-        raise GraphqError(
-            f"The program takes ({', '.join(names)}) but the example or batch {held}; give a "
-            "tuple in that order, or a mapping with those names."
-        )
-    return [as_array(value, types[name].dtype) for name, value in zip(names, given, strict=False)]
+    """An array for each name in ``types``, from a batch that may hold labels too."""
+    signature = Signature(tuple(types), {name: Slot(i) for i, name in enumerate(types)}, None)
+    leaves = signature.batch_leaves(batch)
+    return [as_array(x, tensor.dtype) for x, tensor in zip(leaves, types.values(), strict=True)]

@@ -23,18 +23,19 @@ SEQUENCES = (list, deque)
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _SHARED_PACKAGES = (sys.stdlib_module_names - {"types"}) | {"graphq", "numpy", "paddle", "torch"}
 _DEEPEST_OBJECT = 2  # past this, what a layer refers to is its trainer's or its data set's
-_REGISTRIES = ("_modules", "_sub_layers", "_parameters", "_buffers")
 
 
 @dataclass(frozen=True)
 class Twins:
     """A framework's layers and tensors. ``opaque`` layers keep their contents outside Python.
 
-    ``unwrapped`` gives the plain function behind one of the framework's wrappers.
+    A layer's ``registries`` hold what reads as its attributes. ``unwrapped`` gives the plain
+    function behind one of the framework's wrappers.
     """
 
     layer: type
     tensor: type
+    registries: tuple[str, ...]
     cloned: Callable[[Any], Any]
     bytes_of: Callable[[Any], Array]
     scramble: Callable[[Any], None]
@@ -54,7 +55,7 @@ class Twins:
             if id(value) not in seen and (members := self._members(value, depth)):
                 seen.add(id(value))
                 for key, member in members.items():
-                    inner = name if key in _REGISTRIES else f"{name}.{key}".lstrip(".")
+                    inner = name if key in self.registries else f"{name}.{key}".lstrip(".")
                     waiting.append((inner, member, self._depth(value, depth)))
 
     def _depth(self, owner: Any, depth: int) -> int:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import paddle
 
 from graphq.frontend import Frontend, Traced
-from graphq.frontends.paddle.fusion import fuse_layers
+from graphq.frontends.fusion import fuse_layers
+from graphq.frontends.paddle.eager import PADDLE
+from graphq.frontends.paddle.fusion import FUSIBLE
 from graphq.frontends.paddle.host import load_host
-from graphq.frontends.paddle.parts import trace_parts
 from graphq.frontends.paddle.saved.source import read_live, read_saved
-from graphq.frontends.paddle.tracing.models import trace_layer
+from graphq.frontends.paddle.tracing.models import trace, trace_call
 from graphq.frontends.paddle.tracing.programs import trace_program
+from graphq.frontends.parts import trace_parts
 from graphq.ir import Array
 
 _OTHER_FILES = (".graphq", ".onnx", ".pt", ".pt2", ".pth", ".safetensors")
 
 
-class _Paddle:
-    trace_parts = staticmethod(trace_parts)
-    fuse_layers = staticmethod(fuse_layers)
+class _Frontend:
+    trace_parts = staticmethod(partial(trace_parts, PADDLE, trace_call))
+    fuse_layers = staticmethod(partial(fuse_layers, PADDLE, trace_call, FUSIBLE))
     load_host = staticmethod(load_host)
 
     def accepts(self, model: Any) -> bool:
@@ -35,7 +38,7 @@ class _Paddle:
     def trace(self, model: Any, example_inputs: Any) -> Traced:
         """For a program, ``example_inputs`` may be None."""
         if isinstance(model, paddle.nn.Layer):
-            return trace_layer(model, example_inputs)
+            return trace(model, example_inputs)
         read = read_saved if isinstance(model, str | os.PathLike) else read_live
         return trace_program(read(model), example_inputs)
 
@@ -53,4 +56,4 @@ class _Paddle:
         parameter.set_value(values)
 
 
-FRONTEND: Frontend = _Paddle()
+FRONTEND: Frontend = _Frontend()

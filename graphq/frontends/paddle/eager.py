@@ -1,12 +1,10 @@
-"""Running and copying a user's Layer without changing it."""
+"""Paddle's own ways to copy, watch and run a user's Layer."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -14,13 +12,16 @@ from paddle.base.framework import EagerParamBase
 from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 
 from graphq.errors import GraphqError
+from graphq.frontend import Marks
+from graphq.frontends import eager
+from graphq.frontends.calls import Call
+from graphq.frontends.framework import Format, Framework
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.calls import Call, slotted
+from graphq.frontends.paddle.marks import marks_of
 from graphq.frontends.twins import Twins
-from graphq.ir import Array
-from graphq.isolation import TURN
-
-_TOLERANCE = 1e-2  # of the output's norm: this looks for a wrong graph, not for rounding
+from graphq.ir import DOUBLE, FLOAT, Array
+from graphq.ir.floats import as_input
+from graphq.isolation import TURN, python_seeded
 
 
 def _cloned(tensor: Any) -> Any:
@@ -47,14 +48,16 @@ def _unwrapped(value: Any) -> Any:
     return value.dygraph_function if issubclass(type(value), StaticFunction) else value
 
 
-TWINS = Twins(paddle.nn.Layer, paddle.Tensor, _cloned, _bytes, _scramble, unwrapped=_unwrapped)
-
-
 @contextmanager
 def own_python() -> Iterator[None]:
     """``to_static`` leaves the model's code as it is, and no other thread traces."""
-    with TURN, patch.object(ProgramTranslator(), "enable_to_static", False):
-        yield
+    with TURN:
+        was_enabled = ProgramTranslator().enable_to_static
+        paddle.jit.enable_to_static(False)
+        try:
+            yield
+        finally:
+            paddle.jit.enable_to_static(was_enabled)
 
 
 @contextmanager
@@ -63,70 +66,70 @@ def inference() -> Iterator[None]:
         yield
 
 
-def twin(model: Any, same_weights: bool = False) -> Any:
-    """A private ``model`` in eval mode. With ``same_weights``, it must not change those."""
-    with inference():
-        new = TWINS.of(model, {id(p): p for p in model.parameters() if same_weights})
-    for layer in new.sublayers(include_self=True):
-        layer.training = False
-    return new
+class _Paddle(Framework):
+    twins = Twins(
+        paddle.nn.Layer,
+        paddle.Tensor,
+        ("_sub_layers", "_parameters", "_buffers"),
+        _cloned,
+        _bytes,
+        _scramble,
+        unwrapped=_unwrapped,
+    )
+    tensors = (paddle.Tensor, paddle.pir.Value, np.ndarray)
+    inference = staticmethod(inference)
 
-
-def called(
-    model: Any, call: Call, arrays: Sequence[Array], data: str = "the example"
-) -> tuple[list[Array], list[Array]]:
-    """What ``model`` itself returns in dynamic mode, and its inputs as it leaves them."""
-    try:
-        with inference():
-            tensors = [paddle.to_tensor(x) for x in arrays]
-            _, outputs = slotted(call.apply(model, tensors))
-            return list(map(np.array, outputs)), list(map(np.asarray, tensors))
-    except GraphqError:
-        raise
-    except Exception as error:
-        raise GraphqError(
-            f"{type(model).__name__} itself fails on {data}: {pir.summary(error)}. Give inputs "
-            "that it runs on."
-        ) from error
-
-
-def run(model: Any, call: Call, arrays: Sequence[Array]) -> list[Array]:
-    """The tensors that ``model`` returns in eval mode."""
-    return called(twin(model), call, arrays)[0]
-
-
-def agree(found: list[Array], expected: list[Array], tolerance: float = _TOLERANCE) -> bool:
-    if [x.shape for x in found] != [x.shape for x in expected]:
-        return False
-    for a, b in zip(found, expected, strict=True):
-        if b.dtype.kind != "f":
-            close = bool(np.sum(a != b) <= tolerance * b.size)  # a tie may fall either way
-        else:
-            finite = np.isfinite(b)
-            a, b = a[finite].astype(np.float64), b[finite].astype(np.float64)
-            close = bool(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) + 1e-6)
-        if not close:
-            return False
-    return True
-
-
-def by_path(model: Any, duplicates: bool = False) -> dict[str, Any]:
-    return dict(model.named_sublayers(include_self=True, remove_duplicate=not duplicates))
-
-
-def copied(model: Any, replacements: Mapping[str, Any] | None = None) -> Any:
-    """A deep copy, with other layers at some paths."""
-    layers = by_path(model)
-    memo = {id(layers[path]): layer for path, layer in (replacements or {}).items()}
-    with pir.eager():
-        for layer in layers.values():
-            for tensor in (*layer._buffers.values(), *vars(layer).values()):
-                # A reparametrised weight is a computed tensor, which Paddle will not copy.
-                if isinstance(tensor, paddle.Tensor) and not tensor.is_leaf:
-                    memo[id(tensor)] = tensor.detach().clone()
-        try:
-            return copy.deepcopy(model, memo)
-        except Exception as error:
+    def array(self, tensor: Any) -> Array:
+        if isinstance(tensor, paddle.Tensor):
+            # Paddle would give bfloat16 as its bits, in uint16.
+            widened = tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor
+            array: Array = widened.numpy()
+            return array
+        if isinstance(tensor, paddle.pir.Value):
             raise GraphqError(
-                f"Cannot copy the model: {pir.summary(error)}. Remove what copy.deepcopy refuses."
-            ) from error
+                "graphq's kernels need a tensor's values, so a static program cannot hold them; "
+                "use graphq.export for a Paddle program, or graphq.save."
+            )
+        return np.asarray(tensor)
+
+    def tensor(self, array: Array, format: Format) -> Any:
+        return paddle.to_tensor(as_input(array, format.dtype))
+
+    def formats(self, model: Any, leaves: Sequence[Any]) -> tuple[list[Format], list[Format]]:
+        """These are for floats alone: any other input keeps its dtype."""
+        given = [Format(DOUBLE if "float64" in str(x.dtype) else FLOAT) for x in leaves]
+        return given, [Format(FLOAT)] * len(given)
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        generator = paddle.base.core.default_cpu_generator()
+        with python_seeded():
+            state = generator.get_state()
+            generator.manual_seed(1)
+            try:
+                yield
+            finally:
+                generator.set_state(state)
+
+    def layers(self, model: Any, path: str = "", duplicates: bool = False) -> dict[str, Any]:
+        return dict(model.named_sublayers(path, include_self=True, remove_duplicate=not duplicates))
+
+    def parameters(self, layer: Any) -> dict[str, Any]:
+        return {name: x for name, x in layer._parameters.items() if x is not None}
+
+    def watch(self, layer: Any, enter: Callable[..., None], leave: Callable[..., Any]) -> None:
+        layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+        layer.register_forward_post_hook(leave)
+
+    def version(self, tensor: Any) -> int:
+        return int(tensor.inplace_version)
+
+    def explained(self, error: Exception) -> str:
+        return f": {pir.summary(error)}"
+
+    def marks(self, model: Any, call: Call, arrays: Sequence[Array]) -> Marks:
+        return marks_of(self.layers(model, duplicates=True))
+
+
+PADDLE = _Paddle()
+by_path, called, copied = PADDLE.layers, eager.called, PADDLE.copied

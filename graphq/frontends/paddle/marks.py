@@ -10,9 +10,8 @@ from paddle.nn import quant
 from paddle.nn.quant import quant_layers, stub
 from paddle.quantization.quanters.abs_max import FakeQuanterWithAbsMaxObserverLayer
 
+from graphq.frontend import Marks
 from graphq.ir import Graph, Node, ops
-
-Marks = Mapping[str, Mapping[str, Any] | None]
 
 STUBS = (stub.Stub, quant_layers.MovingAverageAbsMaxScale)
 _ARITHMETIC = (quant.add, quant.subtract, quant.multiply, quant.divide, quant.matmul)

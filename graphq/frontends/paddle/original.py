@@ -1,10 +1,10 @@
-"""A user's Layer or program as the ``Original`` that its graph is checked against."""
+"""A Paddle program as the ``Original`` that its graph is checked against."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,63 +13,12 @@ import numpy as np
 import paddle
 from paddle import inference
 
-from graphq.check.original import Original, Seeding, Unavailable, fastest, seeding
-from graphq.frontends.paddle import eager, pir
-from graphq.frontends.paddle.calls import Call
-from graphq.frontends.paddle.eager import TWINS, called, twin
+from graphq.check.original import Original, Unavailable, fastest, seeding
+from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.eager import PADDLE
 from graphq.frontends.paddle.saved.source import Source
-from graphq.frontends.state import updated, written_by
 from graphq.ir import Array, Graph, ops
-from graphq.isolation import python_seeded, quiet
-from graphq.model import Runner
-
-
-def of_layer(
-    model: Any, call: Call, graph: Graph, arrays: list[Array]
-) -> tuple[Original, set[str]]:
-    """Also what its calls write. A model that carries state between calls is ``Untraceable``."""
-    name, pinned = type(model).__name__, seeding(graph, seeded)
-
-    def answers(layer: Any, arrays: Sequence[Array]) -> list[Array]:
-        with quiet():
-            outputs, after = called(layer, call, arrays)
-        return outputs + updated(call.names, arrays, after, call.updates)
-
-    def repeatably(layer: Any, arrays: Sequence[Array]) -> list[Array]:
-        with pinned():
-            return answers(layer, arrays)
-
-    written = written_by(name, TWINS, partial(twin, model), repeatably, graph, arrays)
-    with eager.inference():
-        same_weights = not written & dict(model.named_parameters(remove_duplicate=False)).keys()
-
-    def layer() -> Any:
-        # A twin could differ from the model, so the model itself answers wherever it safely can.
-        is_ready = not written and not any(x.training for x in model.sublayers(include_self=True))
-        return model if is_ready else twin(model, same_weights)
-
-    timed = partial(_timed, layer, call, pinned)
-    original = Original(name, lambda: partial(answers, layer()), arrays, None, pinned, timed=timed)
-    return original, written
-
-
-def of_whole(model: Any, call: Call, arrays: list[Array]) -> Original:
-    """A model that is quantized in parts, and so may have any state and change any input."""
-
-    def start() -> Runner:
-        layer = twin(model)
-        return lambda arrays: called(layer, call, arrays, "this input")[0]
-
-    timed = partial(_timed, partial(twin, model), call, seeded)
-    return Original(type(model).__name__, start, arrays, seeded=seeded, timed=timed)
-
-
-def _timed(
-    own: Callable[[], Any], call: Call, pinned: Seeding, model: Any, arrays: Sequence[Array]
-) -> float:
-    with eager.inference(), quiet(), pinned():
-        tensors = [paddle.to_tensor(x) for x in arrays]
-        return fastest(partial(call.apply, own() if model is None else model, tensors))
+from graphq.isolation import quiet
 
 
 def of_program(
@@ -102,7 +51,7 @@ def of_program(
     is_pir = not source.files or source.files[0].suffix == ".json"
     # The predictor's passes crash on some unusual programs, so only plain ones are timed with them.
     is_plain = source.files and not any(n.op in (ops.host, ops.dequantize) for n in graph.nodes)
-    start, pinned = lambda: answers, seeding(graph, seeded)
+    start, pinned = lambda: answers, seeding(graph, PADDLE.seeded)
     return Original(source.label, start, arrays, None, pinned, timed=timed if is_plain else None)
 
 
@@ -152,15 +101,3 @@ def _executed(source: Source, outputs: Sequence[Any], feed: dict[str, Array]) ->
     with pir.building(program):
         executor = paddle.static.Executor(paddle.CPUPlace())
         return list(map(np.asarray, executor.run(program, feed, wanted, scope=scope)))
-
-
-@contextlib.contextmanager
-def seeded() -> Iterator[None]:
-    generator = paddle.base.core.default_cpu_generator()
-    with python_seeded():
-        state = generator.get_state()
-        generator.manual_seed(1)
-        try:
-            yield
-        finally:
-            generator.set_state(state)

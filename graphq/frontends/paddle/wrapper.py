@@ -3,51 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from graphq.caching import cached_property
-from graphq.errors import GraphqError, explains_no_memory
-from graphq.frontends.paddle.calls import Call, filled
+from graphq.errors import explains_no_memory
+from graphq.frontends import calls
 from graphq.ir import Array
 from graphq.model import Compiled, Runner, Wrapper
-from graphq.signature import Signature, Slot, write_back
+from graphq.signature import Signature, filled, write_back
 from graphq.store.states import restored, state_of
 
 _CPU = paddle.CPUPlace()
 _STATE = "engine"
 
 
-@dataclass(frozen=True)
-class Interface:
-    """How the user's Layer is called, what it returns, and the attributes that stay readable."""
-
-    call: Call
-    result: Any
-    attributes: Mapping[str, Any]
-
-    @cached_property
+class Interface(calls.Interface):
+    @property
     def signature(self) -> Signature:
-        return self.call.signature(self.result)
-
-    @cached_property
-    def _bare_inputs(self) -> int | None:
-        plain = not self.call.kwargs and all(isinstance(arg, Slot) for arg in self.call.args)
-        return len(self.call.args) if plain else None
+        return self.call.signature
 
     def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        if not kwargs and len(args) == self._bare_inputs:
-            return args
-        return self.signature.flatten(args, kwargs)
+        return self.call.leaves(args, kwargs)
 
     def outputs(self, tensors: list[Any], inputs: Any) -> Any:
+        """The model's result, from the graph's outputs."""
         if self.call.updates and paddle.in_dynamic_mode():
             tensors = [y.clone() for y in tensors]  # one may be a view of an input's old value
             write_back(inputs, tensors, self.call.updates)
-        return tensors[0] if isinstance(self.result, Slot) else filled(self.result, tensors)
+        return filled(self.call.result, tensors)
 
 
 class StandIn(paddle.nn.Layer, Wrapper):
@@ -61,14 +46,14 @@ class StandIn(paddle.nn.Layer, Wrapper):
 class QuantizedLayer(StandIn):
     """For inference, in dynamic mode. Its state dict is a .graphq file, as one uint8 tensor."""
 
-    def __init__(self, runner: Runner, interface: Interface) -> None:
+    def __init__(self, interface: Interface, runner: Runner) -> None:
         super().__init__(interface)
         self._runner = runner
 
     @explains_no_memory
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._interface.inputs(args, kwargs)
-        results = self._runner(self._interface.call.as_arrays([_array(x) for x in given]))
+        given = self._interface.call.leaves(args, kwargs)
+        results = self._runner(self._interface.arrays(given))
         return self._interface.outputs([_tensor(y) for y in results], given)
 
     def _state_dict_impl(
@@ -106,16 +91,6 @@ class _Receiver:
 
     def set_value(self, state: Any) -> None:
         self.layer._runner = restored(self.compiled, np.asarray(state).tobytes())
-
-
-def _array(x: Any) -> Any:
-    if isinstance(x, paddle.pir.Value):
-        raise GraphqError(
-            "A quantized Layer runs graphq's kernels, which a static program cannot hold; use "
-            "graphq.export for a Paddle program, or graphq.save."
-        )
-    # Paddle would give bfloat16 as its bits, in uint16.
-    return x.numpy() if isinstance(x, paddle.Tensor) and x.dtype != paddle.bfloat16 else x
 
 
 def _tensor(y: Array) -> Any:

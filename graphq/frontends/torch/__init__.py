@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from graphq.frontend import Frontend
-from graphq.frontends.torch.fusion import fuse_layers
+from graphq.frontends.fusion import fuse_layers
+from graphq.frontends.parts import trace_parts
+from graphq.frontends.torch.eager import TORCH
+from graphq.frontends.torch.fusion import FUSIBLE
 from graphq.frontends.torch.host import load_host
-from graphq.frontends.torch.parts import trace_parts
-from graphq.frontends.torch.tracing.models import trace
+from graphq.frontends.torch.tracing.models import trace, trace_call
 from graphq.ir import Array
 
 
-class _Torch:
+class _Frontend:
     trace = staticmethod(trace)
-    trace_parts = staticmethod(trace_parts)
-    fuse_layers = staticmethod(fuse_layers)
+    trace_parts = staticmethod(partial(trace_parts, TORCH, trace_call))
+    fuse_layers = staticmethod(partial(fuse_layers, TORCH, trace_call, FUSIBLE))
     load_host = staticmethod(load_host)
 
     def accepts(self, model: Any) -> bool:
@@ -40,4 +43,4 @@ class _Torch:
         parameter.detach().copy_(torch.from_numpy(values))
 
 
-FRONTEND: Frontend = _Torch()
+FRONTEND: Frontend = _Frontend()

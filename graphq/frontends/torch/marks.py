@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphq.frontends.torch.calls import Call
-from graphq.frontends.torch.eager import called, twin
+from graphq.frontend import Marks
+from graphq.frontends.calls import Call
+from graphq.frontends.eager import called
 from graphq.frontends.torch.private import tree_leaves, tree_map_only
-
-Marks = dict[str, dict[str, Any] | None]
+from graphq.ir import Array
 
 # By name, since torch.ao.quantization is deprecated and may not be there to import.
 _OPENS_REGION = {"QuantStub": True, "DeQuantStub": False}
@@ -23,7 +23,7 @@ _SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
 _PER_TENSOR = (torch.per_tensor_symmetric, torch.per_tensor_affine)
 
 
-def marks_of(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> Marks:
+def marks_of(model: nn.Module, call: Call, arrays: Sequence[Array]) -> Marks:
     """For each marked layer, None for float, or else its settings as fields of ``QConfig``."""
     modules = dict(model.named_modules(remove_duplicate=False))
     marks = {
@@ -35,13 +35,13 @@ def marks_of(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> M
         marks.setdefault("", None)
     if not any(map(_stub, modules.values())):
         return marks
-    inside = _between_stubs(model, call, tensors)
+    inside = _between_stubs(model, call, arrays)
     if not inside:
         return marks
     return {path: _inherited(marks, path) if path in inside else None for path in modules}
 
 
-def _inherited(marks: Marks, path: str) -> dict[str, Any] | None:
+def _inherited(marks: Marks, path: str) -> Mapping[str, Any] | None:
     if path in marks or not path:
         return marks.get(path, {})
     return _inherited(marks, path.rpartition(".")[0])
@@ -94,7 +94,7 @@ class _Regions(TorchFunctionMode):
             self.layers.update(self.stack[-1:])
         return result
 
-    def enter(self, module: nn.Module, args: Any) -> None:
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.stack.append(module)
 
     def leave(self, module: nn.Module, args: Any, result: Any) -> Any:
@@ -110,12 +110,11 @@ class _Regions(TorchFunctionMode):
         return result
 
 
-def _between_stubs(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> set[str]:
-    regions, model = _Regions(), twin(model)
+def _between_stubs(model: nn.Module, call: Call, arrays: Sequence[Array]) -> set[str]:
+    regions, model = _Regions(), call.framework.twin(model)
     for module in model.modules():
-        module.register_forward_pre_hook(regions.enter, prepend=True)
-        module.register_forward_hook(regions.leave)
+        call.framework.watch(module, regions.enter, regions.leave)
     with regions:
-        called(model, call, [x.clone() for x in tensors])
+        called(model, call, arrays)
     paths = model.named_modules(remove_duplicate=False)
     return {path for path, module in paths if module in regions.layers}

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 from torch import fx, nn
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
-from torch.fx.experimental import _config
+from torch.fx.experimental import _config, sym_node
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+
+from graphq.isolation import patched
 
 __all__ = [
     "BatchNorm",
@@ -75,5 +81,28 @@ def shape_environment(fake: torch.Tensor) -> Any:
 
 def sizes_may_be_one() -> AbstractContextManager[Any]:
     """Otherwise export assumes that no size is 1, and a branch on that leaves no trace."""
-    patched: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)
-    return patched
+    setting: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)
+    return setting
+
+
+def watching_branches(
+    fake: torch.Tensor, note: Callable[[sympy.Basic, FrameType], None]
+) -> AbstractContextManager[None]:
+    """``note`` gets each condition on sizes that is found true, and the frame that asked.
+
+    No hook sees these: a mode sees only tensors, and export logs a condition only where no earlier
+    one implies it. What is patched belongs to this one export.
+    """
+    environment = shape_environment(fake)
+    evaluate = environment.evaluate_sym_node
+
+    def evaluated(number: Any, *args: Any, **kwargs: Any) -> Any:
+        formula, value = number.expr, evaluate(number, *args, **kwargs)
+        if number.pytype is bool:
+            frame: Any = inspect.currentframe()
+            while frame.f_code.co_filename in (__file__, torch.__file__, sym_node.__file__):
+                frame = frame.f_back
+            note(formula if value else sympy.Not(formula), frame)
+        return value
+
+    return patched(environment, evaluate_sym_node=evaluated)

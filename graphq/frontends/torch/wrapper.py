@@ -4,52 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from graphq.errors import GraphqError, explains_no_memory
-from graphq.frontends.torch.calls import Call, filled
+from graphq.errors import explains_no_memory
+from graphq.frontends.calls import Interface
 from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
-from graphq.ir.floats import as_input
 from graphq.model import Runner, Wrapper
-from graphq.signature import Slot, write_back
+from graphq.signature import Slot, filled, write_back
 from graphq.store.states import restored, state_of
 
 _STATE_KEY = "graphq"
-
-
-@dataclass(frozen=True)
-class Interface:
-    """All that a stand-in for the model needs, apart from the graph."""
-
-    call: Call
-    dtypes: tuple[np.dtype[Any], ...]
-    attributes: Mapping[str, Any]
-
-    def arrays(self, leaves: Sequence[Any]) -> list[Array]:
-        return [self.array(leaf, index) for index, leaf in enumerate(leaves)]
-
-    def array(self, leaf: Any, index: int) -> Array:
-        """Input ``index``. A wrong kind of dtype is left for the graph to refuse."""
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-            leaf = to_array(leaf)
-        elif not isinstance(leaf, np.ndarray | np.generic):
-            kind = (
-                "sparse or meta tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
-            )
-            raise GraphqError(
-                f"Input {self.call.input_names[index]!r} is a {kind}; give a dense tensor or a "
-                "NumPy array, as in the example."
-            )
-        array, wanted = np.asarray(leaf), self.dtypes[index]
-        widens = wanted.kind == "i" and np.can_cast(array.dtype, wanted)
-        return array.astype(wanted, copy=False) if widens else as_input(array, wanted)
 
 
 class Forward:

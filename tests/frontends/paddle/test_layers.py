@@ -60,6 +60,8 @@ def test_the_call_and_the_result_keep_their_structure():
     assert sqnr(y.extra["halves"][0], model(x, {"first": first}, 2.0).logits / 2) > 30
     with pytest.raises(graphq.GraphqError, match="gain"):
         result(x, {"first": first}, 3.0)
+    with pytest.raises(graphq.GraphqError, match=r"gain was 2\.0 in the example"):
+        result(x, {"first": first})
 
 
 def test_a_data_loader_with_labels_calibrates():
@@ -169,7 +171,7 @@ def test_a_layer_that_is_no_graph_is_quantized_in_parts(forward):
     ("example", "message"),
     [
         (randn(2, 5, 12, 12), "itself fails on the example"),
-        ((X, X), "does not suit"),
+        ((X, X), "cannot be called"),
         (3, "no tensor"),
     ],
 )

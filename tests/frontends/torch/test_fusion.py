@@ -29,6 +29,12 @@ def test_only_the_named_groups_are_fused_in_a_copy_of_the_users_class():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_float64_model_keeps_its_digits():
+    model, x = Net(chain, **conv_bn()).double(), torch.randn(2, 3, 6, 6).double()
+    fused = graphq.fuse(model, x, layers=["conv", "bn"])
+    torch.testing.assert_close(fused.eval()(x), model.eval()(x), rtol=1e-12, atol=1e-12)
+
+
 def test_a_reused_relu_keeps_its_second_call():
     model = Net(lambda m, x: m.relu(m.relu(chain(m, x)) - 0.5), **conv_bn(), relu=nn.ReLU())
     x = torch.randn(2, 3, 6, 6)

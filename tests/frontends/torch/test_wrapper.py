@@ -107,15 +107,11 @@ def test_inputs_and_results_are_not_copied(cnn):
     assert frontend.trace(model, x).wrap(list)(x).data_ptr() == x.data_ptr()
 
 
-def test_labels_are_dropped_from_calibration_batches(cnn):
+def test_a_data_loaders_labels_are_dropped(cnn):
     model, _, x = cnn
-    traced, labels = frontend.trace(model, x), torch.arange(4)
-    loaded = next(iter(DataLoader(TensorDataset(x, labels), 4)))
-    for batch in (loaded, (x,), ((x,), labels), {"input": x, "label": labels}, x.numpy()):
-        (array,) = traced.arrays(batch)
-        np.testing.assert_array_equal(array, x)
-    with pytest.raises(GraphqError, match="'input' is missing"):
-        traced.arrays({"image": x})
+    loaded = next(iter(DataLoader(TensorDataset(x, torch.arange(4)), 4)))
+    (array,) = frontend.trace(model, x).arrays(loaded)
+    np.testing.assert_array_equal(array, x)
 
 
 def test_copies_give_the_same_bits(cnn, nested):

@@ -2,82 +2,58 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import paddle
-
 from graphq.check.inputs import sample
-from graphq.check.original import Hosted, Original, nothing_hosted
+from graphq.check.original import Hosted, nothing_hosted
 from graphq.errors import GraphqError, Untraceable
+from graphq.frontends.calls import Call, output_names
+from graphq.frontends.eager import agree, example_of, run
+from graphq.frontends.original import of_model
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.calls import Call
-from graphq.frontends.paddle.eager import agree, run
+from graphq.frontends.paddle.eager import PADDLE
 from graphq.frontends.paddle.emitting.model import GraphLayer
-from graphq.frontends.paddle.inputs import example_call
-from graphq.frontends.paddle.marks import Marks, marks_of, quantized_outputs
-from graphq.frontends.paddle.original import of_layer
+from graphq.frontends.paddle.marks import quantized_outputs
 from graphq.frontends.paddle.tracing.recording import record
-from graphq.frontends.paddle.tracing.shapes import Types, example_sizes, settled, symbolic_types
+from graphq.frontends.paddle.tracing.sizes import Types, example_sizes, settled, symbolic_types
 from graphq.frontends.paddle.wrapper import Interface, QuantizedLayer
-from graphq.frontends.rounded_inputs import in_working_types
-from graphq.ir import DOUBLE, Array, Graph, Node, TensorType, reference
+from graphq.frontends.traced import TracedModel, kept_attributes
+from graphq.ir import Array, Graph, Node, TensorType, reference
 from graphq.ir.binding import bind_inputs
 from graphq.model import Runner
-from graphq.signature import Signature, slots
+
+_SHARE, _SLACK = 1e-2, 1e-6  # this looks for a wrong graph, not for rounding
 
 
-@dataclass(frozen=True)
-class TracedLayer:
-    """As ``graphq.frontend.Traced``."""
-
-    graph: Graph
+class _Traced(TracedModel):
     interface: Interface
-    original: Original | None = None
-    layers: Mapping[str, type] = field(default_factory=dict)
-    marks: Marks = field(default_factory=dict)
-    quantized_outputs: Collection[str] = ()
-    sources: tuple[Path, ...] = ()
-
-    @property
-    def signature(self) -> Signature:
-        return self.interface.signature
-
-    def arrays(self, batch: Any) -> list[Array]:
-        return self.interface.call.arrays(batch)
 
     @property
     def wrap(self) -> Callable[[Runner], QuantizedLayer]:
-        return partial(QuantizedLayer, interface=self.interface)
+        return partial(QuantizedLayer, self.interface)
 
     def emit(self, graph: Graph) -> GraphLayer:
         return GraphLayer(graph, self.interface)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TracedLayer, (self.graph, self.interface)  # a local class would not pickle
 
-
-def trace_layer(model: Any, example_inputs: Any) -> TracedLayer:
+def trace(model: Any, example_inputs: Any) -> TracedModel:
     if isinstance(model, QuantizedLayer):
         raise GraphqError("This model is already quantized; give the float model.")
     if isinstance(model, GraphLayer):
-        traced = TracedLayer(model._compiled.graph, model._interface)
-        bind_inputs(traced.graph, arrays := traced.arrays(example_inputs))
-        return replace(
-            traced, original=of_layer(model, traced.interface.call, traced.graph, arrays)[0]
-        )
-    return trace_call(model, *example_call(model, example_inputs))
+        traced = _Traced(model._compiled.graph, model._interface)
+        return replace(traced, original=traced.original_of(model, example_inputs))
+    call, arrays = example_of(PADDLE, model, example_inputs)
+    return replace(trace_call(model, call, arrays, ""), marks=PADDLE.marks(model, call, arrays))
 
 
-def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> TracedLayer:
+def trace_call(model: Any, call: Call, arrays: list[Array], path: str) -> TracedModel:
     run(model, call, arrays)  # first, so that no global cache fills with static tensors
     failure = Exception()
-    found: list[TracedLayer] = []
-    for types in _candidates(call.names, arrays):
+    found: list[_Traced] = []
+    for types in _candidates(call.input_names, arrays):
         if any(_free(types.values()) <= _free(x.type for x in t.graph.inputs) for t in found):
             continue
         try:
@@ -91,17 +67,14 @@ def trace_call(model: Any, call: Call, arrays: list[Array], path: str = "") -> T
             f"Paddle cannot turn {type(model).__name__} into one graph: {pir.summary(failure)}."
         ) from failure
     best = max(found, key=lambda traced: _free(node.type for node in traced.graph.inputs))
-    original, written = of_layer(model, best.interface.call, best.graph, arrays)
+    original, written = of_model(model, best.interface.call, best.graph, arrays)
     free = {node.attrs["name"]: node.type for node in best.graph.inputs}
 
     def retrace(hosted: Hosted) -> Graph:
         return _recorded(model, path, call, arrays, free, hosted).graph
 
-    graph, original = in_working_types(best.graph, replace(original, retrace=retrace))
-    doubles = frozenset(at for at, node in enumerate(graph.inputs) if node.dtype == DOUBLE)
-    taken = replace(best.interface.call, doubles=doubles)
-    interface = replace(best.interface, call=taken, attributes=_plain_attributes(model, written))
-    return replace(best, graph=graph, interface=interface, original=original)
+    attributes = kept_attributes(PADDLE, model, written)
+    return best.finished(replace(original, retrace=retrace), attributes)
 
 
 def _free(types: Iterable[TensorType]) -> int:
@@ -126,14 +99,14 @@ def _candidates(names: list[str], arrays: list[Array]) -> Iterator[Types]:
         yield symbolic_types(dict(zip(names, declared, strict=True)))
 
 
-def _attempt(model: Any, path: str, call: Call, arrays: list[Array], types: Types) -> TracedLayer:
+def _attempt(model: Any, path: str, call: Call, arrays: list[Array], types: Types) -> _Traced:
     """Static mode differs from dynamic mode in ways that Paddle does not report."""
     traced = _recorded(model, path, call, arrays, types, nothing_hosted)
     few = sample(traced.graph, arrays)
     expected = run(model, call, few)
-    if agree(reference.run(traced.graph, few)[: len(expected)], expected):
+    if agree(reference.run(traced.graph, few)[: len(expected)], expected, _SHARE, _SLACK):
         return traced
-    is_random = not agree(run(model, call, few), expected)
+    is_random = not agree(run(model, call, few), expected, _SHARE, _SLACK)
     if not is_random:
         raise GraphqError("in static mode it gives another result than in dynamic mode")
     return traced
@@ -141,7 +114,7 @@ def _attempt(model: Any, path: str, call: Call, arrays: list[Array], types: Type
 
 def _recorded(
     model: Any, path: str, call: Call, arrays: list[Array], types: Types, hosted: Hosted
-) -> TracedLayer:
+) -> _Traced:
     recordings = []
 
     def build(inputs: list[Node]) -> Graph:
@@ -152,24 +125,8 @@ def _recorded(
     if not graph.outputs:
         raise Untraceable(f"{type(model).__name__} returns no tensor.")
     bind_inputs(graph, arrays)
-    keys = [key or "output" for _, key in sorted(slots(last.result))]
-    names = [f"output_{key}" if key[0].isdigit() else key for key in keys]
-    names += [f"{call.names[index]}_updated" for index in last.updates]
-    layers = dict(model.named_sublayers(path, include_self=True, remove_duplicate=False))
-    named = replace(graph, output_names=tuple(names))
-    graph, outputs = quantized_outputs(named, layers, last.stubbed)
-    interface = Interface(replace(call, updates=last.updates), last.result, {})
-    classes = {name: type(layer) for name, layer in layers.items()}
-    return TracedLayer(graph, interface, None, classes, marks_of(layers), outputs)
-
-
-def _plain_attributes(model: Any, written: Collection[str]) -> dict[str, Any]:
-    """What callers may read off the model: its configuration and its public settings."""
-    kept = (bool, int, float, str)
-    return {
-        name: value
-        for name, value in vars(model).items()
-        if (name == "config" or isinstance(value, kept)) and not name.startswith("_")
-        if name not in ("training", *written)
-        if inspect.getattr_static(paddle.nn.Layer, name, None) is None
-    }
+    names = output_names(last.result, [call.input_names[index] for index in last.updates])
+    layers = PADDLE.layers(model, path, duplicates=True)
+    graph, outputs = quantized_outputs(replace(graph, output_names=names), layers, last.stubbed)
+    interface = Interface(replace(call, result=last.result, updates=last.updates))
+    return _Traced(graph, interface, PADDLE.classes(model, path), outputs)

@@ -15,7 +15,7 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.original import of_program
 from graphq.frontends.paddle.saved.source import Source
 from graphq.frontends.paddle.tracing.reader import Reader
-from graphq.frontends.paddle.tracing.shapes import example_sizes, settled, symbolic_types
+from graphq.frontends.paddle.tracing.sizes import example_sizes, settled, symbolic_types
 from graphq.frontends.programs import TracedProgram, named_arrays
 from graphq.ir import Graph, Node, TensorType
 from graphq.ir.binding import bind_inputs

@@ -6,14 +6,13 @@ Here the user's code gets the size as a tensor, and whatever it decides from one
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -24,10 +23,10 @@ from paddle.utils import inplace_utils
 
 from graphq.check.original import Hosted
 from graphq.errors import GraphqError, Untraceable
+from graphq.frontends.calls import Call
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.calls import Call, slotted
 from graphq.frontends.paddle.converters.sizes import symbolic
-from graphq.frontends.paddle.eager import own_python, twin
+from graphq.frontends.paddle.eager import PADDLE, own_python
 from graphq.frontends.paddle.marks import STUBS, static_forward
 from graphq.frontends.paddle.tracing.programs import layer_of
 from graphq.frontends.paddle.tracing.reader import Reader
@@ -35,10 +34,12 @@ from graphq.frontends.paddle.tracing.scalars import EXACT_OPS
 from graphq.ir import Array, Dim, Graph, Guard, Node, TensorType, ancestors, ops
 from graphq.ir.reference import values_of
 from graphq.ir.size import symbol, symbols
-from graphq.isolation import quiet
+from graphq.isolation import patched, quiet
+from graphq.signature import split
 
 _STATIC_SHAPE, _STATIC_HASH = Value.shape, Value.__hash__
 _KNOWS_STATIC_MODE = ("paddle.", "graphq.frontends.", "graphq.export.", "graphq.training.")
+_ONE_RESULT_A_ROW = ("unbind", "unstack")
 _EXCEPT = "paddle.vision.models"
 _WHY = (
     "The model's Python code decided something from a size, and this input would decide "
@@ -63,12 +64,12 @@ def record(
     model: Any, path: str, call: Call, inputs: list[Node], known: dict[str, int], hosted: Hosted
 ) -> Recording:
     """``model``, which its parent knows as ``path``, on ``inputs``."""
-    recorder, model = _Recorder(inputs, known), twin(model, same_weights=True)
+    recorder, model = _Recorder(inputs, known), PADDLE.twin(model, same_weights=True)
     with own_python(), quiet(), pir.building(recorder.program), recorder.listening():
         values = [pir.data(node.attrs["name"], node.type) for node in inputs]
         for name, layer in model.named_sublayers(path, include_self=True):
             recorder.enter(name, layer)
-        result, leaves = slotted(call.apply(model, values))
+        result, leaves = split(call.bound(model, values)(), PADDLE.tensors)
         outputs = [recorder.as_value(leaf) for leaf in leaves]
         for index, value in enumerate(outputs):
             paddle._C_ops.fetch(value, f"output_{index}", index)
@@ -140,6 +141,7 @@ class _Recorder:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Paddle has no hook on a static tensor or its ops, so its own classes are patched."""
         methods: Mapping[str, Any] = {
             "shape": property(self._shape),
             "__bool__": lambda value: self._truth(self._node(value)),
@@ -152,25 +154,21 @@ class _Recorder:
             "tolist": lambda value: self._fixed(self._node(value)).tolist(),
             "view": lambda value, *shape: value.reshape(*shape),
         }
-        with ExitStack() as stack:
-            for name, method in methods.items():
-                stack.enter_context(patch.object(Value, name, method, create=True))
+        counted = {x: partial(self._counted, getattr(paddle._C_ops, x)) for x in _ONE_RESULT_A_ROW}
+        with (
+            patched(Value, **methods),
             # In static mode Paddle looks up `add` for `add_` with eval, and loses the change.
-            stack.enter_context(patch.object(inplace_utils, "eval", _in_place, create=True))
-            stack.enter_context(patch.object(inplace_utils, "check_view_value", lambda x: False))
-            for name in ("unbind", "unstack"):
-                op = partial(self._counted, getattr(paddle._C_ops, name))
-                stack.enter_context(patch.object(paddle._C_ops, name, op))
-            for name, exact in EXACT_OPS.items():
-                stack.enter_context(patch.object(paddle._C_ops, name, exact))
-            stack.enter_context(to_static_mode_guard(True))
-            stack.enter_context(paddle.pir.core.static_op_arg_cast_guard(self.as_value))
+            patched(inplace_utils, eval=_in_place, check_view_value=lambda x: False),
+            patched(paddle._C_ops, **counted, **EXACT_OPS),
+            to_static_mode_guard(True),
+            paddle.pir.core.static_op_arg_cast_guard(self.as_value),
+        ):
             yield
 
     def _node(self, value: Any) -> Node:
         if self._read < self.block.num_ops():
             fresh, self._read = self.block.ops[self._read :], self.block.num_ops()
-            with patch.object(self, "_reading", True):
+            with patched(self, _reading=True):
                 for op in fresh:
                     self._reader.read(op)
         return self._reader.node(value)
@@ -255,8 +253,13 @@ class _Recorder:
 
 
 def _called_by_user() -> bool:
-    """Whether the caller's caller is code that was written for dynamic mode."""
-    module: str = sys._getframe(2).f_globals.get("__name__", "")
+    """Whether the caller's caller is code that was written for dynamic mode.
+
+    Paddle's own code reads the same properties and needs their static answers, and nothing but the
+    stack tells the two apart.
+    """
+    frame: Any = inspect.currentframe()
+    module: str = frame.f_back.f_back.f_globals.get("__name__", "")
     return not module.startswith(_KNOWS_STATIC_MODE) or module.startswith(_EXCEPT)
 
 

@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import os
 import re
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import sympy
 import torch
 from torch import nn
 
+from graphq.frontends.calls import Call
 from graphq.frontends.torch import private
-from graphq.frontends.torch.calls import PLAIN, Call, filled, mapped, split
-from graphq.frontends.torch.eager import inference, twin
 from graphq.frontends.torch.tracing.fast_paths import follow_fast_paths
 from graphq.frontends.torch.tracing.mutation import functional
 from graphq.frontends.torch.tracing.sizes import Inexpressible, is_shortcut
 from graphq.frontends.torch.tracing.symbolic import symbolic_sizes
 from graphq.isolation import quiet
-from graphq.signature import Slot
+from graphq.signature import Slot, mapped, split
 
 ROOT = "model"
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[3]}{os.sep}")
 # transformers' helpers that test for a size of 1 only to choose between equal ways to attend.
 _SHORTCUTS = {
     ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"),
     ("transformers.masking_utils", "_preprocess_mask_arguments"),
 }
-_SYMBOLIC_NUMBERS = (torch.__file__, torch.fx.experimental.sym_node.__file__)
 
 
 @dataclass(frozen=True)
@@ -60,28 +57,24 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, call: Call, notes: Callable[..., None]) -> None:
         super().__init__()
         self.model = model
-        self.call = functools.partial(filled, (call.args, dict(call.kwargs)))
+        self.bound, self.framework = call.bound, call.framework
         self.notes = notes
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        args, kwargs = self.call(tensors)
         try:
             with _recording(tensors) as branches, symbolic_sizes(self.model):
-                result, outputs = split(self.model(*args, **kwargs))
-            self.notes(mapped(result, _checked), branches)
+                result, outputs = split(self.bound(self.model, tensors)(), self.framework.tensors)
+            self.notes(mapped(result, self._checked), branches)
         except RuntimeError as error:
             raise _Failed(error) from None
         return outputs
 
-
-def _checked(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Size):
-        return torch.Size(map(int, leaf))
-    if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return leaf.node.pytype(leaf)
-    if not isinstance(leaf, (*PLAIN, Slot)):
-        raise Inexpressible(f"it returns a {type(leaf).__name__}, which is not made of tensors")
-    return leaf
+    def _checked(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return leaf.node.pytype(leaf)
+        if not isinstance(leaf, (*self.framework.plain, Slot)):
+            raise Inexpressible(f"it returns a {type(leaf).__name__}, which is not made of tensors")
+        return leaf
 
 
 def export(
@@ -89,10 +82,11 @@ def export(
 ) -> Exported:
     """``free`` holds, for each tensor, the axes to keep symbolic where the model allows."""
     notes: list[Any] = []
-    flat = _Flat(twin(model, same_weights=True), call, lambda *found: notes.extend(found))
+    twin = call.framework.twin(model, same_weights=True)
+    flat = _Flat(twin, call, lambda *found: notes.extend(found))
     follow_fast_paths(flat.model)
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
-    with quiet(), inference(), _uncollected(), private.sizes_may_be_one():
+    with quiet(), call.framework.inference(), _uncollected(), private.sizes_may_be_one():
         inputs = [tensor.clone() for tensor in tensors]
         try:
             program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
@@ -105,27 +99,15 @@ def export(
 def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Basic, str]]]:
     """Export's own guards do not tell a model's branches from its operators' shortcuts."""
     branches: list[tuple[sympy.Basic, str]] = []
-    environment = private.shape_environment(tensors[0])
-    evaluate = environment.evaluate_sym_node
 
-    def recorded(number: Any, *args: Any, **kwargs: Any) -> Any:
-        formula, value = number.expr, evaluate(number, *args, **kwargs)
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename in _SYMBOLIC_NUMBERS:
-            frame = frame.f_back
+    def note(condition: sympy.Basic, frame: FrameType) -> None:
         file = frame.f_code.co_filename
-        if number.pytype is bool and not file.startswith(_LIBRARIES):
-            condition = formula if value else sympy.Not(formula)
-            site = frame.f_globals.get("__name__"), frame.f_code.co_name
-            if not (site in _SHORTCUTS and is_shortcut(condition)):
-                branches.append((condition, f"{Path(file).name}, line {frame.f_lineno}"))
-        return value
+        site = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if not file.startswith(_LIBRARIES) and not (site in _SHORTCUTS and is_shortcut(condition)):
+            branches.append((condition, f"{Path(file).name}, line {frame.f_lineno}"))
 
-    environment.evaluate_sym_node = recorded
-    try:
+    with private.watching_branches(tensors[0], note):
         yield branches
-    finally:
-        del environment.evaluate_sym_node
 
 
 @contextlib.contextmanager

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from graphq.check.original import Original
 from graphq.errors import GraphqError
-from graphq.frontend import Marks
-from graphq.frontends.rounded_inputs import in_working_types
-from graphq.frontends.torch.calls import Call, binds, is_plain
-from graphq.frontends.torch.eager import example_of
+from graphq.frontends.calls import Call, Interface, binds
+from graphq.frontends.eager import example_of
+from graphq.frontends.framework import Format
+from graphq.frontends.original import of_model
+from graphq.frontends.torch.eager import TORCH
 from graphq.frontends.torch.emitting.model import FloatModule
-from graphq.frontends.torch.marks import marks_of
-from graphq.frontends.torch.original import of_fused, of_module, of_program, precision_of
+from graphq.frontends.torch.original import coarsest, of_program, precision_of
 from graphq.frontends.torch.private import tree_unflatten
 from graphq.frontends.torch.tracing.attempts import freest_graph
 from graphq.frontends.torch.tracing.exporting import ROOT, Exported, users_line
@@ -30,31 +27,16 @@ from graphq.frontends.torch.tracing.inference import at_inference
 from graphq.frontends.torch.tracing.mutation import functional
 from graphq.frontends.torch.tracing.programs import is_user_tensor, to_graph, updates, user_results
 from graphq.frontends.torch.tracing.sizes import Inexpressible
-from graphq.frontends.torch.wrapper import Interface, QuantizedModule, wrap
+from graphq.frontends.torch.wrapper import QuantizedModule, wrap
+from graphq.frontends.traced import TracedModel, kept_attributes
 from graphq.ir import Array, Graph
 from graphq.ir.binding import bind_inputs
 from graphq.isolation import TURN
 from graphq.model import Runner
-from graphq.signature import Signature, Slot
+from graphq.signature import Slot
 
 
-@dataclass(frozen=True)
-class Traced:
-    graph: Graph
-    layers: Mapping[str, type]
-    interface: Interface
-    original: Original | None
-    marks: Marks = field(default_factory=dict)
-    quantized_outputs: Collection[str] = ()
-    sources: tuple[Path, ...] = ()
-
-    @property
-    def signature(self) -> Signature:
-        return self.interface.call.signature
-
-    def arrays(self, batch: Any) -> list[Array]:
-        return self.interface.arrays(self.interface.call.batch_leaves(batch))
-
+class _Traced(TracedModel):
     @property
     def wrap(self) -> Callable[[Runner], QuantizedModule]:
         return partial(wrap, self.interface)
@@ -63,69 +45,42 @@ class Traced:
         return FloatModule(graph, self.interface, self.layers)
 
 
-def trace(model: Any, example_inputs: Any) -> Traced:
+def trace(model: Any, example_inputs: Any) -> TracedModel:
     if isinstance(model, QuantizedModule):
         raise GraphqError("This model has been through graphq already; give the float model.")
     if isinstance(model, FloatModule):
-        traced = Traced(model._compiled.graph, model._layers, model._interface, None)
-    elif isinstance(model, ExportedProgram):
+        return _trace_fused(model, example_inputs)
+    if isinstance(model, ExportedProgram):
         example_inputs = _own_example(model) if example_inputs is None else example_inputs
         with TURN:
             return _trace_program(model, example_inputs)
-    else:
-        call, tensors = example_of(model, example_inputs)
-        return replace(trace_module(model, call, tensors), marks=marks_of(model, call, tensors))
-    bind_inputs(traced.graph, arrays := traced.arrays(example_inputs))
-    return replace(traced, original=of_fused(model, arrays))
+    call, arrays = example_of(TORCH, model, example_inputs)
+    return replace(trace_call(model, call, arrays, ""), marks=TORCH.marks(model, call, arrays))
 
 
-def trace_module(
-    model: nn.Module, call: Call, tensors: list[torch.Tensor], path: str = ""
-) -> Traced:
-    """``path`` is the model's own, if it is part of another."""
+def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> TracedModel:
     call = replace(call, implied=_transformers_keywords(model))
     # A cache of past keys is state between calls, which a graph does not have.
     uncached = {"use_cache": False, **call.kwargs}
     has_cache = "use_cache" in call.implied and binds(call.parameters, call.args, uncached)
     traced_call = replace(call, kwargs=uncached) if has_cache else call
-    exported, graph = freest_graph(model, traced_call, tensors, path)
-    interface = _interface(call, exported, graph, {})
+    exported, graph = freest_graph(model, traced_call, arrays, path)
+    interface = _interface(call, exported, graph)
     traced_call = replace(traced_call, updates=interface.call.updates)
-    original, written = of_module(model, traced_call, tensors, graph, interface.arrays(tensors))
-    shapes = [x.shape for x in tensors]
-    retrace = partial(to_graph, exported, call.input_names, shapes, ROOT, path)
-    return _traced(
-        graph,
-        layer_types(model, path),
-        replace(interface, attributes=_kept_attributes(model, written)),
+    original, written = of_model(model, traced_call, graph, interface.arrays(arrays))
+    retrace = partial(to_graph, exported, call.input_names, [x.shape for x in arrays], ROOT, path)
+    return _Traced(graph, interface, TORCH.classes(model, path)).finished(
         replace(original, retrace=retrace, precision=precision_of(exported.program)),
+        kept_attributes(TORCH, model, written) | {"_class_name": type(model).__name__},
     )
 
 
-def _traced(
-    graph: Graph, layers: Mapping[str, type], interface: Interface, original: Original
-) -> Traced:
-    graph, original = in_working_types(graph, original)
-    dtypes = tuple(node.dtype for node in graph.inputs)
-    return Traced(graph, layers, replace(interface, dtypes=dtypes), original)
-
-
-def layer_types(model: nn.Module, path: str = "") -> dict[str, type]:
-    return {
-        name: nn.utils.parametrize.type_before_parametrizations(module)
-        for name, module in model.named_modules(prefix=path, remove_duplicate=False)
-    }
-
-
-def _kept_attributes(model: nn.Module, written: Collection[str]) -> dict[str, Any]:
-    """What callers read off a model: its ``config``, and plain values such as ``num_classes``."""
-    public = {k: v for k, v in vars(model).items() if k[0] != "_" and k != "training"}
-    stale = {name.partition(".")[0] for name in written}
-    kept = {name: value for name, value in public.items() if is_plain(value) and name not in stale}
-    for name in ("config", "main_input_name", "input_modalities"):
-        if not isinstance(value := getattr(model, name, model), nn.Module):
-            kept[name] = value
-    return copy.deepcopy(kept) | {"_class_name": type(model).__name__}
+def _trace_fused(model: FloatModule, example_inputs: Any) -> TracedModel:
+    traced = _Traced(model._compiled.graph, model._interface, model._layers)
+    original = traced.original_of(model, example_inputs)
+    dtypes = (torch.float32, *model._interface.call.result_dtypes)
+    precision = coarsest(Format(dtype, model.device) for dtype in dtypes)
+    return replace(traced, original=replace(original, precision=precision))
 
 
 def _transformers_keywords(model: nn.Module) -> dict[str, Any]:
@@ -136,17 +91,15 @@ def _transformers_keywords(model: nn.Module) -> dict[str, Any]:
     return keywords | ({"use_cache": False} if hasattr(model.config, "use_cache") else {})
 
 
-def _interface(
-    call: Call, exported: Exported, graph: Graph, attributes: dict[str, Any]
-) -> Interface:
+def _interface(call: Call, exported: Exported, graph: Graph) -> Interface:
     dtypes = tuple(node.meta["val"].dtype for node in user_results(exported.program))
     call = replace(
         call, result=exported.result, result_dtypes=dtypes, updates=updates(exported.program)
     )
-    return Interface(call, tuple(node.dtype for node in graph.inputs), attributes)
+    return Interface(call, tuple(node.dtype for node in graph.inputs))
 
 
-def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
+def _trace_program(program: ExportedProgram, example_inputs: Any) -> TracedModel:
     """The program keeps the sizes it was exported with, fixed or free."""
     try:
         program = functional(given := at_inference(program), fresh=False)
@@ -159,8 +112,8 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
         names = [*names[: len(args)], *(f"args_{i}" for i in range(len(names), len(args))), *kwargs]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-        call, exported = Call(parameters, args, kwargs, {}), Exported(program, result)
-        leaves = call.batch_leaves(example_inputs)
+        call, exported = Call(TORCH, parameters, args, kwargs), Exported(program, result)
+        leaves = call.signature.batch_leaves(example_inputs)
         retrace = partial(to_graph, exported, call.input_names, [x.shape for x in leaves], "", "")
         graph = retrace()
     except Inexpressible as error:
@@ -168,10 +121,10 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> Traced:
             f"Cannot use this ExportedProgram{users_line(error)}: {error}. Give graphq the "
             "torch.nn.Module instead."
         ) from error
-    interface = _interface(call, exported, graph, {})
+    interface = _interface(call, exported, graph)
     bind_inputs(graph, arrays := interface.arrays(leaves))
     original = replace(of_program(given, interface.call, graph, arrays), retrace=retrace)
-    return _traced(graph, _recorded_layers(program), interface, original)
+    return _Traced(graph, interface, _recorded_layers(program)).finished(original, {})
 
 
 def _own_example(program: ExportedProgram) -> tuple[Any, ...]:

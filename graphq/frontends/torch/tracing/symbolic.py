@@ -130,7 +130,8 @@ def _length(value: Any) -> Any:
 def symbolic_sizes(model: nn.Module) -> Iterator[None]:
     """Python's ``len`` must give an int, so ``x.view(len(x), -1)`` would freeze the batch.
 
-    It is shadowed, with the same answers for real tensors, in the files of the model's classes.
+    Python makes that int before torch sees it, so no mode can help. ``len`` is shadowed instead,
+    with the same answers for real tensors, in the files of the model's classes.
     """
     classes = {type(module) for module in model.modules()}
     found = (getattr(inspect.unwrap(cls.forward), "__globals__", None) for cls in classes)

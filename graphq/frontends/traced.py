@@ -1,0 +1,84 @@
+"""A torch or Paddle model as a graph, with the way back to a model that is called like it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from graphq.check.original import Original, seeding
+from graphq.frontend import Marks
+from graphq.frontends.calls import Call, Interface
+from graphq.frontends.framework import Framework
+from graphq.frontends.original import of_stateless
+from graphq.frontends.rounded_inputs import in_working_types
+from graphq.ir import Array, Graph
+from graphq.ir.binding import bind_inputs
+from graphq.model import FloatWrapper, Runner, Wrapper
+from graphq.signature import Signature
+
+_NOT_PLAIN_BUT_KEPT = ("config", "main_input_name", "input_modalities")
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """As ``graphq.frontend.Traced``. Each framework's subclass makes its own wrappers."""
+
+    graph: Graph
+    interface: Interface
+    layers: Mapping[str, type] = field(default_factory=dict)
+    quantized_outputs: Collection[str] = ()
+    original: Original | None = None
+    marks: Marks = field(default_factory=dict)
+    sources: tuple[Path, ...] = ()
+
+    @property
+    def wrap(self) -> Callable[[Runner], Wrapper]:
+        raise NotImplementedError
+
+    def emit(self, graph: Graph) -> FloatWrapper:
+        raise NotImplementedError
+
+    @property
+    def signature(self) -> Signature:
+        return self.interface.call.signature
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return self.interface.arrays(self.signature.batch_leaves(batch))
+
+    def finished(self, original: Original, attributes: Mapping[str, Any]) -> Self:
+        """With a graph in its working types, where it had the model's own."""
+        graph, original = in_working_types(self.graph, original)
+        dtypes = tuple(node.dtype for node in graph.inputs)
+        interface = replace(self.interface, dtypes=dtypes, attributes=attributes)
+        return replace(self, graph=graph, interface=interface, original=original)
+
+    def original_of(self, fused: FloatWrapper, example: Any) -> Original:
+        """For a graph that was read off what ``fuse`` gave, which takes inputs as that does."""
+        bind_inputs(self.graph, arrays := self.arrays(example))
+        call = self.interface.call
+        call = replace(call, formats=tuple(call.framework.formats(fused, arrays)[0]))
+        pinned = seeding(self.graph, call.framework.seeded)
+        return of_stateless("the model", lambda: fused, call, arrays, pinned)
+
+
+Tracer: TypeAlias = Callable[[Any, Call, list[Array], str], TracedModel]
+"""Traces one call of a model. The last argument is the model's path, if it is part of another."""
+
+
+def kept_attributes(framework: Framework, model: Any, written: Collection[str]) -> dict[str, Any]:
+    """What callers read off a model: its ``config``, and plain values such as ``num_classes``."""
+    layer = framework.twins.layer
+    stale = {"training", *(name.partition(".")[0] for name in written)}
+    kept = {
+        name: value
+        for name, value in vars(model).items()
+        if name[0] != "_" and name not in stale and not hasattr(layer, name)
+        if framework.is_plain(value)
+    }
+    for name in _NOT_PLAIN_BUT_KEPT:
+        if not isinstance(value := getattr(model, name, model), layer):
+            kept[name] = value
+    with framework.inference():
+        return dict(framework.twins.of(kept))
