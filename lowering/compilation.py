@@ -28,7 +28,6 @@ from graphq.lowering.runtime.executable import (
     Temporary,
 )
 from graphq.lowering.runtime.scheduler import Call
-from graphq.lowering.runtime.tasks import Grid
 
 
 def compile(graph: Graph, target: Target, any_layout: bool = False) -> Executable:
@@ -90,8 +89,8 @@ class _Builder:
             for argument in kernel.arguments:
                 arguments += words[argument] if isinstance(argument, Buffer) else [argument]
             number = self.sources.setdefault(kernel.source, len(self.sources))
-            grid, results = Grid(**vars(kernel.grid)), product(group.result_shape)
-            steps.append(Step(number, grid, tuple(arguments), kernel.scratch_bytes, results))
+            scratch, results = kernel.scratch_bytes, product(group.result_shape)
+            steps.append(Step(number, kernel.grid, tuple(arguments), scratch, results))
 
         orders = [x.order() if self._any_layout else range(len(x.shape)) for x in outputs]
         stored = [view.transposed(order) for view, order in zip(outputs, orders, strict=True)]

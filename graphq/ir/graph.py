@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
-from graphq.ir.drawing import graph_svg
+from graphq.forking import NO_FORK
 from graphq.ir.node import Array, Node, const
 from graphq.ir.origin import NOWHERE, Origin
 from graphq.ir.size import Guard
 from graphq.ir.text import graph_text
+
+if TYPE_CHECKING:
+    import networkx as nx
 from graphq.ir.walk import Walk, ancestors
 
 
@@ -50,6 +52,9 @@ class Graph:
     @cached_property
     def network(self) -> nx.MultiDiGraph[Node]:
         """The graph in networkx: an edge runs from operand to user, keyed by its position."""
+        with NO_FORK:  # only now, as it takes longer to import than a model does to load
+            import networkx as nx
+
         network: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
         network.add_nodes_from(self.nodes)
         for node in self.nodes:
@@ -88,6 +93,8 @@ class Graph:
         return f"<Graph of {len(self.nodes)} nodes>"
 
     def _repr_svg_(self) -> str:
+        from graphq.ir.drawing import graph_svg
+
         return graph_svg(self.nodes)
 
 

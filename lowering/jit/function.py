@@ -11,9 +11,6 @@ from graphq.lowering.jit.code import Code
 from graphq.lowering.jit.memory import Pointer, at_address
 from graphq.lowering.jit.values import Index, Number, Value, literal
 
-NAME = "@generated"
-"""What a function is called until it is compiled under a name made from its text."""
-
 
 @dataclass(frozen=True)
 class Variable:
@@ -96,5 +93,5 @@ class Function(Code):
 
     def source(self, result: Index = 0) -> str:
         parameters = ", ".join(map(str, self.parameters))
-        head = f"define i64 {NAME}({parameters}) nounwind"
+        head = f"define i64 @generated({parameters}) nounwind"
         return f"{head} {{\n{self.text()}\nret {self.index(result)}\n}}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntFlag
 
 import numpy as np
 
@@ -14,21 +13,12 @@ from graphq.lowering.jit.function import Function
 from graphq.lowering.jit.memory import Pointer, at_address, lane_mask
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import UINT64, DType, Index, Value, maximum, minimum, where
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.views import Buffer
-
-ALIGNMENT = 64
-SLACK = 256
-"""Bytes after each buffer in the arena, and after each piece of scratch, that are safe to read."""
+from graphq.lowering.runtime.arena import ALIGNMENT, SLACK
+from graphq.lowering.runtime.scheduler import Fault
+from graphq.lowering.runtime.tasks import Grid
 
 _GRID_WORDS = 3
-
-
-class Fault(IntFlag):
-    """What a kernel can find wrong with its data."""
-
-    NAN = 1
-    INDEX = 2
 
 
 @dataclass(frozen=True)

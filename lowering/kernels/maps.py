@@ -10,10 +10,10 @@ from graphq.ir.size import ceil_div, product, smaller
 from graphq.lowering.jit.values import joined, minimum, transposed
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, Point
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import parts
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
+from graphq.lowering.runtime.tasks import Grid
 
 _CHUNK = 4096
 _MOST_WOVEN = 4

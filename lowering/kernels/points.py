@@ -22,10 +22,11 @@ from graphq.lowering.jit.values import (
     minimum,
     where,
 )
-from graphq.lowering.kernels.kernel import Fault, Kernel, Span, is_outside
+from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
 from graphq.lowering.plan.expressions import ROUNDED, Expr, parts
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
+from graphq.lowering.runtime.scheduler import Fault
 
 _LITERALS = (0, 1, -1, 0.5, 0.25, 2, 3, 6, np.inf, -np.inf)
 """Other constants are read from memory, so that layers of one shape share their code."""

@@ -11,9 +11,9 @@ from graphq.lowering.jit.values import Index, Value, literal, maximum, minimum
 from graphq.lowering.kernels.kernel import Kernel
 from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity
 from graphq.lowering.kernels.summing import runs
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import parts
 from graphq.lowering.plan.fusion import Fusion
+from graphq.lowering.runtime.tasks import Grid
 
 
 @dataclass(frozen=True)

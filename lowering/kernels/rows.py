@@ -12,9 +12,9 @@ from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.maps import row_cost, span_width
 from graphq.lowering.kernels.points import Frame, Point, combiner, finish, identity
 from graphq.lowering.kernels.summing import runs
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.plan.expressions import REDUCTIONS, Expr, parts
 from graphq.lowering.plan.fusion import Fusion
+from graphq.lowering.runtime.tasks import Grid
 
 
 def reducing(k: Kernel, fusion: Fusion) -> None:

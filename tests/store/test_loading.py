@@ -234,5 +234,5 @@ def test_serving_imports_no_quantizer_and_with_a_warm_cache_no_compiler(path, wa
     absent = ["torch paddle onnx click jinja2 PIL tqdm", *(f"graphq.{name}" for name in ours)]
     assert run_script(script, prelude="", ABSENT=" ".join(absent)) == "True"
     absent += ["llvmlite.binding"] * Path("/proc/cpuinfo").exists()
-    absent += ["graphq.lowering.plan graphq.lowering.kernels graphq.store.document"]
+    absent += ["networkx graphq.lowering.plan graphq.lowering.kernels graphq.store.document"]
     assert run_script(script, prelude="", ABSENT=" ".join(absent)) == "True"

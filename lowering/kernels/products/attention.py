@@ -31,12 +31,12 @@ from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.matmul import matrix, multiply
 from graphq.lowering.kernels.products.tiles import sweep
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
+from graphq.lowering.runtime.tasks import Grid
 
 _HIDDEN = 1e8
 """A key whose mask is this far below the highest gets a weight of exactly zero."""

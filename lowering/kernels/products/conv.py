@@ -16,12 +16,12 @@ from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products import padding
 from graphq.lowering.kernels.products.tiles import sweep
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import microkernel_for
 from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Sums
 from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
+from graphq.lowering.runtime.tasks import Grid
 
 _L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
 """What a task's data may take of each cache."""

@@ -21,13 +21,13 @@ from graphq.lowering.jit.values import INT16, Index, Value, joined, maximum, min
 from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
 from graphq.lowering.kernels.points import Frame, finish, load_constants
 from graphq.lowering.kernels.products.padding import inside_range, zero_pixel
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums, spilled
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.filters import Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
+from graphq.lowering.runtime.tasks import Grid
 
 _RING_BYTES = 18 << 10
 _LARGEST_UNROLLED_EPILOGUE = 14

@@ -11,11 +11,11 @@ from graphq.lowering.jit.values import Index, literal
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.tiles import sweep
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
+from graphq.lowering.runtime.tasks import Grid
 
 
 def matrix(k: Kernel, view: View, batch_shape: Shape, batch: Index) -> Pointer:

@@ -22,12 +22,12 @@ from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.padding import zero_pixel
 from graphq.lowering.kernels.products.tiles import sweep
-from graphq.lowering.kernels.tasks import Grid
 from graphq.lowering.microkernels import lanewise_for, microkernel_for
 from graphq.lowering.microkernels.interface import Prefetch, Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.filters import WORDS, Filter, has_sums_below
 from graphq.lowering.plan.fusion import Fusion
+from graphq.lowering.runtime.tasks import Grid
 
 _IN, _OUT = 6, 4
 _POINTS = _IN * _IN
