@@ -31,13 +31,15 @@ class Shard(Protocol):
 class Layout:
     """Of one call of a weight op. ``axis`` holds the input's channels.
 
-    The weight is (outputs, inputs, ...), or the other way round if ``transposed``.
+    The weight is (outputs, inputs, ...), or the other way round if ``transposed``. It was made from
+    ``parameters``, as in ``Origin``; they are left out where the layer alone tells its weight.
     """
 
     axis: int
     transposed: bool = False
     groups: int = 1
     shard: Shard | None = None
+    parameters: tuple[str, ...] = ()
 
     def grouped(self, weight: Tensor) -> Tensor:
         """As (groups, first axis within a group, second axis, window)."""
@@ -56,7 +58,9 @@ class Backend(Protocol):
 
     def numpy(self, x: Tensor) -> Array: ...
 
-    def assign(self, x: Tensor, values: Tensor | Array) -> None:
+    def tensor(self, values: Array) -> Tensor: ...
+
+    def assign(self, x: Tensor, values: Tensor) -> None:
         """Change ``x`` in place, without gradients."""
 
     def largest(self, values: Tensor) -> Tensor:
@@ -68,7 +72,7 @@ class Backend(Protocol):
         """Give ``layer`` a parameter or a buffer, on the device that it runs on."""
 
     def layers(self, model: Layer) -> Mapping[str, Layer]:
-        """By path, each once."""
+        """By path. One that has several comes under each."""
 
     def is_norm(self, layer: Layer) -> bool:
         """Whether ``layer`` is a batch norm with running statistics."""

@@ -15,8 +15,8 @@ from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert
 from graphq.quant.placement import Placement, Site
 from graphq.quant.tables import int8_table
 from graphq.quant.weights import grouped, rounded
-from graphq.training.graph import UNSIMULATED, Deployed, int8_nodes, tensor_names
-from graphq.training.plan import is_folded
+from graphq.training.deployment import UNSIMULATED, Deployed, int8_nodes, tensor_names
+from graphq.training.installation import is_folded
 from graphq.training.quantizers import ActivationQuantizer
 from graphq.training.simulation import Simulation
 
@@ -43,7 +43,9 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
         if isinstance(reason := placement.choices[node], str):
             return LayerNote(node.layer, reason)
         scales = "per table row" if node in tables else schemes[node.inputs[0], node].name
-        merged = tuple(path for path, _ in deployed.keys.get(node, ()) if path in node.origin.fused)
+        merged = tuple(
+            path for path, _ in deployed.products.get(node, ()) if path in node.origin.fused
+        )
         return LayerNote(node.layer, "it was trained with its scales", scales, merged=merged)
 
     return graph, tuple(map(note, placement.choices))
@@ -54,7 +56,7 @@ def _left_in_float(simulation: Simulation, deployed: Deployed) -> Iterator[tuple
         if node.op is ops.take:
             if node.layer not in simulation.tables:
                 yield node, UNSIMULATED
-        elif (product := simulation.products.get(deployed.keys[node][0])) is None:
+        elif (product := simulation.products.get(deployed.products[node][0])) is None:
             yield node, UNSIMULATED
         elif not product.activation.batches:
             yield node, "no training data reached it"
@@ -77,7 +79,7 @@ def _sites(
 
     for site in placement.sites:
         if site.layers:
-            product = simulation.products[deployed.keys[site.layers[0]][0]]
+            product = simulation.products[deployed.products[site.layers[0]][0]]
             alone = replace(site, others=(), returned=False)
             yield shared(site) if product.shared else alone, product.activation
     read = {product.activation for product in simulation.products.values()}

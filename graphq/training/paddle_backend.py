@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -26,6 +26,9 @@ from graphq.training.paddle_parallel import PARALLEL, Shard, make_whole, reduced
 _LINEARS = (nn.Linear, *PARALLEL)
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _FORWARDS = {cls.forward for cls in (*_LINEARS, *_TRANSPOSED, nn.Conv1D, nn.Conv2D, nn.Conv3D)}
+
+# A group of processes cannot be copied, so the copies of a parallel layer share theirs.
+copyreg.pickle(Group, lambda group: (lambda: group, ()))
 
 
 def _layout(layer: Any) -> Layout:
@@ -71,10 +74,12 @@ class _Paddle:
     def numpy(self, x: Any) -> Array:
         return np.asarray(self.cast(x, paddle.float32).numpy())
 
+    def tensor(self, values: Array) -> Any:
+        return paddle.to_tensor(values)
+
     def assign(self, x: Any, values: Any) -> None:
-        tensor = values if paddle.is_tensor(values) else paddle.to_tensor(values)
         with paddle.no_grad():
-            x.set_value(self.cast(tensor, x.dtype))
+            x.set_value(self.cast(values, x.dtype))
 
     def largest(self, values: Any) -> Any:
         for group in _groups():
@@ -92,7 +97,7 @@ class _Paddle:
             layer.register_buffer(name, paddle.to_tensor(values))
 
     def layers(self, model: Any) -> Mapping[str, Any]:
-        return by_path(model)
+        return by_path(model, duplicates=True)
 
     def is_norm(self, layer: Any) -> bool:
         return isinstance(layer, _BatchNormBase | nn.BatchNorm)
@@ -121,8 +126,7 @@ class _Paddle:
             )
         if isinstance(model, paddle.DataParallel):
             raise GraphqError("Give prepare_qat the Layer itself, and wrap its result afterwards.")
-        with patch.object(Group, "__deepcopy__", lambda group, memo: group, create=True):
-            return copied(model)
+        return copied(model)
 
     def make_standalone(self, model: Any) -> None:
         for layer in by_path(model).values():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,8 +14,11 @@ from graphq.ir import Array, Encoding
 from graphq.training.backend import Backend, Layer, Layout, Tensor
 from graphq.training.quantizers import ActivationQuantizer, WeightQuantizer, by_row
 
-Key: TypeAlias = tuple[str, str]
-"""A layer's path, and the name of one of its weight ops or of its ``input`` or ``output``."""
+ProductName: TypeAlias = tuple[str, str]
+"""A layer's path, and the name of one of its weight ops."""
+
+Edge: TypeAlias = tuple[str, str]
+"""A layer's path, and ``input`` or ``output``."""
 
 TensorName: TypeAlias = tuple[str, str, int]
 """A node's layer and op, and how many such nodes come before it."""
@@ -60,24 +63,39 @@ class Summary:
         return bool(apart < 1e-3 * np.linalg.norm(self.moments))
 
 
+@dataclass(frozen=True, eq=False)
+class ProductCall:
+    """``shape`` is that of the weight as ``weights.grouped`` gives it."""
+
+    product: ProductName
+    shape: tuple[int, ...]
+    parameters: tuple[str, ...]
+
+
 @dataclass
 class Recording:
-    """One run. Weights are as ``weights.grouped`` gives them: the float one and the one used."""
+    """One run. ``products`` has the calls of weight ops in each layer."""
 
-    weights: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
-    tensors: list[tuple[Key, int, Summary]] = field(default_factory=list)
+    products: defaultdict[str, list[ProductCall]] = field(default_factory=lambda: defaultdict(list))
+    tensors: list[tuple[Edge, int, Summary]] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
     results: list[Array] = field(default_factory=list)
 
 
 class Simulation:
-    """Wraps ``model`` in place. It changes no result until it is given quantizers."""
+    """Wraps ``model`` in place. It changes no result until it is given quantizers.
+
+    A layer with several paths goes by its first, which ``first_paths`` gives for each.
+    """
 
     def __init__(self, backend: Backend, model: Layer) -> None:
         self.backend, self.model = backend, model
-        self.layers = dict(backend.layers(model))
-        self.products: dict[Key, Product] = {}
-        self.taps: dict[Key, Tap] = {}
+        named = backend.layers(model)
+        first = {id(layer): path for path, layer in reversed(list(named.items()))}
+        self.first_paths = {path: first[id(layer)] for path, layer in named.items()}
+        self.layers = {path: named[path] for path in self.first_paths.values()}
+        self.products: dict[ProductName, Product] = {}
+        self.taps: dict[Edge, Tap] = {}
         self.tapped: dict[TensorName, ActivationQuantizer] = {}
         self.tables: dict[str, Encoding] = {}
         self.frozen_ranges = self.frozen_norms = False
@@ -111,6 +129,14 @@ class Simulation:
             self.recording = None
         return recording
 
+    def rounded(self, name: ProductName, weight: Array) -> Array:
+        """A whole, grouped ``weight`` as the product of that name would round it."""
+        if (product := self.products.get(name)) is None:
+            return weight
+        tensor = self.backend.tensor(weight.reshape(-1, *weight.shape[2:]))
+        rounded = product.weight(tensor, Layout(1, groups=len(weight)))
+        return self.backend.numpy(rounded).reshape(weight.shape)
+
     def call(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         backend, layer = self.backend, self.layers[path]
         if self.frozen_norms and backend.is_norm(layer):
@@ -129,37 +155,37 @@ class Simulation:
         """A part that is held in eval mode while the rest trains still needs its ranges."""
         return not self.frozen_ranges and (self.model.training or self.layers[path].training)
 
-    def _tapped(self, key: Key, x: Any) -> Any:
+    def _tapped(self, edge: Edge, x: Any) -> Any:
         if self.recording is not None and self.backend.is_float(x) and x.ndim and 0 not in x.shape:
             values = self.backend.numpy(x)
-            self.recording.tensors += [(key, a, Summary.of(values, a)) for a in (1, -1)]
-        if (tap := self.taps.get(key)) is None:
+            self.recording.tensors += [(edge, a, Summary.of(values, a)) for a in (1, -1)]
+        if (tap := self.taps.get(edge)) is None:
             return x
-        if key[1] == "output":
-            return tap.quantizer(x, tap.axis, self._observes(key[0]))
+        if edge[1] == "output":
+            return tap.quantizer(x, tap.axis, self._observes(edge[0]))
         # The caller holds this tensor too, for a residual add, say. Replacing its data gives the
         # later readers the rounded values and leaves their gradients straight.
-        rounded = tap.quantizer(x.clone(), tap.axis, self._observes(key[0]))
+        rounded = tap.quantizer(x.clone(), tap.axis, self._observes(edge[0]))
         x.data = rounded.detach().clone()
         return rounded
 
     def _product(
         self, path: str, name: str, x: Tensor, weight: Tensor, layout: Layout
     ) -> tuple[Tensor, Tensor]:
-        used = weight
-        if product := self.products.get((path, name)):
-            if not product.shared:
-                x = product.activation(x, layout.axis, self._observes(path))
-            used = product.weight(weight, layout)
         if self.recording is not None:
-            arrays = self._grouped(weight, layout), self._grouped(used, layout)
-            self.recording.weights[path, name] = arrays
-        return x, self.backend.cast(used, weight.dtype)
+            call = ProductCall((path, name), _grouped_shape(weight, layout), layout.parameters)
+            self.recording.products[path].append(call)
+        if (product := self.products.get((path, name))) is None:
+            return x, weight
+        if not product.shared:
+            x = product.activation(x, layout.axis, self._observes(path))
+        return x, self.backend.cast(product.weight(weight, layout), weight.dtype)
 
-    def _grouped(self, weight: Tensor, layout: Layout) -> Array:
-        whole = weight if layout.shard is None else layout.shard.whole(weight)
-        values: Array = layout.grouped(self.backend.numpy(whole))
-        return values.swapaxes(1, 2) if layout.transposed else values
+
+def _grouped_shape(weight: Tensor, layout: Layout) -> tuple[int, ...]:
+    whole = weight if layout.shard is None else layout.shard.whole(weight)
+    groups, first, second, window = layout.grouped(whole).shape
+    return (groups, second, first, window) if layout.transposed else (groups, first, second, window)
 
 
 class _Forward:

@@ -7,17 +7,20 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import distributed, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from graphq.errors import GraphqError
+from graphq.frontends.torch import private
 from graphq.frontends.torch.calls import mapped, split
 from graphq.frontends.torch.eager import called, copied, example_of, inference
 from graphq.frontends.torch.tensors import to_array, to_tensor
+from graphq.frontends.torch.tracing.parameters import ParameterPaths
 from graphq.ir import Array
 from graphq.training.backend import Layout
 
@@ -37,6 +40,15 @@ _PRODUCTS: dict[Any, tuple[tuple[str, str], int, int | None, bool]] = {
 }
 
 
+# torch's attention hands itself to a mode whole, and so hides its projections. This copy does not.
+_ATTENTION = F.multi_head_attention_forward
+_open_attention = FunctionType(
+    _ATTENTION.__code__,
+    {**_ATTENTION.__globals__, "has_torch_function": lambda tensors: False},
+    argdefs=_ATTENTION.__defaults__,
+)
+
+
 class _Products(TorchFunctionMode):
     """Hands each weight op to the innermost module that is running, however that module calls it.
 
@@ -46,17 +58,21 @@ class _Products(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.running: list[tuple[Callable[..., Any], Counter[str]]] = []
+        self.paths: ParameterPaths | None = None  # only while a run is recorded
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is F.multi_head_attention_forward:
+        if function is _ATTENTION:
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return _open_attention(*args, **kwargs)
         if function in _PRODUCTS:
             args, kwargs = self._operands(_PRODUCTS[function], list(args), dict(kwargs))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if self.paths is not None and self.paths.knows((args, kwargs)):
+            self.paths.derive((args, kwargs), result)
+        return result
 
     def _operands(self, form: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         names, at, groups_at, transposed = form
@@ -64,14 +80,15 @@ class _Products(TorchFunctionMode):
         if len(args) < at + 2:
             return args, kwargs
         x, weight = args[at : at + 2]
+        parameters = () if self.paths is None else self.paths.of(weight)
         if groups_at is None:
-            base = weight if weight._base is None else weight._base
-            if weight.ndim != 2 or (transposed and not isinstance(base, nn.Parameter)):
+            is_parameter = isinstance(private.base(weight), nn.Parameter)
+            if weight.ndim != 2 or (transposed and not is_parameter):
                 return args, kwargs
-            layout = Layout(-1, transposed)
+            layout = Layout(-1, transposed, parameters=parameters)
         else:
             groups = args[groups_at] if len(args) > groups_at else kwargs.get("groups", 1)
-            layout = Layout(1 - weight.ndim, transposed, groups)
+            layout = Layout(1 - weight.ndim, transposed, groups, parameters=parameters)
         product, seen = self.running[-1]
         shape = str(list(weight.shape))
         args[at : at + 2] = product(f"{shape} {seen[shape]}", x, weight, layout)
@@ -101,8 +118,11 @@ class _Torch:
     def numpy(self, x: torch.Tensor) -> Array:
         return to_array(x.detach())
 
-    def assign(self, x: torch.Tensor, values: Any) -> None:
-        x.detach().copy_(values if torch.is_tensor(values) else to_tensor(values))
+    def tensor(self, values: Array) -> torch.Tensor:
+        return to_tensor(values)
+
+    def assign(self, x: torch.Tensor, values: torch.Tensor) -> None:
+        x.detach().copy_(values)
 
     def largest(self, values: torch.Tensor) -> torch.Tensor:
         if distributed.is_available() and distributed.is_initialized():
@@ -120,11 +140,11 @@ class _Torch:
             layer.register_buffer(name, tensor)
 
     def layers(self, model: nn.Module) -> Mapping[str, nn.Module]:
-        modules = model.named_modules()
+        modules = model.named_modules(remove_duplicate=False)
         return {path: m for path, m in modules if not isinstance(m, torch.jit.ScriptModule)}
 
     def is_norm(self, layer: Any) -> bool:
-        return isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_var is not None
+        return isinstance(layer, private.BatchNorm) and layer.running_var is not None
 
     def norm_scale(self, norm: nn.Module) -> torch.Tensor:
         scale = (norm.running_var + norm.eps).rsqrt()
@@ -176,9 +196,19 @@ class _Torch:
         call, tensors = example_of(model, example)
         if arrays is not None:
             tensors = [to_tensor(a).to(like) for a, like in zip(arrays, tensors, strict=True)]
-        with inference(), _borrowed(model), torch.random.fork_rng([]):
+        with inference(), _borrowed(model), _with_paths(model), torch.random.fork_rng([]):
             result = called(model, call, [x.clone() for x in tensors])
         return [to_array(torch.as_tensor(x)) for x in split(result)[1]]
+
+
+@contextlib.contextmanager
+def _with_paths(model: nn.Module) -> Iterator[None]:
+    named = (each(remove_duplicate=False) for each in (model.named_parameters, model.named_buffers))
+    _thread.mode.paths = ParameterPaths(chain(*named))
+    try:
+        yield
+    finally:
+        _thread.mode.paths = None
 
 
 @contextlib.contextmanager
@@ -191,7 +221,8 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
         copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
         for module in model.modules():
             module.training = False
-            module._buffers.update({k: copies.get(id(v), v) for k, v in module._buffers.items()})
+            buffers = vars(module)[private.BUFFERS]
+            buffers.update({k: copies.get(id(v), v) for k, v in buffers.items()})
         yield
     finally:
         for holder, contents in zip(holders, saved, strict=True):

@@ -23,8 +23,8 @@ from graphq.quant.config import QConfig
 from graphq.quant.selection import Choice, Layers, QConfigs, Selector, choose, layer_names
 from graphq.training import conversion
 from graphq.training.backend import Backend
-from graphq.training.graph import UNSIMULATED, Deployed, deployed
-from graphq.training.plan import Planner, jitter
+from graphq.training.deployment import UNSIMULATED, Deployed, deployed, with_trained_weights
+from graphq.training.installation import Installer, perturb_vectors
 from graphq.training.simulation import Recording, Simulation
 
 _log = logging.getLogger("graphq")
@@ -73,10 +73,13 @@ class _Traces:
         arrays = split_batch(arrays, _ROWS)[0] if is_separable(whole.graph) else arrays
         return cls({"": whole}, arrays=list(map(_varied, arrays)))
 
-    def deployed(self, path: str, recording: Recording, settings: _Settings) -> Deployed:
+    def deployed(
+        self, path: str, simulation: Simulation, recording: Recording, settings: _Settings
+    ) -> Deployed:
         traced, rules = self.traced[path], chosen(settings.rules)
         outputs = frozenset(traced.quantized_outputs)
-        return deployed(traced.graph, recording, settings.choices, rules, self.arrays, outputs)
+        graph = with_trained_weights(traced.graph, path, simulation, recording)
+        return deployed(graph, recording, settings.choices, rules, self.arrays, outputs)
 
 
 def _varied(array: Array) -> Array:
@@ -118,15 +121,16 @@ def prepared(
     backend: Backend = importlib.import_module(f"graphq.training.{name}_backend").BACKEND
     probe = backend.copied(model)
     backend.make_standalone(probe)
-    jitter(backend, probe)
+    perturb_vectors(backend, probe)
     traces = _Traces.of(probe, example)
     settings = _Settings(backend.detached(example), _choices(traces, qconfig, skip), rules)
-    recording = Simulation(backend, probe).record(example, traces.arrays)
+    unrounded = Simulation(backend, probe)
+    recording = unrounded.record(example, traces.arrays)
     simulation = Simulation(backend, backend.copied(model))
     missed: set[str] = set()
     for path in traces.traced:
-        found = traces.deployed(path, recording, settings)
-        Planner(simulation, found, recording, learned).install(traces.arrays)
+        found = traces.deployed(path, unrounded, recording, settings)
+        Installer(simulation, found, recording, learned).install(traces.arrays)
         missed |= {n.layer for n, why in found.placement.choices.items() if why == UNSIMULATED}
     if not simulation.products:
         raise GraphqError(
@@ -173,13 +177,14 @@ def converted(training: Training) -> Any:
     simulation, settings = training.simulation, training.settings
     _check_trained(simulation)
     copy = simulation.backend.copied(simulation.model)
-    copy.__dict__.pop(_ATTRIBUTE).simulation.unwrap()
+    standalone = copy.__dict__.pop(_ATTRIBUTE).simulation
+    standalone.unwrap()
     simulation.backend.make_standalone(copy)
     traces = _Traces.of(copy, settings.example)
     recording = simulation.record(settings.example, traces.arrays)
     wrapped = {}
     for path, traced in traces.traced.items():
-        found = traces.deployed(path, recording, settings)
+        found = traces.deployed(path, standalone, recording, settings)
         graph, layers = conversion.converted(simulation, found)
         shapes = () if traces.parts else tuple(x.shape for x in traced.arrays(settings.example))
         messages = (traces.parts.reason,) if traces.parts else ()

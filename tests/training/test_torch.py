@@ -160,6 +160,47 @@ def test_a_weight_that_cannot_be_simulated_stays_in_float_with_a_warning(caplog)
     assert "stay in float" in caplog.text
 
 
+def test_a_weight_that_is_also_used_out_of_sight_stays_in_float():
+    def forward(m, x):
+        return 9 * torch.einsum("bi,oi->bo", 9 * m.fc(m.first(x)).tanh(), m.fc.weight)
+
+    model = Net(forward, first=nn.Linear(6, 6), fc=nn.Linear(6, 6))
+    layers = graphq.report(deployed(model, torch.randn(16, 6))).layers
+    assert [layer.name for layer in layers if layer.precision == "int8"] == ["first"]
+
+
+def test_a_traced_op_knows_the_paths_of_its_weight():
+    def forward(m, x):
+        return F.linear(m.a(x), m.b.weight[2:] * m.gain)
+
+    model = Net(forward, a=nn.Linear(4, 4, False), b=nn.Linear(4, 4), gain=nn.Buffer(torch.ones(4)))
+    model.b.weight = model.a.weight
+    graph = graphq.trace(model, torch.randn(3, 4))
+    assert [set(node.origin.parameters) for node in graph.nodes if node.op.name == "linear"] == [
+        {"a.weight", "b.weight"},
+        {"a.weight[8:]", "b.weight[8:]", "gain"},
+    ]
+
+
+def test_weights_that_start_out_equal_are_told_apart():
+    def forward(m, x):
+        return F.linear(F.linear(x, m.first).tanh(), m.second)
+
+    model = Net(forward, first=nn.Parameter(torch.eye(6)), second=nn.Parameter(torch.eye(6)))
+    state = graphq.prepare_qat(model, torch.randn(8, 6)).state_dict()
+    assert state.keys() >= {"qat_input_range", "qat_input1_range"}
+
+
+def test_a_part_is_trained_with_a_weight_that_is_tied_to_another_part():
+    def forward(m, x):
+        return m.b(m.a(x if x.sum() > 0 else -x))
+
+    model = Net(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 6))
+    model.b.weight = model.a.weight
+    converted = deployed(model, torch.randn(16, 6))
+    assert [graphq.report(part).int8_fraction for part in (converted.a, converted.b)] == [1, 1]
+
+
 def test_a_model_that_cannot_be_traced_whole_is_converted_in_parts():
     model = Net(lambda m, x: m.body(x if x.sum() > 0 else -x), body=small())
     x = torch.randn(IMAGE)

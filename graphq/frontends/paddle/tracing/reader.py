@@ -90,7 +90,8 @@ class Reader:
         if attribute := _SOURCES.get(pir.short_name(op)):
             name = op.attrs()[attribute]
             if name in self.parameters:
-                return [const(self.parameters[name], self.parameters[name].dtype)]
+                array = self.parameters[name]
+                return [const(array, array.dtype).at(Origin(parameters=(name,)))]
             return [self.inputs.get(name)]
         if not op.name().startswith("builtin.") or not (operands := self._operands(op)):
             return []

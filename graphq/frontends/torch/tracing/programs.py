@@ -11,8 +11,10 @@ from torch import fx
 from torch.export.graph_signature import TensorArgument
 
 from graphq.check.original import Hosted, nothing_hosted
+from graphq.frontends.torch import private
 from graphq.frontends.torch.tracing.exporting import Exported
-from graphq.frontends.torch.tracing.reader import Conversion, needed_by
+from graphq.frontends.torch.tracing.parameters import ParameterPaths
+from graphq.frontends.torch.tracing.reader import Reader, needed_by
 from graphq.frontends.torch.tracing.sizes import Inexpressible, Sizes, expression, is_shortcut
 from graphq.ir import Graph, Guard, Node, ops
 from graphq.signature import slots
@@ -28,25 +30,27 @@ def to_graph(
 ) -> Graph:
     """``shapes`` are the example's. Layer paths lose ``root`` and gain ``prefix``."""
     program, sizes = exported.program, Sizes()
-    conversion = Conversion(sizes, root, prefix, hosted)
+    reader = Reader(sizes, root, prefix, hosted)
     specs = program.graph_signature.input_specs
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     given = [x for x, spec in zip(examples, specs, strict=True) if is_user_tensor(spec)]
     sizes.declare_inputs(given, shapes)
     inputs = [ops.input_(name=n, type=sizes.type_of(x)) for n, x in zip(names, given, strict=True)]
-    conversion.built.update(inputs)
+    reader.built.update(inputs)
     sizes.assume(_export_guards(given) if sizes.dims else ())
-    conversion.owners = {s.arg.name: s.target.rpartition(".")[0] for s in specs if s.target}
+    reader.owners = {s.arg.name: s.target.rpartition(".")[0] for s in specs if s.target}
     state, remaining = {**program.state_dict, **program.constants}, iter(inputs)
+    held = (spec.target for spec in specs if spec.kind.name in ("PARAMETER", "BUFFER"))
+    reader.parameters = ParameterPaths((reader.users_path(path), state[path]) for path in held)
     arguments = [
         next(remaining) if is_user_tensor(spec) else state[spec.target] if spec.target else example
         for spec, example in zip(specs, examples, strict=True)
     ]
     results = user_results(program)
     _check_stateless(program, results)
-    values = conversion.run(program.graph_module, arguments, results)
-    outputs = [x if isinstance(x, Node) else conversion.node(x) for x in values]
-    guards = [*sizes.declared, *_guards(exported, given, sizes), *conversion.guards]
+    values = reader.run(program.graph_module, arguments, results)
+    outputs = [x if isinstance(x, Node) else reader.node(x) for x in values]
+    guards = [*sizes.declared, *_guards(exported, given, sizes), *reader.guards]
     if broken := [guard for guard in guards if not sizes.holds(guard)]:
         raise Inexpressible(f"the example does not meet the condition {broken[0]}")
     distinct = {str(guard): guard for guard in reversed(guards)}
@@ -94,7 +98,7 @@ def _guards(exported: Exported, inputs: Sequence[torch.Tensor], sizes: Sizes) ->
     """The conditions under which the traced path is the one that the model takes."""
     if not sizes.dims:
         return
-    environment = inputs[0].fake_mode.shape_env
+    environment = private.shape_environment(inputs[0])
     retrace = "give this input as the example"
     for condition, line in exported.branches or ():
         why = f"The model branches on a size at {line}; to take the other way, {retrace}"
@@ -114,7 +118,7 @@ def _guards(exported: Exported, inputs: Sequence[torch.Tensor], sizes: Sizes) ->
 
 
 def _export_guards(inputs: Sequence[torch.Tensor]) -> list[sympy.Basic]:
-    environment = inputs[0].fake_mode.shape_env
+    environment = private.shape_environment(inputs[0])
     return [environment.replace(guard.expr) for guard in environment.guards]
 
 

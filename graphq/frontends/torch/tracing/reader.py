@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphq.check.original import Hosted
 from graphq.errors import GraphqError
+from graphq.frontends.torch import private
 from graphq.frontends.torch.converters import CONVERTERS
 from graphq.frontends.torch.host import host_call
+from graphq.frontends.torch.private import OpOverload, tree_leaves, tree_map_only
 from graphq.frontends.torch.tensors import to_array
 from graphq.frontends.torch.tracing.mutation import out_of_place, table_name
+from graphq.frontends.torch.tracing.parameters import ParameterPaths, tensors_in
 from graphq.frontends.torch.tracing.sizes import Inexpressible, Sizes
 from graphq.frontends.torch.tracing.symbolic import STANDS_FOR
 from graphq.ir import Guard, Node, Origin, Size, TensorType, ancestors, const, located, ops
@@ -26,7 +28,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
-class Conversion:
+class Reader:
     """Walks fx graphs. A value is a node, a size, a tensor that no input affects, or plain."""
 
     def __init__(self, sizes: Sizes, root: str, prefix: str, hosted: Hosted) -> None:
@@ -36,6 +38,7 @@ class Conversion:
         self.built: set[Node] = set()
         self.constants: dict[int, tuple[torch.Tensor, Node]] = {}
         self.owners: Mapping[str, str] = {}
+        self.parameters = ParameterPaths(())
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any], wanted: Any = None) -> Any:
         """The results of ``module``, or the values of the fx nodes in ``wanted``."""
@@ -66,9 +69,14 @@ class Conversion:
             node = const(array, array.dtype)
             if small.shape != tensor.shape:
                 node = ops.expand(node, shape=tuple(tensor.shape))
+            node = located(node, (), Origin(parameters=self.parameters.of(tensor)))
             self.built.update(ancestors([node]))
             self.constants[id(tensor)] = tensor, node
         return self.constants[id(tensor)][1]
+
+    def users_path(self, path: str) -> str:
+        """A path in the program, as it is in the user's whole model."""
+        return f"{self.prefix}.{path.removeprefix(self.root).lstrip('.')}".strip(".")
 
     def _value(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         example, target = node.meta.get("val"), STANDS_FOR.get(node.target, node.target)
@@ -81,19 +89,22 @@ class Conversion:
             return args[0][args[1]]
         if (skipped := _REGIONS.get(getattr(target, "__name__", ""))) is not None:
             return self.run(args[skipped], args[skipped + 1 :])
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, OpOverload):
             raise Inexpressible(f"it uses {target}, which holds a graph of its own")
-        if target._schema.is_mutable:
+        if private.schema(target).is_mutable:
             target = out_of_place(target)
         if _is_foldable(target, (args, kwargs)):
             result = target(*args, **kwargs)
-            return result.to(example.dtype) if isinstance(example, torch.Tensor) else result
+            result = result.to(example.dtype) if isinstance(example, torch.Tensor) else result
+            self.parameters.derive((args, kwargs), result)
+            return result
+        # A converter may make a constant anew, so the ops that it gives have the paths too.
+        origin = Origin(self._layer(node), parameters=self.parameters.of((args, kwargs)))
         args, kwargs = tree_map_only(torch.Tensor, self.node, (args, dict(kwargs)))
         results = self._converted(node, target, args, kwargs) or self._host(
             node, target, args, kwargs
         )
-        layer = self._layer(node)
-        results = [result and located(result, self.built, Origin(layer)) for result in results]
+        results = [result and located(result, self.built, origin) for result in results]
         self.built.update(ancestors([result for result in results if result], stop=self.built))
         if table_name(target) == "squeeze":
             self._guard_squeeze(node, *args)
@@ -105,7 +116,7 @@ class Conversion:
         if converter is None or self.hosted(table_name(target), self._layer(node)):
             return []
         try:
-            types = [self.sizes.type_of(tensor) for tensor in _tensors(example)]
+            types = [self.sizes.type_of(tensor) for tensor in tensors_in(example)]
             operands = [x for x in tree_leaves(args) if isinstance(x, Node)]
             if not all(map(_is_native, [*types, *(x.type for x in operands)])):
                 return []
@@ -125,7 +136,7 @@ class Conversion:
 
     def _host(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> list[Any]:
         examples = tree_leaves(node.meta["val"])
-        tensors = _tensors(examples)
+        tensors = tensors_in(examples)
         if any(x is not None and not isinstance(x, torch.Tensor) for x in examples):
             raise Inexpressible(f"it uses the Python value that {target} returns")
         if "as_strided" in str(target) and not _is_dense(node.args[0].meta["val"]):
@@ -151,10 +162,8 @@ class Conversion:
         """A module without submodule calls, as export makes, still has its parameters' paths."""
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         owners = [self.owners[x.name] for x in node.all_input_nodes if x.name in self.owners]
-        for path in [*paths[-1:], *owners]:
-            if name := path.removeprefix(self.root).lstrip("."):
-                return f"{self.prefix}.{name}".lstrip(".")
-        return self.prefix
+        found = map(self.users_path, [*paths[-1:], *owners])
+        return next((path for path in found if path != self.prefix), self.prefix)
 
 
 def needed_by(results: Any) -> set[fx.Node]:
@@ -170,10 +179,6 @@ def needed_by(results: Any) -> set[fx.Node]:
             needed |= fresh
             stack += fresh
     return needed
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _used_results(node: fx.Node) -> list[int]:

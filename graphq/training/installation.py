@@ -20,26 +20,35 @@ from graphq.quant.placement import Site
 from graphq.quant.selection import lineage
 from graphq.quant.weights import is_depthwise
 from graphq.training.backend import Backend, Layer
-from graphq.training.graph import Deployed, int8_nodes, tensor_names
+from graphq.training.deployment import Deployed, int8_nodes, tensor_names
 from graphq.training.quantizers import ActivationQuantizer, State, WeightQuantizer
-from graphq.training.simulation import Key, Product, Recording, Simulation, Summary, Tap
+from graphq.training.simulation import (
+    Edge,
+    Product,
+    ProductName,
+    Recording,
+    Simulation,
+    Summary,
+    Tap,
+)
 
 
-def jitter(backend: Backend, model: Layer) -> None:
-    """Change the vectors of ``model`` a little, so that no layer of it is the identity.
+def perturb_vectors(backend: Backend, model: Layer) -> None:
+    """Make a fresh ``model`` like a trained one, in which no norm or layer scale is the identity.
 
-    Tensors are told apart by their values, which a fresh batch norm would leave the same.
+    Otherwise its graph, and so the entries of its checkpoints, would depend on its values.
     """
     rng = np.random.default_rng(0)
     for tensor in model.state_dict().values():
         if backend.is_float(tensor) and sum(size != 1 for size in tensor.shape) <= 1:
             values = backend.numpy(tensor)
-            backend.assign(tensor, values + rng.uniform(0.05, 0.15, values.shape))
+            values = values + rng.uniform(0.05, 0.15, values.shape)
+            backend.assign(tensor, backend.tensor(values))
 
 
 @dataclass(frozen=True)
-class Planner:
-    """The outcome depends on the model's structure alone, so checkpoints fit a fresh plan."""
+class Installer:
+    """The outcome depends on the model's structure alone, so checkpoints fit a fresh copy."""
 
     simulation: Simulation
     deployed: Deployed
@@ -54,12 +63,12 @@ class Planner:
         names = tensor_names(placement.graph)
         for sites in groups:
             if tap := taps.get(sites[0]):
-                key, axis = tap
-                quantizer = self._activation(sites, *key, shared=True)
-                simulation.taps[key] = Tap(quantizer, axis)
+                edge, axis = tap
+                quantizer = self._activation(sites, *edge, shared=True)
+                simulation.taps[edge] = Tap(quantizer, axis)
                 simulation.tapped[names[sites[0].tensor]] = quantizer
             elif sites[0].layers:
-                path = self._keys(sites[0])[0][0]
+                path = self._products(sites[0])[0][0]
                 quantizer = self._activation(sites, path, "input", shared=False)
             for site in sites:
                 for layer in site.layers:
@@ -69,22 +78,25 @@ class Planner:
             if node.op is ops.take and simulation.backend.is_table(table):
                 simulation.tables[node.layer] = config.weight_encoding
 
-    def _keys(self, site: Site) -> list[Key]:
-        return [key for layer in site.layers for key in self.deployed.keys[layer]]
+    def _products(self, site: Site) -> list[ProductName]:
+        return [name for layer in site.layers for name in self.deployed.products[layer]]
 
     def _groups(self) -> Iterator[list[Site]]:
         """The sites with one quantizer: a layer has the same scales in all its calls."""
         sites = self.deployed.placement.sites
-        links: nx.Graph[Site | Key] = nx.Graph()
+        links: nx.Graph[Site | ProductName] = nx.Graph()
         links.add_nodes_from(sites)
-        links.add_edges_from((site, key) for site in sites for key in self._keys(site))
+        links.add_edges_from((site, name) for site in sites for name in self._products(site))
         for members in nx.connected_components(links):
             yield [site for site in sites if site in members]
 
     def _taps(
         self, groups: Sequence[list[Site]], arrays: Sequence[Array]
-    ) -> Mapping[Site, tuple[Key, int]]:
-        """For the tensors that are stored only in 8 bits, where they first pass a layer's edge."""
+    ) -> Mapping[Site, tuple[Edge, int]]:
+        """For the tensors that are stored only in 8 bits, where they first pass a layer's edge.
+
+        A feature map has no path, and code between layers may change it, so a run must confirm it.
+        """
         graph = self.deployed.placement.graph
         copies = Counter(site.tensor for site in self.deployed.placement.sites)
 
@@ -96,17 +108,17 @@ class Planner:
         sites = [site for site, *more in groups if not more and is_only_copy(site)]
         given = dict(zip(graph.inputs, arrays, strict=True))
         values = reference.values_of([s.tensor for s in sites], given, bind_inputs(graph, arrays))
-        edges = [edge for edge in self.recording.tensors if self.recording.calls[edge[0][0]] == 1]
+        edges = [each for each in self.recording.tensors if self.recording.calls[each[0][0]] == 1]
         taps = {}
         for site, value in zip(sites, values, strict=True):
             wanted = Summary.of(value, -1 if site.axis is None else site.axis)
             near = {*_edges([site.tensor], "output"), *_edges(graph.users(site.tensor), "input")}
             same = (
-                (key, axis) for key, axis, seen in edges if key in near and wanted.matches(seen)
+                (edge, axis) for edge, axis, seen in edges if edge in near and wanted.matches(seen)
             )
             if found := next(same, None):
                 taps[site] = found
-                edges = [edge for edge in edges if edge[0] != found[0]]
+                edges = [each for each in edges if each[0] != found[0]]
         return taps
 
     def _activation(
@@ -114,7 +126,9 @@ class Planner:
     ) -> ActivationQuantizer:
         site, config = sites[0], sites[0].config
         layers = [layer for each in sites for layer in each.layers]
-        split = any(self._split(key) == "inputs" for each in sites for key in self._keys(each))
+        split = any(
+            self._split(name) == "inputs" for each in sites for name in self._products(each)
+        )
         sharing: Sharing = "tensor" if split else _sharing(sites, shared)
         channels = 1 if sharing == "tensor" else channel_count(site)
         state, model = self._state(path, role), self.simulation.model
@@ -141,18 +155,20 @@ class Planner:
         whole = config.weight_granularity == "tensor"
         fused = (simulation.layers.get(path) for path in layer.origin.fused if whole)
         norm = next(filter(simulation.backend.is_norm, fused), None)
-        for key in self.deployed.keys[layer]:
-            if key in simulation.products:
+        for name in self.deployed.products[layer]:
+            if name in simulation.products:
                 continue
-            state = self._state(key[0], "weight")
-            if self.learned and self._split(key) is None:
-                shape = (1,) if whole else (math.prod(self.recording.weights[key][0].shape[:2]),)
+            state = self._state(name[0], "weight")
+            if self.learned and self._split(name) is None:
+                calls = self.recording.products[name[0]]
+                outputs = next(math.prod(c.shape[:2]) for c in calls if c.product == name)
+                shape = (1,) if whole else (outputs,)
                 state.add("log_scale", shape, simulation.model, learned=True)
             weight = WeightQuantizer(state, config, source, norm)
-            simulation.products[key] = Product(activation, weight, shared)
+            simulation.products[name] = Product(activation, weight, shared)
 
-    def _split(self, key: Key) -> str | None:
-        shard = self.simulation.backend.shard(self.simulation.layers[key[0]])
+    def _split(self, name: ProductName) -> str | None:
+        shard = self.simulation.backend.shard(self.simulation.layers[name[0]])
         return None if shard is None else shard.split
 
     def _state(self, path: str, role: str) -> State:
@@ -162,7 +178,7 @@ class Planner:
         return next(s for s in states if s["range"] is None and s["log_scale"] is None)
 
 
-def _edges(nodes: Sequence[Node], role: str) -> set[Key]:
+def _edges(nodes: Sequence[Node], role: str) -> set[Edge]:
     """The inputs or outputs of all the layers that hold one of ``nodes``."""
     names = (name for node in nodes for name in (node.layer, *node.origin.fused))
     return {(path, role) for name in names for path in lineage(name)}
