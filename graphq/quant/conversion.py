@@ -103,8 +103,9 @@ class Conversion:
             return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated)
         scheme = self.operands.schemes[node.inputs[0], node]
         spread = distribution(scheme, self._seen[node])
-        why, extremes = _WHY[scheme.name], output_range(self._extremes.get(node), self._seen[node])
-        return LayerNote(node.layer, why, scheme.name, alone, accumulated, *spread, extremes)
+        scales = f"per {scheme.encoding.sharing}"
+        extremes = output_range(self._extremes.get(node), self._seen[node])
+        return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated, *spread, extremes)
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples

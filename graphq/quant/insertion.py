@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Graph, Node, const, ops, rewired
+from graphq.ir import FLOAT, Array, Encoding, Graph, Node, const, ops, rewired
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.statistics import Statistics
-from graphq.quant.choice.schemes import Quantized, Scheme, Static
+from graphq.quant.choice.schemes import Quantized, Scheme
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, Site, is_imported
 from graphq.quant.tables import Int8Table
@@ -43,34 +43,35 @@ def int8_layer(
     if is_imported(layer.inputs[1]):
         return Int8Layer(layer.inputs[1])
     weight = grouped(layer)
-    if scheme is None or seen is None:
+    if scheme is None:
         return Int8Layer(rounded(weight, config).node(layer))
-    folded = not isinstance(scheme, Static) or (scheme.step.ndim > 0 and not is_depthwise(layer))
-    step = np.broadcast_to(scheme.step if folded else np.float32(1), seen.mean.shape)
+    groups, _, inputs, _ = weight.shape
+    folded = is_folded(layer, scheme.encoding)
+    step = np.broadcast_to(scheme.step if folded else np.float32(1), groups * inputs)
     window = layer.inputs[1].value.shape[2:] if layer.op is ops.conv else ()
-    scaled = weight * step.reshape(len(weight), 1, -1, 1) if folded else weight
-    result = rounded(scaled, config, window, seen.correlation)
-    change = _bias_change(layer, config, weight, result, scheme, step, seen)
+    scaled = weight * step.reshape(groups, 1, -1, 1) if folded else weight
+    result = rounded(scaled, config, window, seen.correlation if seen else 0)
+    change = _bias_change(layer, result, scheme, step, seen if config.bias_correction else None)
     return Int8Layer(result.node(layer), change, folded)
 
 
+def is_folded(layer: Node, encoding: Encoding) -> bool:
+    """Whether the steps of an input in ``encoding`` go into ``layer``'s weight."""
+    return encoding.sharing != "tensor" and not is_depthwise(layer)
+
+
 def _bias_change(
-    layer: Node,
-    config: QConfig,
-    weight: Array,
-    result: Rounded,
-    scheme: Scheme,
-    step: Array,
-    seen: Statistics,
+    layer: Node, result: Rounded, scheme: Scheme, step: Array, seen: Statistics | None
 ) -> Array:
-    """What gives the int8 layer the float one's mean result, and puts back the input's centre."""
+    """What puts back the input's centre, and gives the float layer's mean result on ``seen``."""
 
     def through(summed: Array, inputs: Array) -> Array:
         inputs = np.broadcast_to(inputs, step.shape).reshape(len(summed), -1)
         return np.asarray(np.einsum("goi,gi->go", summed, inputs, dtype=np.float64).ravel())
 
+    weight = grouped(layer)
     exact = weight[..., 0] if weight.shape[3] == 1 else weight.sum(3)
-    if not config.bias_correction:
+    if seen is None:
         return through(exact, scheme.centre)
     profile = Profile.of(seen)
     drift = _drift(scheme, seen.sample) if profile.has_common_values else 0

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from graphq.ir import Graph, Node, ops
 from graphq.notes import LayerNote
 from graphq.quant.choice.schemes import Scheme
 from graphq.quant.config import QConfig
-from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert
+from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
 from graphq.quant.placement import Placement, Site
 from graphq.quant.tables import int8_table
-from graphq.quant.weights import grouped, rounded
 from graphq.training.deployment import UNSIMULATED, Deployed, int8_nodes, tensor_names
-from graphq.training.installation import is_folded
 from graphq.training.quantizers import ActivationQuantizer
 from graphq.training.simulation import Simulation
 
@@ -30,10 +26,9 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
     for site, quantizer in sites.items():
         scheme = quantizer.scheme()
         schemes |= {(site.tensor, layer): scheme for layer in site.layers or [None]}
-        for layer in site.layers:
-            layers[layer] = _int8_layer(layer, site.config, scheme, is_folded(layer, quantizer))
+        layers |= {x: int8_layer(x, _on_grid(site.config), scheme) for x in site.layers}
     tables = {
-        node: int8_table(node, replace(config, weight_observer="minmax"), exact_rows=False)
+        node: int8_table(node, _on_grid(config), exact_rows=False)
         for node, config in int8_nodes(placement).items()
         if node.op is ops.take
     }
@@ -42,13 +37,18 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
     def note(node: Node) -> LayerNote:
         if isinstance(reason := placement.choices[node], str):
             return LayerNote(node.layer, reason)
-        scales = "per table row" if node in tables else schemes[node.inputs[0], node].name
+        unit = "table row" if node in tables else schemes[node.inputs[0], node].encoding.sharing
         merged = tuple(
             path for path, _ in deployed.products.get(node, ()) if path in node.origin.fused
         )
-        return LayerNote(node.layer, "it was trained with its scales", scales, merged=merged)
+        return LayerNote(node.layer, "it was trained with its scales", f"per {unit}", merged=merged)
 
     return graph, tuple(map(note, placement.choices))
+
+
+def _on_grid(config: QConfig) -> QConfig:
+    """A weight is on its grid already, so rounding it by its extremes only finds that grid."""
+    return replace(config, weight_observer="minmax")
 
 
 def _left_in_float(simulation: Simulation, deployed: Deployed) -> Iterator[tuple[Node, str]]:
@@ -87,12 +87,3 @@ def _sites(
         if quantizer not in read:
             axis = None if quantizer.encoding.sharing == "tensor" else 1
             yield shared(Site(tensor, axis, QConfig())), quantizer
-
-
-def _int8_layer(layer: Node, config: QConfig, scheme: Scheme, folded: bool) -> Int8Layer:
-    """The weight is on its grid already, so rounding it again only finds that grid."""
-    weight = grouped(layer)
-    steps = scheme.step.reshape(len(weight), 1, -1, 1) if folded else np.float32(1)
-    result = rounded(weight * steps, replace(config, weight_observer="minmax"))
-    centred = weight[0, :, :, 0] @ scheme.centre if scheme.centre.ndim else None
-    return Int8Layer(result.node(layer), centred, folded)

@@ -16,6 +16,7 @@ from graphq.ir.binding import bind_inputs
 from graphq.ir.encoding import Sharing
 from graphq.quant.calibration.sites import channel_count
 from graphq.quant.choice.scales import sharings
+from graphq.quant.insertion import is_folded
 from graphq.quant.placement import Site
 from graphq.quant.selection import lineage
 from graphq.quant.weights import is_depthwise
@@ -150,7 +151,7 @@ class Installer:
         self, layer: Node, site: Site, activation: ActivationQuantizer, shared: bool
     ) -> None:
         simulation, config = self.simulation, site.config
-        source = activation if is_folded(layer, activation) else None
+        source = activation if is_folded(layer, activation.encoding) else None
         # A scale for each output channel takes up a batch norm's exactly, so no level changes.
         whole = config.weight_granularity == "tensor"
         fused = (simulation.layers.get(path) for path in layer.origin.fused if whole)
@@ -182,11 +183,6 @@ def _edges(nodes: Sequence[Node], role: str) -> set[Edge]:
     """The inputs or outputs of all the layers that hold one of ``nodes``."""
     names = (name for node in nodes for name in (node.layer, *node.origin.fused))
     return {(path, role) for name in names for path in lineage(name)}
-
-
-def is_folded(layer: Node, activation: ActivationQuantizer) -> bool:
-    """Whether the steps of ``layer``'s input go into its weight."""
-    return activation.encoding.sharing != "tensor" and not is_depthwise(layer)
 
 
 def _sharing(sites: Sequence[Site], shared: bool) -> Sharing:

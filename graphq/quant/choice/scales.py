@@ -48,17 +48,17 @@ def sharings(site: Site) -> tuple[Sharing, ...]:
 def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) -> Scheme:
     """The best scheme that the site's settings allow. Few examples are trusted less."""
     allowed, noise = sharings(site), Noise(site, statistics)
-    encoding = site.config.activation_encoding
+    row_encoding = replace(site.config.activation_encoding, sharing="row")
     if "tensor" in allowed:
         return _static(site, statistics, noise, has_few_examples, _whole, (0,))[1]
     by_row = "row" in allowed
     if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
-        return _smoothed_rows(encoding, noise)
+        return _smoothed_rows(row_encoding, noise)
     cost, static = _static(site, statistics, noise, has_few_examples, _blended, _BLEND_EXPONENTS)
     if by_row and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
-        return _smoothed_rows(encoding, noise)
+        return _smoothed_rows(row_encoding, noise)
     if by_row and cost > _NEGLIGIBLE_NOISE:
-        rows = _smoothed_rows(encoding, noise)
+        rows = _smoothed_rows(row_encoding, noise)
         if noise.of_rows(rows) < cost / 1.5:
             return rows
     if statistics.observer is not None or not noise.profile.has_common_values:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,12 +39,9 @@ class Static:
     def of(cls, encoding: Encoding, step: Array, zero: Array | int) -> Static:
         """With one zero point, if all the channels have the same."""
         zero = np.asarray(zero, encoding.dtype)
+        encoding = replace(encoding, sharing="channel" if step.ndim else "tensor")
         same = zero.min() == zero.max()
         return cls(encoding, np.asarray(step, FLOAT), np.asarray(zero.min()) if same else zero)
-
-    @property
-    def name(self) -> str:
-        return "per channel" if self.step.ndim else "per tensor"
 
     @property
     def centre(self) -> Array:
@@ -72,8 +69,6 @@ class PerRow:
     encoding: Encoding
     step: Array
     centre: Array
-
-    name = "per row"
 
     def rounded(self, rows: Array) -> Array:
         level = (rows - self.centre) / self.step
