@@ -11,16 +11,16 @@ from graphq.frontends.paddle.converters.elementwise import cast
 from graphq.frontends.paddle.converters.sizes import array, constant
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import view
-from graphq.ir import FLOAT, INT8, Array, Node, const, ops
+from graphq.ir import ACTIVATION, FLOAT, INT8, Array, Encoding, Node, const, ops
 from graphq.ir.ops.quantization import SMALLEST_SCALE
 
 _TIES_AWAY = 1
-_MIDDLE = np.uint8(128)
+_MIDDLE = ACTIVATION.dtype.type(ACTIVATION.middle)
 
 
 def _top(bits: int) -> int:
-    require(2 <= bits <= 8)
-    return (1 << (bits - 1)) - 1
+    require(2 <= bits <= ACTIVATION.bits)
+    return Encoding(bits).reach
 
 
 def _step(scale: Array, top: int, rank: int, axis: int = -1) -> Array:
@@ -34,9 +34,9 @@ def _levels(x: Node, step: Array, low: int, top: int, round_type: int) -> tuple[
         steps = weight / step
         whole = np.trunc(steps + np.copysign(0.5, steps)) if round_type else np.rint(steps)
         return const(np.clip(whole, low, top).astype(INT8)), const(0, INT8)
-    if top < 127:
+    if top < ACTIVATION.reach:
         x = ops.minimum(x, step * top)
-    if low > -128 and x.op is not ops.relu:
+    if low > -ACTIVATION.middle and x.op is not ops.relu:
         x = ops.maximum(x, step * low)
     return ops.quantize(x, step, _MIDDLE), const(_MIDDLE)
 
@@ -85,7 +85,7 @@ def _quantize_linear(
     """Paddle's result is whole numbers in float32. It reads neither ``bit_length`` nor ``qmin``."""
     if only_observer:
         return x
-    require(1 <= qmax <= 127)
+    require(1 <= qmax <= ACTIVATION.reach)
     y = _simulated(x, array(scale), qmax, round_type, quant_axis)
     return ops.dequantize(y.inputs[0], const(1.0), y.inputs[2])
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphq.frontends.torch.converters.table import converts, require
-from graphq.ir import FLOAT, INT8, UINT8, Array, Node, TensorType, const, ops
+from graphq.ir import ACTIVATION, FLOAT, INT8, UINT8, Array, Encoding, Node, TensorType, const, ops
 
 
 def _values(x: Node | float | None) -> Array:
@@ -26,27 +26,28 @@ def _along(x: Node, axis: int, parameter: Node | float | None) -> Array:
 
 
 def _levels(x: Node, scale: Array, zero: Array, least: int, most: int, dtype: Any) -> Node:
-    limits, scale = np.iinfo(dtype), scale.astype(FLOAT)
-    require(dtype in (INT8, UINT8) and limits.min <= least <= most <= limits.max)
+    encoding, scale = Encoding.of_dtype(dtype), scale.astype(FLOAT)
+    require(dtype in (INT8, UINT8) and encoding.low <= least <= most <= encoding.high)
     if x.is_const:
         return const(np.clip(np.rint(x.value * (1 / scale)) + zero, least, most).astype(dtype))
-    if least > limits.min:
+    if least > encoding.low:
         x = ops.maximum(x, ((least - zero) * scale).astype(FLOAT))
-    if most < limits.max:
+    if most < encoding.high:
         x = ops.minimum(x, ((most - zero) * scale).astype(FLOAT))
     return ops.quantize(x, scale, zero.astype(dtype))
 
 
 def _restored(q: Node, scale: Array, zero: Array) -> Node:
     """In the form that the kernels take: activations unsigned, and weights signed."""
-    scale, zero = scale.astype(FLOAT), zero.astype(np.int64)
+    scale, zero, middle = scale.astype(FLOAT), zero.astype(np.int64), ACTIVATION.middle
     if q.is_const and q.dtype not in (INT8, UINT8):
         return const((q.value - zero) * scale)
     if q.is_const and q.dtype == UINT8:
-        q, zero = const((q.value ^ 128).view(INT8)), zero - 128
+        q, zero = const((q.value ^ middle).view(INT8)), zero - middle
     elif q.op is ops.quantize and q.dtype == INT8:
         x, step, own = q.inputs
-        q, zero = q.with_inputs(x, step, (own.value.astype(int) + 128).astype(UINT8)), zero + 128
+        q = q.with_inputs(x, step, (own.value.astype(int) + middle).astype(UINT8))
+        zero = zero + middle
     return ops.dequantize(q, scale, zero.astype(q.dtype))
 
 
