@@ -23,6 +23,7 @@ _LARGEST_DENOMINATOR = 1024
 
 _AXES = {2: ["length"], 3: ["channels", "length"], 4: ["channels", "height", "width"]}
 _AXES[5] = ["channels", "depth", "height", "width"]
+_LARGEST_INT32 = 2**31 - 1  # torch 2.9 chooses a convolution's backend by it
 
 
 class Inexpressible(GraphqError):
@@ -257,6 +258,8 @@ def is_shortcut(condition: sympy.Basic) -> bool:
         return True
     if not condition.is_Relational or isinstance(condition, sympy.Eq):
         return False
+    if condition.gts == _LARGEST_INT32:
+        return True
     return bool(condition.lts.is_number and condition.lts + (condition.rel_op in "<>") <= 2)
 
 

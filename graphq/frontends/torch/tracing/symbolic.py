@@ -1,4 +1,4 @@
-"""Stand-ins for common calls in which export would freeze a size, or spend long."""
+"""Stand-ins for common calls in which export would freeze a size, spend long or go wrong."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **options: Any) -> to
 
 
 def _pool(name: str) -> Callable[..., torch.Tensor]:
-    """With ``ceil_mode``, export would hold each size to the example's remainder by the stride."""
+    """Export would hold each size to the example's remainder by the stride.
+
+    torch 2.9 does so always, and 2.14 with ``ceil_mode``.
+    """
     real, rank = getattr(torch.ops.aten, name).default, int(name[-2])
     defaults = {x.name: x.default_value for x in private.schema(real).arguments[1:]}
 
@@ -74,7 +77,7 @@ def _pool(name: str) -> Callable[..., torch.Tensor]:
         window, stride = given["kernel_size"], given["stride"] or given["kernel_size"]
         settings = window, stride, given["padding"], given.get("dilation", [1])
         axes = zip(x.shape[-rank:], *((list(s) * rank)[:rank] for s in settings), strict=True)
-        counts = [window_count(n, k, s, (p, p), d, True) for n, k, s, p, d in axes]
+        counts = [window_count(n, k, s, (p, p), d, given["ceil_mode"]) for n, k, s, p, d in axes]
         return x.new_empty((*x.shape[:-rank], *counts))
 
     opaque = _opaque(real, result)
@@ -82,11 +85,7 @@ def _pool(name: str) -> Callable[..., torch.Tensor]:
     def pool(x: torch.Tensor, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
         given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         given["stride"] = given["stride"] or given["kernel_size"]
-        if given["ceil_mode"]:
-            return opaque(x, *given.values())
-        if name == "max_pool1d":  # its own form freezes the length
-            return F.max_pool1d_with_indices(x, **given)[0]
-        return real(x, *given.values())
+        return opaque(x, *given.values())
 
     return pool
 
@@ -94,8 +93,26 @@ def _pool(name: str) -> Callable[..., torch.Tensor]:
 _POOLING = {x: _pool(x) for kind in ("max", "avg") for x in (f"{kind}_pool{n}d" for n in "123")}
 
 
+def _dividing(real: Callable[..., Any]) -> Callable[..., Any]:
+    """At free sizes, torch 2.9 takes the quotient of two integer tensors for an integer."""
+
+    def divide(*args: Any, **options: Any) -> Any:
+        tensors = [x for x in args if torch.is_tensor(x)]
+        are_whole = not any(x.is_floating_point() or x.is_complex() for x in tensors)
+        if len(tensors) == 2 and are_whole and options.get("rounding_mode") is None:
+            args = tuple(x.to(torch.get_default_dtype()) for x in tensors)
+        return real(*args, **options)
+
+    return divide
+
+
+_DIVISIONS = [
+    torch.Tensor.__truediv__,
+    *(getattr(x, name) for x in (torch, torch.Tensor) for name in ("div", "divide", "true_divide")),
+]
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
+    **{real: _dividing(real) for real in _DIVISIONS},
     **{getattr(F, name): pool for name, pool in _POOLING.items()},
     **{getattr(torch, name): pool for name, pool in _POOLING.items() if hasattr(torch, name)},
     **{getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
