@@ -13,6 +13,7 @@ import graphq
 from graphq import frontend
 from graphq.ir import reference, symbol
 from graphq.ir.size import in_doubles, substituted
+from graphq.model import Compiled
 from tests.support import paddle_models
 from tests.support.torch_models import Net
 
@@ -74,4 +75,5 @@ def test_a_pool_that_rounds_up_takes_every_remainder(kind, rank):
 
 def test_an_example_with_no_rows_is_pooled():
     model, x = Net(lambda m, x: F.avg_pool3d(x, (1, 2, 3), (1, 2, 3))), torch.ones(0, 1, 4, 5, 4)
-    assert graphq.quantize(model, x)(x).shape == model(x).shape
+    traced = frontend.trace(model, x)
+    assert traced.wrap(Compiled(traced.graph))(x).shape == model(x).shape
