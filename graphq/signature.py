@@ -172,9 +172,12 @@ def split(tree: Any, tensors: tuple[type, ...]) -> tuple[Any, list[Any]]:
 
 
 def filled(tree: Any, leaves: Sequence[Any]) -> Any:
+    """The inverse of ``split``. It runs in every call, where ``mapped`` would cost more."""
     if type(tree) is Slot:
         return leaves[tree.index]
-    return mapped(tree, lambda leaf: leaves[leaf.index] if type(leaf) is Slot else leaf)
+    if (children := _children(tree)) is None:
+        return tree
+    return _rebuilt(tree, {key: filled(child, leaves) for key, child in children.items()})
 
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:

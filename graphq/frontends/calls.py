@@ -146,7 +146,7 @@ class Interface:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
     def arrays(self, leaves: Sequence[Any]) -> list[Array]:
-        return [self.array(leaf, index) for index, leaf in enumerate(leaves)]
+        return list(map(self.array, leaves, range(len(leaves))))
 
     def array(self, leaf: Any, index: int) -> Array:
         """Input ``index``. A wrong kind of dtype is left for the graph to refuse."""

@@ -54,7 +54,7 @@ class QuantizedLayer(StandIn):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._interface.call.leaves(args, kwargs)
         results = self._runner(self._interface.arrays(given))
-        return self._interface.outputs([_tensor(y) for y in results], given)
+        return self._interface.outputs(list(map(_tensor, results)), given)
 
     def _state_dict_impl(
         self,
