@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import importlib
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -54,85 +56,64 @@ class Frontend(Protocol):
     def assign(self, parameter: Any, values: Array) -> None: ...
 
 
-class Traced(Protocol):
-    """A user's model as a graph, with the way back to a model of the same kind."""
+@dataclass(frozen=True)
+class Traced(ABC):
+    """A user's model as a graph, with the way back to a model of the same kind.
+
+    ``layers`` has the class of each layer by its dotted path, and ``quantized_outputs`` those whose
+    results the model marks for quantization. ``sources`` are the files that it was read from.
+    """
+
+    graph: Graph
+    _: KW_ONLY
+    layers: Mapping[str, type] = field(default_factory=dict)
+    original: Original | None = None
+    marks: Marks = field(default_factory=dict)
+    quantized_outputs: Collection[str] = ()
+    sources: tuple[Path, ...] = ()
 
     @property
-    def graph(self) -> Graph: ...
-
-    @property
-    def layers(self) -> Mapping[str, type]:
-        """The class of each layer, by its dotted path. A saved program has none."""
-
-    @property
-    def original(self) -> Original | None:
-        """The model that the graph was traced from. A pickle leaves it behind."""
-
-    @property
-    def marks(self) -> Marks: ...
-
-    @property
-    def quantized_outputs(self) -> Collection[str]:
-        """The layers whose results the model marks for quantization."""
-
-    @property
+    @abstractmethod
     def signature(self) -> Signature: ...
 
-    @property
-    def sources(self) -> tuple[Path, ...]:
-        """The files that the model was read from."""
-
+    @abstractmethod
     def arrays(self, batch: Any) -> list[Array]:
         """The graph's inputs for an example or a calibration batch, without any labels."""
 
     @property
+    @abstractmethod
     def wrap(self) -> Callable[[Runner], Wrapper]:
         """Makes a model that is called like the user's. It holds neither that nor the graph."""
 
+    @abstractmethod
     def emit(self, graph: Graph) -> FloatWrapper:
         """``graph`` as a float model of the user's kind."""
 
 
-class Parts(Protocol):
-    """The largest submodules that can be traced, of a model that cannot be as a whole."""
+@dataclass(frozen=True)
+class Parts:
+    """The largest submodules that can be traced, of a model that cannot be as a whole.
 
-    @property
-    def traced(self) -> Mapping[str, Traced]:
-        """By path. Their layers have their paths in the whole model."""
+    ``calls`` says how often the example calls each. The layers with weights that are ``left`` out
+    have their multiply-adds on the example. ``original`` is the whole model, and ``arrays`` gives
+    its inputs for a batch. ``assemble`` copies it, with other modules at the parts' paths. The
+    ``runner`` of such a copy calls that itself, so any state of its own moves on.
+    """
 
-    @property
-    def layers(self) -> Mapping[str, type]: ...
-
-    @property
-    def marks(self) -> Marks: ...
-
-    @property
-    def calls(self) -> Mapping[str, int]:
-        """How often the example calls each part."""
-
-    @property
-    def left(self) -> Mapping[str, int]:
-        """The layers with weights that are in no part, with their multiply-adds on the example."""
-
-    @property
-    def reason(self) -> str:
-        """What happened, for the user."""
-
-    @property
-    def original(self) -> Original | None:
-        """The whole model, on the tensors of its inputs and results."""
-
-    def arrays(self, batch: Any) -> list[Array]:
-        """Those inputs for a calibration batch, without its labels."""
-
-    def assemble(self, modules: Mapping[str, Any]) -> Any:
-        """A copy of the user's model with ``modules`` in the place of the parts."""
-
-    def runner(self, assembled: Any) -> Runner:
-        """Calls ``assembled`` itself, so any state of its own moves on."""
+    traced: Mapping[str, Traced]
+    layers: Mapping[str, type]
+    marks: Marks
+    calls: Mapping[str, int]
+    left: Mapping[str, int]
+    reason: str
+    original: Original | None
+    arrays: Callable[[Any], list[Array]]
+    assemble: Callable[[Mapping[str, Any]], Any]
+    runner: Callable[[Any], Runner]
 
     def emptied(self) -> Parts:
         """Without what was ``traced``, which holds a copy of the weights."""
+        return replace(self, traced={})
 
 
 def trace(model: Any, example_inputs: Any) -> Traced:

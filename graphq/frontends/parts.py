@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphq.check.original import Original
 from graphq.check.work import weight_work
 from graphq.errors import GraphqError, Untraceable
-from graphq.frontend import Marks
+from graphq.frontend import Parts
 from graphq.frontends.calls import Call
 from graphq.frontends.eager import answers_as, call_of, called, example_of, results
 from graphq.frontends.framework import Framework
@@ -26,36 +24,6 @@ from graphq.signature import filled, split
 
 _ByPath: TypeAlias = dict[str, TracedModel]
 _NAMED_IN_REASON = 8
-
-
-@dataclass(frozen=True)
-class TracedParts:
-    """As ``graphq.frontend.Parts``."""
-
-    model: Any
-    call: Call
-    traced: Mapping[str, TracedModel]
-    marks: Marks
-    calls: Mapping[str, int]
-    left: Mapping[str, int]
-    reason: str
-    original: Original | None
-
-    @property
-    def layers(self) -> Mapping[str, type]:
-        return self.call.framework.classes(self.model)
-
-    def arrays(self, batch: Any) -> list[Array]:
-        return list(map(self.call.framework.array, self.call.signature.batch_leaves(batch)))
-
-    def assemble(self, modules: Mapping[str, Any]) -> Any:
-        return self.call.framework.assembled(self.model, modules)
-
-    def runner(self, assembled: Any) -> Runner:
-        return functools.partial(results, assembled, self.call)
-
-    def emptied(self) -> TracedParts:
-        return replace(self, traced={})
 
 
 class _Watched:
@@ -98,7 +66,7 @@ def trace_parts(
     example_inputs: Any,
     error: Untraceable,
     refused: Collection[str],
-) -> TracedParts:
+) -> Parts:
     if not isinstance(model, framework.twins.layer) or isinstance(model, Wrapper):
         raise error
     call, arrays = example_of(framework, model, example_inputs)
@@ -107,7 +75,7 @@ def trace_parts(
     with framework.seeded(), framework.uses(twins.values()) as uses:
         expected, _ = called(twins[""], call, arrays, "the example")
 
-    @functools.cache
+    @cache
     def trace(path: str) -> TracedModel | None:
         """One graph must serve every call of the layer."""
         layer, calls = layers[path], watched[path].arguments
@@ -136,16 +104,26 @@ def trace_parts(
         raise error
     left = [path for path in weighted if not _within(path, traced)]
     reason = f"{error} These submodules were quantized one by one: {_listed(list(traced))}."
-    return TracedParts(
-        model,
-        call,
+    return Parts(
         traced,
+        framework.classes(model),
         framework.marks(model, call, arrays),
         {path: len(watched[path].arguments) for path in traced},
         {path: watched[path].multiply_adds(uses) for path in left},
         reason + (f" These stay in float: {_listed(left)}." if left else ""),
         of_whole(model, call, arrays),
+        partial(_arrays, call),
+        partial(framework.assembled, model),
+        partial(_runner, call),
     )
+
+
+def _arrays(call: Call, batch: Any) -> list[Array]:
+    return list(map(call.framework.array, call.signature.batch_leaves(batch)))
+
+
+def _runner(call: Call, assembled: Any) -> Runner:
+    return partial(results, assembled, call)
 
 
 def _largest(

@@ -2,39 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from graphq.check.original import Original
-from graphq.frontend import Marks
+from graphq.frontend import Traced
 from graphq.ir import Array, Graph, TensorType
 from graphq.model import Compiled, Runner
 from graphq.plain import FloatPlain, Plain, as_array
 from graphq.signature import Signature, Slot, flat_signature
 
 
-@dataclass(frozen=True)
-class TracedProgram:
-    """A graph whose inputs are given in order or by name, as ``graphq.frontend.Traced``."""
-
-    graph: Graph
-    sources: tuple[Path, ...] = ()
-    original: Original | None = None
-
-    @property
-    def layers(self) -> Mapping[str, type]:
-        return {}
-
-    @property
-    def marks(self) -> Marks:
-        return {}
-
-    @property
-    def quantized_outputs(self) -> Collection[str]:
-        return ()
+class TracedProgram(Traced):
+    """A graph whose inputs are given in order or by name."""
 
     @property
     def signature(self) -> Signature:

@@ -3,42 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 from graphq.check.original import Original, seeding
-from graphq.frontend import Marks
+from graphq.frontend import Traced
 from graphq.frontends.calls import Call, Interface
 from graphq.frontends.framework import Framework
 from graphq.frontends.original import of_stateless
 from graphq.frontends.rounded_inputs import in_working_types
-from graphq.ir import Array, Graph
+from graphq.ir import Array
 from graphq.ir.binding import bind_inputs
-from graphq.model import FloatWrapper, Runner, Wrapper
+from graphq.model import FloatWrapper
 from graphq.signature import Signature
 
 _NOT_PLAIN_BUT_KEPT = ("config", "main_input_name", "input_modalities")
 
 
 @dataclass(frozen=True)
-class TracedModel:
-    """As ``graphq.frontend.Traced``. Each framework's subclass makes its own wrappers."""
+class TracedModel(Traced):
+    """Each framework's subclass makes its own wrappers."""
 
-    graph: Graph
     interface: Interface
-    layers: Mapping[str, type] = field(default_factory=dict)
-    quantized_outputs: Collection[str] = ()
-    original: Original | None = None
-    marks: Marks = field(default_factory=dict)
-    sources: tuple[Path, ...] = ()
-
-    @property
-    def wrap(self) -> Callable[[Runner], Wrapper]:
-        raise NotImplementedError
-
-    def emit(self, graph: Graph) -> FloatWrapper:
-        raise NotImplementedError
 
     @property
     def signature(self) -> Signature:

@@ -17,7 +17,6 @@ from graphq.frontends import eager
 from graphq.frontends.calls import Call
 from graphq.frontends.framework import Format, Framework
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.marks import marks_of
 from graphq.frontends.twins import Twins
 from graphq.ir import DOUBLE, FLOAT, Array
 from graphq.ir.floats import as_input
@@ -128,7 +127,9 @@ class _Paddle(Framework):
         return f": {pir.summary(error)}"
 
     def marks(self, model: Any, call: Call, arrays: Sequence[Array]) -> Marks:
-        return marks_of(self.layers(model, duplicates=True))
+        """Paddle's quantizers leave a layer with ``skip_quant = True`` in float."""
+        layers = self.layers(model, duplicates=True)
+        return {path: None for path, x in layers.items() if getattr(x, "skip_quant", 0) is True}
 
 
 PADDLE = _Paddle()

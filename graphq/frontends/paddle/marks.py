@@ -10,7 +10,6 @@ from paddle.nn import quant
 from paddle.nn.quant import quant_layers, stub
 from paddle.quantization.quanters.abs_max import FakeQuanterWithAbsMaxObserverLayer
 
-from graphq.frontend import Marks
 from graphq.ir import Graph, Node, ops
 
 STUBS = (stub.Stub, quant_layers.MovingAverageAbsMaxScale)
@@ -47,11 +46,6 @@ def static_forward(layer: Any) -> Callable[..., Any]:
     forward: Callable[..., Any] = layer.forward
     known = _FORWARDS.get(type(layer))
     return (lambda input: known(layer, input)) if known else forward
-
-
-def marks_of(layers: Mapping[str, Any]) -> Marks:
-    """Paddle's quantizers leave a layer with ``skip_quant = True`` in float."""
-    return {path: None for path, layer in layers.items() if getattr(layer, "skip_quant", 0) is True}
 
 
 def quantized_outputs(

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from graphq.errors import GraphqError
-from graphq.frontend import Marks
 from graphq.frontends import eager
 from graphq.frontends.calls import Call
 from graphq.frontends.framework import PLAIN, Format, Framework
@@ -64,6 +63,7 @@ class _Torch(Framework):
     )
     tensors = (torch.Tensor, np.ndarray)
     plain = (*PLAIN, torch.dtype, torch.device, torch.Size)
+    marks = staticmethod(marks_of)
     inference = staticmethod(inference)
     version = staticmethod(private.version)
 
@@ -114,9 +114,6 @@ class _Torch(Framework):
 
     def explained(self, error: Exception) -> str:
         return f"{users_line(error)}: {error}"
-
-    def marks(self, model: Any, call: Call, arrays: Sequence[Array]) -> Marks:
-        return marks_of(model, call, arrays)
 
     def uses(self, layers: Iterable[Any]) -> contextlib.AbstractContextManager[Mapping[Any, int]]:
         return uses_of({x.data_ptr(): layer for layer in layers for x in self.weights(layer)})

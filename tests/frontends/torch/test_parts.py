@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import torch
 from torch import nn
@@ -44,3 +45,14 @@ def test_a_submodule_that_the_rest_depends_on_for_more_than_its_result_is_opened
     quantized = graphq.quantize(model, x, calibration=[x])
     assert set(int8_layers(quantized)) == {"writer.fc", "read.2"}
     assert_near(model, quantized, x)
+
+
+def leaves_torch(m, x):
+    return m.body(torch.from_numpy(x.numpy() + 1))
+
+
+def test_a_model_prepared_in_parts_survives_a_pickle():
+    model, x = Net(leaves_torch, body=block()), torch.randn(32, 8)
+    prepared = graphq.prepare(model, x)
+    prepared(x)
+    assert_near(model, graphq.convert(pickle.loads(pickle.dumps(prepared))), x)

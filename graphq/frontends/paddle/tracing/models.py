@@ -129,4 +129,4 @@ def _recorded(
     layers = PADDLE.layers(model, path, duplicates=True)
     graph, outputs = quantized_outputs(replace(graph, output_names=names), layers, last.stubbed)
     interface = Interface(replace(call, result=last.result, updates=last.updates))
-    return _Traced(graph, interface, PADDLE.classes(model, path), outputs)
+    return _Traced(graph, interface, layers=PADDLE.classes(model, path), quantized_outputs=outputs)

@@ -63,7 +63,7 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
         bind_inputs(graph, arrays)
     original = of_program(source, [value for _, value in outputs], graph, arrays or None)
     retrace = partial(build, list(graph.inputs))
-    return TracedProgram(graph, source.files, replace(original, retrace=retrace))
+    return TracedProgram(graph, sources=source.files, original=replace(original, retrace=retrace))
 
 
 def _in_order(program_ops: list[Any], names: tuple[str, ...]) -> list[Any]:

@@ -69,14 +69,14 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
     traced_call = replace(traced_call, updates=interface.call.updates)
     original, written = of_model(model, traced_call, graph, interface.arrays(arrays))
     retrace = partial(to_graph, exported, call.input_names, [x.shape for x in arrays], ROOT, path)
-    return _Traced(graph, interface, TORCH.classes(model, path)).finished(
+    return _Traced(graph, interface, layers=TORCH.classes(model, path)).finished(
         replace(original, retrace=retrace, precision=precision_of(exported.program)),
         kept_attributes(TORCH, model, written) | {"_class_name": type(model).__name__},
     )
 
 
 def _trace_fused(model: FloatModule, example_inputs: Any) -> TracedModel:
-    traced = _Traced(model._compiled.graph, model._interface, model._layers)
+    traced = _Traced(model._compiled.graph, model._interface, layers=model._layers)
     original = traced.original_of(model, example_inputs)
     dtypes = (torch.float32, *model._interface.call.result_dtypes)
     precision = coarsest(Format(dtype, model.device) for dtype in dtypes)
@@ -124,7 +124,7 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> TracedModel
     interface = _interface(call, exported, graph)
     bind_inputs(graph, arrays := interface.arrays(leaves))
     original = replace(of_program(given, interface.call, graph, arrays), retrace=retrace)
-    return _Traced(graph, interface, _recorded_layers(program)).finished(original, {})
+    return _Traced(graph, interface, layers=_recorded_layers(program)).finished(original, {})
 
 
 def _own_example(program: ExportedProgram) -> tuple[Any, ...]:
