@@ -1,4 +1,4 @@
-"""The native loop that runs a plan's steps on several threads.
+"""The native loop that runs a schedule's steps on several threads.
 
 A step is a kernel and a number of tasks. Each thread starts on its own share of the tasks, which
 keeps the same rows on the same core from step to step, and then takes what others have left. A
@@ -22,7 +22,7 @@ from graphq.lowering.jit.function import Function, Variable
 from graphq.lowering.jit.memory import Pointer, at_address
 from graphq.lowering.jit.values import Value, minimum
 from graphq.lowering.runtime.code import MachineCode
-from graphq.lowering.runtime.scheduler import LINE, STEP_WORDS, Call, Plan, Pool
+from graphq.lowering.runtime.scheduler import LINE, STEP_WORDS, Call, Pool, Schedule
 
 _SPINS_BETWEEN_YIELDS = 256
 _SPINS_BEFORE_SLEEP = 16384
@@ -60,18 +60,18 @@ def _pause_if_due(f: Function, call: Pointer, tasks_run: Variable, pause_at: Val
 
 def _work(f: Function, address: Value, me: Value, pause_at: Value | None = None) -> None:
     call = at_address(address)
-    plan, arena = at_address(call[Call.PLAN], frozen=True), call[Call.ARENA]
-    threads = plan[Plan.THREADS]
-    scratch = arena + plan[Plan.SCRATCH] + me * plan[Plan.SCRATCH_BYTES]
+    schedule, arena = at_address(call[Call.SCHEDULE], frozen=True), call[Call.ARENA]
+    threads = schedule[Schedule.THREADS]
+    scratch = arena + schedule[Schedule.SCRATCH] + me * schedule[Schedule.SCRATCH_BYTES]
     tasks_run = f.variable(0)
 
     def going() -> Value:
         return (call + Call.PAUSED).atomic_load().equals(0)
 
-    with f.when(me < threads), f.loop(0, plan[Plan.STEPS]) as number:
-        step = plan + number * STEP_WORDS
-        tasks = step[Plan.TASKS]
-        done = at_address(arena + plan[Plan.COUNTERS]) + number * (threads + 1) * LINE
+    with f.when(me < threads), f.loop(0, schedule[Schedule.STEPS]) as number:
+        step = schedule + number * STEP_WORDS
+        tasks = step[Schedule.TASKS]
+        done = at_address(arena + schedule[Schedule.COUNTERS]) + number * (threads + 1) * LINE
         owners, mine = minimum(tasks, threads), f.variable(0)
         with f.when(me < owners), f.loop(me, me + owners) as turn:
             owner = f.index(turn) % owners
@@ -81,7 +81,7 @@ def _work(f: Function, address: Value, me: Value, pause_at: Value | None = None)
                 task = first + taken.atomic("add", 1)
                 with f.when(task < stop):
                     faults = f.call(
-                        step[Plan.KERNEL], [step[Plan.ARGUMENTS], address, task, scratch]
+                        step[Schedule.KERNEL], [step[Schedule.ARGUMENTS], address, task, scratch]
                     )
                     mine.set(mine.get() + 1)
                     with f.when(faults > 0):
@@ -101,10 +101,10 @@ def _run() -> str:
     """
     f = Function(1)
     call = f.table(0, frozen=False)
-    plan, pool = at_address(call[Call.PLAN]), at_address(call[Call.POOL])
+    schedule, pool = at_address(call[Call.SCHEDULE]), at_address(call[Call.POOL])
     with f.when(call[Call.PAUSED].equals(0)):
-        counters = at_address(call[Call.ARENA] + plan[Plan.COUNTERS])
-        with f.loop(0, plan[Plan.STEPS] * (plan[Plan.THREADS] + 1)) as counter:
+        counters = at_address(call[Call.ARENA] + schedule[Schedule.COUNTERS])
+        with f.loop(0, schedule[Schedule.STEPS] * (schedule[Schedule.THREADS] + 1)) as counter:
             counters[counter * LINE] = 0
         call[Call.FAULTS] = 0
     call[Call.PAUSED] = 0

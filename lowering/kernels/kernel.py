@@ -1,4 +1,4 @@
-"""A kernel as it is written: a function of one task, and what a plan must give it."""
+"""A kernel as it is written: a function of one task, and what a schedule must give it."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ class Buffer:
     """Memory for ``count`` values.
 
     A constant has an ``array``. One with a ``recipe`` depends on sizes alone, and is worked out
-    when a plan is made. An ``external`` one is a caller's array. The rest lie in the arena, where
+    for each schedule. An ``external`` one is a caller's array. The rest lie in the arena, where
     reading a little past the end is safe.
     """
 

@@ -16,12 +16,12 @@ from graphq.lowering.runtime import lending
 from graphq.lowering.runtime.code import LoadedCode
 from graphq.lowering.runtime.executable import Executable, HostStage, NativeStage
 from graphq.lowering.runtime.expiry import EXPIRY, LARGE
-from graphq.lowering.runtime.plans import RegionPlan
 from graphq.lowering.runtime.region import NativeRegion
 from graphq.lowering.runtime.scheduler import loaded_scheduler
+from graphq.lowering.runtime.schedules import RegionSchedule
 from graphq.lowering.runtime.threads import POOL
 
-_MOST_PLANS, _MOST_PLAN_BYTES = 128, 64 << 20
+_MOST_SCHEDULES, _MOST_SCHEDULE_BYTES = 128, 64 << 20
 
 
 class Executor:
@@ -37,7 +37,7 @@ class Executor:
         self._dead_after = _last_uses(executable)
         self._guarded = [(node, _guarded_symbols(node)) for node in executable.guarded]
         self._inputs: dict[Hashable, dict[str, int]] = {}
-        self._plans: dict[Hashable, RegionPlan] = {}
+        self._schedules: dict[Hashable, RegionSchedule] = {}
         weakref.finalize(self, lending.drop_idle).atexit = False
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
@@ -61,13 +61,14 @@ class Executor:
                     sizes = self._checked(known)
             else:
                 which = number, threads, *sizes.values()
-                if (plan := self._plans.get(which)) is None:
-                    plan = stage.plan(dict(sizes), threads)
-                    self._remember(self._plans, which, plan, lambda plan: plan.bytes_kept)
-                if plan.bytes_kept > LARGE:
-                    EXPIRY.renew(plan.address, functools.partial(self._plans.pop, which, None))
+                if (schedule := self._schedules.get(which)) is None:
+                    schedule = stage.schedule(dict(sizes), threads)
+                    self._remember(self._schedules, which, schedule, lambda x: x.bytes_kept)
+                if schedule.bytes_kept > LARGE:
+                    drop = functools.partial(self._schedules.pop, which, None)
+                    EXPIRY.renew(schedule.address, drop)
                 operands = [np.asarray(values[read], order="C") for read in stage.reads]
-                results = stage.run(plan, operands, seconds)
+                results = stage.run(schedule, operands, seconds)
                 values.update(zip(stage.writes, results, strict=True))
                 del operands, results  # or they would outlive their last use
             for value in dead:
@@ -88,7 +89,7 @@ class Executor:
         """Adds to a cache that drops its oldest entries."""
         cache[key] = value
         entries = list(cache.items())
-        room, places = _MOST_PLAN_BYTES, _MOST_PLANS * max(len(self._stages), 1)
+        room, places = _MOST_SCHEDULE_BYTES, _MOST_SCHEDULES * max(len(self._stages), 1)
         for age, (old, entry) in enumerate(reversed(entries)):
             if room < 0 or age >= places:
                 cache.pop(old, None)

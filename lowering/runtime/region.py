@@ -13,20 +13,21 @@ from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
 from graphq.lowering.runtime import arena, lending
 from graphq.lowering.runtime.code import LoadedCode
 from graphq.lowering.runtime.executable import NativeStage
-from graphq.lowering.runtime.plans import RegionPlan, region_plan
 from graphq.lowering.runtime.scheduler import (
     CLOCK_ADDRESS,
     STEP_WORDS,
     YIELD_ADDRESS,
     Call,
     Fault,
-    Plan,
+    Schedule,
     Scheduler,
 )
+from graphq.lowering.runtime.schedules import RegionSchedule, region_schedule
 from graphq.lowering.runtime.threads import POOL
 
 _FIRST_EXTERNAL = len(Call)
-_ARENA, _PLAN, _POOL, _PAUSED = Call.ARENA, Call.PLAN, Call.POOL, Call.PAUSED  # quicker to look up
+# These are quicker to look up than an enum's members.
+_ARENA, _SCHEDULE, _POOL, _PAUSED = Call.ARENA, Call.SCHEDULE, Call.POOL, Call.PAUSED
 _FAULTS = {
     Fault.INDEX: INDEX_OUT_OF_RANGE,
     Fault.NAN: (
@@ -63,38 +64,38 @@ class NativeRegion:
         self._idle: list[_Workspace] = []
         self._run = scheduler.run
 
-    def plan(self, known: dict[str, int], threads: int) -> RegionPlan:
-        return region_plan(self._stage, self._kernels.addresses, known, threads)
+    def schedule(self, known: dict[str, int], threads: int) -> RegionSchedule:
+        return region_schedule(self._stage, self._kernels.addresses, known, threads)
 
     def run(
-        self, plan: RegionPlan, arrays: Sequence[Array], seconds: list[float] | None = None
+        self, schedule: RegionSchedule, arrays: Sequence[Array], seconds: list[float] | None = None
     ) -> list[Array]:
-        """``arrays`` are contiguous and of the plan's sizes. ``seconds`` gets each step's time."""
+        """``arrays`` are contiguous and suit ``schedule``. ``seconds`` gets each step's time."""
         try:
             space = self._idle.pop()
         except IndexError:
             space = _Workspace(len(self.reads) + len(self.writes))
         try:
-            space.reserve(plan.arena_bytes)
-            outputs = [arena.new_array(shape, dtype) for shape, dtype in plan.outputs]
+            space.reserve(schedule.arena_bytes)
+            outputs = [arena.new_array(shape, dtype) for shape, dtype in schedule.outputs]
             table = space.table
             for word, array in enumerate((*arrays, *outputs), _FIRST_EXTERNAL):
                 table[word] = arena.address(array)
             if seconds is None:
-                faults = self._finish(space, plan.address, plan.threads)
+                faults = self._finish(space, schedule.address, schedule.threads)
             else:
-                faults = self._timed(plan, space, seconds)
+                faults = self._timed(schedule, space, seconds)
         finally:  # an exception's traceback may be kept for long, and must not keep the arena
-            space.release(plan.arena_bytes)
+            space.release(schedule.arena_bytes)
         self._idle.append(space)
         if faults:
             raise GraphqError(next(text for fault, text in _FAULTS.items() if faults & fault))
         return outputs if self._axes is None else list(map(np.transpose, outputs, self._axes))
 
-    def _finish(self, space: _Workspace, plan: int, threads: int) -> int:
-        """Runs the plan at that address to its end, and gives the faults."""
+    def _finish(self, space: _Workspace, schedule: int, threads: int) -> int:
+        """Runs the schedule at that address to its end, and gives the faults."""
         table = space.table
-        table[_PLAN], table[_POOL] = plan, 0
+        table[_SCHEDULE], table[_POOL] = schedule, 0
         while True:
             if threads > 1:
                 workers = POOL.workers
@@ -104,13 +105,15 @@ class NativeRegion:
             if not table[_PAUSED]:
                 return faults
 
-    def _timed(self, plan: RegionPlan, space: _Workspace, seconds: list[float]) -> int:
-        head, steps = plan.table[1 : Plan.KERNEL], plan.table[Plan.KERNEL :]
+    def _timed(self, schedule: RegionSchedule, space: _Workspace, seconds: list[float]) -> int:
+        head, steps = schedule.table[1 : Schedule.KERNEL], schedule.table[Schedule.KERNEL :]
         singles = [np.concatenate([[1], head, step]) for step in steps.reshape(-1, STEP_WORDS)]
-        POOL.workers.wake(plan.threads - 1, self._scheduler)  # starting them is no kernel's time
+        POOL.workers.wake(
+            schedule.threads - 1, self._scheduler
+        )  # starting them is no kernel's time
         faults = 0
         for address in [single.ctypes.data for single in singles]:
             start = time.perf_counter()
-            faults |= self._finish(space, address, plan.threads)
+            faults |= self._finish(space, address, schedule.threads)
             seconds.append(time.perf_counter() - start)
         return faults

@@ -1,4 +1,4 @@
-"""The native loop that runs a plan, and the tables that it reads. See ``jit/scheduler.py``."""
+"""The native loop that runs a schedule, and the tables that it reads. See ``jit/scheduler.py``."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ LINE = 16
 YIELD_ADDRESS, CLOCK_ADDRESS = libc_address("sched_yield"), libc_address("clock_gettime")
 
 
-class Plan(IntEnum):
-    """The words of a plan's table. The last three are a step, repeated for each."""
+class Schedule(IntEnum):
+    """The words of a schedule's table. The last three are a step, repeated for each."""
 
     STEPS = 0
     THREADS = auto()
@@ -28,7 +28,7 @@ class Plan(IntEnum):
     TASKS = auto()
 
 
-STEP_WORDS = len(Plan) - Plan.KERNEL
+STEP_WORDS = len(Schedule) - Schedule.KERNEL
 
 
 class Call(IntEnum):
@@ -36,7 +36,7 @@ class Call(IntEnum):
 
     NOWHERE = 0
     ARENA = auto()
-    PLAN = auto()
+    SCHEDULE = auto()
     POOL = auto()
     FAULTS = auto()
     YIELD = auto()

@@ -44,7 +44,7 @@ def test_an_interrupt_at_any_bytecode_of_a_call_leaves_the_model_and_pool_whole(
         program = Program(linear(depth=2))
         check(program, 200)
         for at in itertools.count():
-            program._executor._plans.clear(), program._executor._inputs.clear()
+            program._executor._schedules.clear(), program._executor._inputs.clear()
             if not interrupted(lambda: program(ones(200)), at, ["runtime", "program.py"]):
                 break
             check(program, 200)

@@ -53,7 +53,7 @@ def test_plans_for_old_sizes_are_dropped(draft):
     program = Program(draft.graph(ops.relu(draft.floats(4, free=(0,)))))
     for size in range(400):
         program([np.zeros(size, FLOAT)])
-    assert len(program._executor._plans) + len(program._executor._inputs) <= 256
+    assert len(program._executor._schedules) + len(program._executor._inputs) <= 256
 
 
 def test_results_are_never_the_input_or_a_constant(draft):

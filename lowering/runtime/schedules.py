@@ -21,7 +21,7 @@ _LARGEST_WORD = 2**57
 
 
 @dataclass(frozen=True)
-class RegionPlan:
+class RegionSchedule:
     """``table`` is what the scheduler reads, and ``kept`` the memory that it points into."""
 
     table: Array
@@ -36,9 +36,9 @@ class RegionPlan:
         return sum(array.nbytes for array in self.kept)
 
 
-def region_plan(
+def region_schedule(
     stage: NativeStage, kernels: Sequence[int], known: dict[str, int], threads: int
-) -> RegionPlan:
+) -> RegionSchedule:
     """``kernels`` are the addresses of the executable's functions."""
     sizes = [_count(x.count, known) * x.itemsize for x in stage.temporaries]
     offsets, used = arena.place(sizes, [x.life for x in stage.temporaries])
@@ -55,7 +55,7 @@ def region_plan(
     table = np.concatenate([head, steps.reshape(-1)])
     outputs = [(resolve(output.shape, known), output.dtype) for output in stage.outputs]
     total = first_scratch + threads * scratch
-    return RegionPlan(table, table.ctypes.data, threads, total, outputs, (arguments, fixed))
+    return RegionSchedule(table, table.ctypes.data, threads, total, outputs, (arguments, fixed))
 
 
 def _filled_steps(
