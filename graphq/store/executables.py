@@ -21,7 +21,7 @@ from graphq.forking import NO_FORK
 from graphq.ir import OPS, Graph, Op, ancestors
 from graphq.ir.ops import HostCall
 from graphq.lowering import Executable, fingerprint
-from graphq.lowering.jit.cache import Cache
+from graphq.lowering.cache import Cache
 from graphq.signature import Signature
 
 

@@ -1,1 +1,1 @@
-"""A small vector language over llvmlite, the targets, and the code cache."""
+"""A small vector language over llvmlite, the targets, and the linker."""

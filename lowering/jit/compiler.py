@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from graphq.lowering.jit.cache import Cache
+from graphq.lowering.cache import Cache
 from graphq.lowering.jit.linker import linked
 from graphq.lowering.jit.ownership import Owner, with_owner
 from graphq.lowering.jit.targets import Target, host_features, is_x86

@@ -1,12 +1,13 @@
+import os
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from graphq.ir import ops
-from graphq.lowering import Program
-from graphq.lowering.jit import cache, compiler, targets
-from graphq.lowering.jit.cache import Cache
+from graphq.lowering import Program, cache
+from graphq.lowering.cache import Cache
+from graphq.lowering.jit import compiler, targets
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +63,14 @@ def test_a_folder_that_others_can_write_is_not_trusted(root, warm):
     assert folder.stat().st_mode & 0o777 == 0o700
     folder.chmod(0o777)
     assert compiles(*warm) == 1
+
+
+def test_another_users_entry_is_not_trusted_in_a_folder_that_passed_the_check():
+    code = Cache("code")
+    code.put("key", [b"code"])
+    assert code.get("key") == [b"code"]
+    with mock.patch("os.getuid", return_value=os.getuid() + 1):
+        assert code.get("key") is None
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(root, draft):

@@ -11,8 +11,7 @@ import pytest
 
 import graphq
 from graphq.ir import FLOAT, Graph, ops
-from graphq.lowering import compilation, fingerprint
-from graphq.lowering.jit import cache
+from graphq.lowering import cache, compilation, fingerprint
 from graphq.model import Compiled
 from graphq.plain import Plain
 from graphq.signature import Record, Signature, Slot

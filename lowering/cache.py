@@ -46,7 +46,8 @@ class Cache:
         if self._folder is None:
             return None
         with contextlib.suppress(OSError), open(self._folder / key, "rb") as file:
-            if _is_sealed(file, key):
+            # Whoever can write above the folder may have swapped it since it was checked.
+            if os.fstat(file.fileno()).st_uid == os.getuid() and _is_sealed(file, key):
                 with contextlib.suppress(OSError):  # a read-only cache still serves
                     os.utime(file.fileno())
                 return _parts(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
