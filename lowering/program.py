@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from graphq.caching import cached_property
 from graphq.errors import explains_no_memory
+from graphq.forking import NO_FORK
 from graphq.ir import Array, Dim, Graph, Node, ops
 from graphq.ir.size import evaluate, product
-from graphq.lowering.compilation import compile
-from graphq.lowering.jit import targets
-from graphq.lowering.runtime.executable import Label
+from graphq.lowering.runtime.arena import require_headroom
+from graphq.lowering.runtime.executable import Executable, Label
 from graphq.lowering.runtime.executor import Executor
+
+if TYPE_CHECKING:
+    from graphq.lowering.jit.targets import Target
+
+_COMPILER_BYTES = 192 << 20
+"""What importing it maps. With less, llvmlite says that its library cannot be found."""
 
 
 @dataclass(frozen=True)
@@ -31,36 +39,36 @@ class Timing:
     multiply_adds: int
 
 
-class Program:
-    """Runs ``graph`` on one array for each input. Any number of threads may call it at once.
-
-    It is compiled here, unless an ``executor`` of the same graph is given.
-    """
+class Program(Executor):
+    """Runs ``graph``, which is compiled here unless its ``executable`` is given."""
 
     @explains_no_memory
     def __init__(
         self,
         graph: Graph,
-        target: targets.Target | None = None,
+        target: Target | None = None,
         any_layout: bool = False,
-        executor: Executor | None = None,
+        executable: Executable | None = None,
     ) -> None:
-        self.graph, self.target = graph, target or targets.chosen()
-        self._executor = executor or Executor(compile(graph, self.target, any_layout))
-        self.host_ops = self._executor.executable.host_ops
+        if "llvmlite.binding" not in sys.modules:
+            require_headroom(_COMPILER_BYTES)
+        with NO_FORK:
+            from graphq.lowering.compilation import compile
+            from graphq.lowering.jit.targets import chosen
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        return self._executor.run(arrays, None)[0]
+        self.graph, self.target = graph, target or chosen()
+        super().__init__(executable or compile(graph, self.target, any_layout))
+        self.host_ops = self.executable.host_ops
 
     @cached_property
     def kernels(self) -> tuple[KernelInfo, ...]:
-        return tuple(map(self._described, self._executor.executable.labels))
+        return tuple(map(self._described, self.executable.labels))
 
     @explains_no_memory
     def profile(self, arrays: Sequence[Array]) -> list[Timing]:
         """One run, with each kernel timed on its own."""
         seconds: list[float] = []
-        known = dict(self._executor.run(arrays, seconds)[1])
+        known = dict(self.run(arrays, seconds)[1])
         return [
             Timing(kernel, time, sum(evaluate(_multiply_adds(x), known) for x in kernel.nodes))
             for kernel, time in zip(self.kernels, seconds, strict=True)

@@ -57,9 +57,10 @@ def test_a_call_carries_on_with_the_threads_that_it_can_get(tmp_path, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
-def test_under_any_memory_limit_a_model_is_right_or_says_so(tmp_path):
+@pytest.mark.parametrize("imported", ["graphq.store.loading", "graphq.lowering.compilation"])
+def test_under_any_memory_limit_a_model_is_right_or_says_so(tmp_path, imported):
     script = f"""
-        import os, resource, signal
+        import os, resource, signal, {imported}
         from graphq.model import Compiled
         from graphq.store.document import to_bytes
         path = {str(tmp_path / "m.graphq")!r}

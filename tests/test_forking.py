@@ -69,3 +69,18 @@ def test_a_child_forked_while_a_thread_has_the_pool_and_an_arena_gets_its_own():
         os._exit(0)
     """
     run_script(script, after=FORKS)
+
+
+def test_no_import_waits_for_a_lock_that_a_lazy_import_holds():
+    """The lazy one may be waiting for that very module, and neither would ever end."""
+    script = """
+        import importlib, os, threading
+        from graphq.forking import NO_FORK
+        with NO_FORK:
+            thread = threading.Thread(target=importlib.import_module, args=["graphq.api"])
+            thread.start()
+            thread.join(60)
+            print(thread.is_alive(), flush=True)
+            os._exit(0)
+    """
+    assert run_script(script, prelude="") == "False"

@@ -26,18 +26,18 @@ class Loaded(Plain):
     """Its graph is parsed only if something asks for it, from the entry's own copy of the file."""
 
     def __init__(self, entry: Entry) -> None:
-        self._file, self._executor = entry.file, lowering.Executor(entry.executable)
+        self._entry = entry
         dtypes = [node.dtype for node in entry.executable.interface.inputs]
-        super().__init__(entry.signature, dtypes, self._executor)
+        super().__init__(entry.signature, dtypes, lowering.Executor(entry.executable))
 
     @cached_property
     def _compiled(self) -> Compiled:
-        model = _parsed(bytes(self._file))
-        return model.running(lowering.Program(model.graph, executor=self._executor))
+        model = _parsed(bytes(self._entry.file))
+        return model.running(lowering.Program(model.graph, executable=self._entry.executable))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds the same entry, and so shares the weights."""
-        return _from_bytes, (bytes(self._file),)
+        return _from_bytes, (bytes(self._entry.file),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Loaded:
         return self
@@ -86,11 +86,8 @@ def _from_bytes(data: bytes) -> Loaded:
 
 def _built(data: bytes) -> Entry:
     model = _parsed(data)
-    with NO_FORK:
-        from graphq.lowering.compilation import compile
-        from graphq.lowering.jit.targets import chosen
     signature = model.signature or flat_signature(model.graph)
-    return executables.kept(Entry(compile(model.graph, chosen()), signature, data))
+    return executables.kept(Entry(lowering.Program(model.graph).executable, signature, data))
 
 
 def _parsed(data: bytes) -> Compiled:

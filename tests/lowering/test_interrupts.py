@@ -44,7 +44,7 @@ def test_an_interrupt_at_any_bytecode_of_a_call_leaves_the_model_and_pool_whole(
         program = Program(linear(depth=2))
         check(program, 200)
         for at in itertools.count():
-            program._executor._schedules.clear(), program._executor._inputs.clear()
+            program._schedules.clear(), program._inputs.clear()
             if not interrupted(lambda: program(ones(200)), at, ["runtime", "program.py"]):
                 break
             check(program, 200)
@@ -113,7 +113,7 @@ def test_a_call_that_pauses_at_every_chance_gives_the_same_bits():
         scheduler._NANOSECONDS_BETWEEN_PAUSES, tasks._LONGEST_TASK = 0, 3000
         scheduler.scheduler_code.cache_clear()
         program = Program(linear(factor=0.01, depth=6))
-        region = program._executor._stages[0]
+        region = program._stages[0]
         region._run = mock.Mock(wraps=region._run)
         for threads in [1, 2, 5] * 10:
             graphq.set_num_threads(threads)

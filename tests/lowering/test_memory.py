@@ -101,7 +101,7 @@ def test_dropping_a_program_frees_the_arena(held):
     assert held()[0] < 8
 
 
-def test_small_calls_give_a_large_table_of_a_plan_back(held):
+def test_small_calls_give_a_large_table_of_a_schedule_back(held):
     def with_distances(x):
         steps = ops.cast(ops.arange(count=x.shape[0]), dtype=FLOAT)
         table = ops.absolute(ops.reshape(steps, shape=(x.shape[0], 1)) - steps)

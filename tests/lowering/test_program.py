@@ -49,11 +49,11 @@ def test_a_tensor_past_the_limit_is_refused(draft):
         program(draft.arrays)
 
 
-def test_plans_for_old_sizes_are_dropped(draft):
+def test_schedules_for_old_sizes_are_dropped(draft):
     program = Program(draft.graph(ops.relu(draft.floats(4, free=(0,)))))
     for size in range(400):
         program([np.zeros(size, FLOAT)])
-    assert len(program._executor._schedules) + len(program._executor._inputs) <= 256
+    assert len(program._schedules) + len(program._inputs) <= 256
 
 
 def test_results_are_never_the_input_or_a_constant(draft):
@@ -120,7 +120,7 @@ def test_a_forked_child_gets_threads_of_its_own(draft):
 def test_a_dropped_program_frees_its_memory(draft):
     program = Program(small_network(draft))
     program(draft.arrays)
-    region = weakref.ref(program._executor.executable)
+    region = weakref.ref(program.executable)
     del program
     gc.collect()
     assert region() is None

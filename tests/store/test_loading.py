@@ -74,7 +74,7 @@ def test_a_model_is_compiled_once_wherever_its_file_lies(compiles, path, entries
 
 
 def test_the_weights_are_mapped_from_the_cache_even_by_the_first_load(path):
-    weights = graphq.load(path)._executor.executable.stages[0].constants
+    weights = graphq.load(path)._entry.executable.stages[0].constants
     assert weights.ctypes.data % 64 == 0
     while not isinstance(weights, mmap.mmap):
         weights = weights.obj if isinstance(weights, memoryview) else weights.base
