@@ -70,9 +70,9 @@ class _Builder:
         return HostStage(self.numbers(list(given)), self.numbers([node]), graph)
 
     def native(self, region: Region) -> NativeStage:
-        groups, inputs, outputs = fused(region.graph, self._any_layout)
-        self.labels += [Label(x.kind, x.is_int8, x.main, tuple(sorted(x.origins))) for x in groups]
-        kernels = [generated(group, self._target) for group in groups]
+        fusions, inputs, outputs = fused(region.graph, self._any_layout)
+        self.labels += [Label(x.kind, x.is_int8, x.main, tuple(sorted(x.origins))) for x in fusions]
+        kernels = [generated(fusion, self._target) for fusion in fusions]
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]
         recipes = {buffer: buffer.recipe for buffer in lives if buffer.recipe}
@@ -84,12 +84,12 @@ class _Builder:
             words[view.buffer] = position, 0
 
         steps = []
-        for group, kernel in zip(groups, kernels, strict=True):
+        for fusion, kernel in zip(fusions, kernels, strict=True):
             arguments: list[Dim | Offset] = []
             for argument in kernel.arguments:
                 arguments += words[argument] if isinstance(argument, Buffer) else [argument]
             number = self.sources.setdefault(kernel.source, len(self.sources))
-            scratch, results = kernel.scratch_bytes, product(group.result_shape)
+            scratch, results = kernel.scratch_bytes, product(fusion.result_shape)
             steps.append(Step(number, kernel.grid, tuple(arguments), scratch, results))
 
         orders = [x.order() if self._any_layout else range(len(x.shape)) for x in outputs]

@@ -62,9 +62,9 @@ def test_under_any_memory_limit_a_model_is_right_or_says_so(tmp_path, imported):
     script = f"""
         import os, resource, signal, {imported}
         from graphq.model import Compiled
-        from graphq.store.document import to_bytes
+        from graphq.store.states import state_of
         path = {str(tmp_path / "m.graphq")!r}
-        open(path, "wb").write(to_bytes(Compiled(linear(1024, depth=2))))
+        open(path, "wb").write(state_of(Compiled(linear(1024, depth=2))))
         [x], seen = ones(4096, 1024), set()
         graphq.set_num_threads(8)
         for megabytes in [*range(0, 200, 13), 2000]:

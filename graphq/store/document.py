@@ -37,10 +37,6 @@ def pieces(model: Compiled, aside: list[HostCall] | None = None) -> list[bytes |
     return container.pieces(text, writer.tensors)
 
 
-def to_bytes(model: Compiled) -> bytes:
-    return b"".join(pieces(model))
-
-
 def pickled(model: Compiled) -> tuple[bytes, list[HostCall]]:
     """The arguments of ``from_bytes``. A pickle is trusted, so it can hold any host op."""
     aside: list[HostCall] = []

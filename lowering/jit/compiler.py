@@ -37,11 +37,11 @@ def _triple() -> str:
     return f"{'x86_64' if is_x86() else 'aarch64'}-unknown-linux-gnu"
 
 
-def machine(cpu: str, features: str) -> Any:
+def _machine(cpu: str, features: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(_triple()).create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu, features, opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -65,7 +65,7 @@ def optimised(source: str, target_machine: Any, own: Owner | None = None) -> Any
 
 
 def _compiled(source: str, cpu: tuple[str, str], own: Owner) -> bytes:
-    target_machine = own(machine(*cpu))
+    target_machine = own(_machine(*cpu))
     code: bytes = target_machine.emit_object(optimised(source, target_machine, own))
     return code
 

@@ -108,9 +108,7 @@ class NativeRegion:
     def _timed(self, schedule: RegionSchedule, space: _Workspace, seconds: list[float]) -> int:
         head, steps = schedule.table[1 : Schedule.KERNEL], schedule.table[Schedule.KERNEL :]
         singles = [np.concatenate([[1], head, step]) for step in steps.reshape(-1, STEP_WORDS)]
-        POOL.workers.wake(
-            schedule.threads - 1, self._scheduler
-        )  # starting them is no kernel's time
+        POOL.workers.wake(schedule.threads - 1, self._scheduler)  # waking is no kernel's time
         faults = 0
         for address in [single.ctypes.data for single in singles]:
             start = time.perf_counter()

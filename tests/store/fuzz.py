@@ -24,7 +24,7 @@ from graphq.ir.size import evaluate, symbols
 from graphq.model import Compiled
 from graphq.signature import flat_signature
 from graphq.store import container
-from graphq.store.document import to_bytes
+from graphq.store.states import state_of
 from tests.store.samples import CASES, NOTES
 
 SECONDS, MEMORY = 20, 3 << 30
@@ -43,7 +43,7 @@ def original(name):
     graph = CASES[name]
     signature = flat_signature(graph)
     document = Compiled(graph, signature, NOTES if name == "cnn" else None)
-    return container.read(to_bytes(document))
+    return container.read(state_of(document))
 
 
 def places(value):

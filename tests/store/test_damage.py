@@ -8,11 +8,11 @@ import graphq
 from graphq.lowering import compilation
 from graphq.model import Compiled
 from graphq.store import container, limits
-from graphq.store.document import to_bytes
+from graphq.store.states import state_of
 from tests.store.fuzz import fuzz
 from tests.store.samples import CASES
 
-WHOLE = to_bytes(Compiled(CASES["cnn"]))
+WHOLE = state_of(Compiled(CASES["cnn"]))
 
 
 @pytest.fixture

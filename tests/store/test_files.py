@@ -13,7 +13,7 @@ from graphq.ir.size import smaller
 from graphq.model import Compiled
 from graphq.plain import Plain
 from graphq.signature import Signature, Slot
-from graphq.store.document import from_bytes, to_bytes
+from graphq.store.document import from_bytes
 from graphq.store.states import restored, state_of
 from tests.store.samples import CASES, NOTES, H, N, W, floats, given, inputs_for, model_of
 
@@ -31,7 +31,7 @@ def test_the_samples_use_every_op():
 @pytest.mark.parametrize("name", CASES)
 def test_every_op_is_read_back_as_it_was_written(name):
     before = CASES[name]
-    after = from_bytes(to_bytes(Compiled(before))).graph
+    after = from_bytes(state_of(Compiled(before))).graph
     assert str(after) == str(before)
     for old, new in zip(before.nodes, after.nodes, strict=True):
         assert (new.type, new.guards) == (old.type, old.guards)
@@ -78,7 +78,7 @@ def test_a_users_op_is_saved_as_its_expression(tmp_path):
 def test_a_shared_weight_is_stored_once():
     x, weight = given("x", N, 100), floats(100, 100)
     y = ops.linear(ops.linear(x, weight, floats(100)), weight.copy(), floats(100))
-    assert len(to_bytes(Compiled(Graph((x,), (y,))))) < 1.1 * weight.nbytes
+    assert len(state_of(Compiled(Graph((x,), (y,))))) < 1.1 * weight.nbytes
 
 
 def test_nested_inputs_and_results_keep_their_structure(tmp_path):

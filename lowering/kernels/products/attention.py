@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphq.ir import FLOAT, INT32, Dim
-from graphq.ir.size import ceil_div
+from graphq.ir.size import ceil_div, product
 from graphq.lowering.jit.math import exp
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import (
@@ -50,9 +50,8 @@ def attention(k: Kernel, fusion: Fusion) -> None:
     keys, lanes = views[1].shape[-2], k.target.lanes
     microkernel = lanewise_for(k.target, None)
     width = microkernel.widest * lanes
-    batches = Frame(k, fusion.shape, None, range(len(batch_shape))).rows
     cost = ceil_div(keys * (views[0].shape[-1] + features + 20), lanes)
-    task = k.task(Grid(batches, queries, cost, step=width, most_steps=1))
+    task = k.task(Grid(product(batch_shape), queries, cost, step=width, most_steps=1))
     assert isinstance(features, int)
     pitch = features + -features % lanes
     head = _Head(

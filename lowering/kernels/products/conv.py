@@ -27,7 +27,7 @@ _L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
 """What a task's data may take of each cache."""
 _SMALL_WEIGHTS = 64 << 10
 """Weights up to this size are not worth prefetching, and cheap to read again for each task."""
-_LONGEST_UNROLLED, _LARGEST_UNROLLED_EPILOGUE = 72, 14
+_LONGEST_UNROLLED = 72
 
 
 def convolution(k: Kernel, fusion: Fusion) -> None:
@@ -82,7 +82,7 @@ def _write_panel(
         finish(frame, fusion, row, outputs, sums.cast(FLOAT))
 
     is_short = packed.depth <= _LONGEST_UNROLLED and filter.encodings is not None
-    unrolled = is_short and fusion.is_cheap(_LARGEST_UNROLLED_EPILOGUE)
+    unrolled = is_short and fusion.is_cheap
     sweep(k, source.rows, height, multiply, store, unrolled)
 
 

@@ -30,7 +30,6 @@ from graphq.lowering.plan.views import View
 from graphq.lowering.runtime.tasks import Grid
 
 _RING_BYTES = 18 << 10
-_LARGEST_UNROLLED_EPILOGUE = 14
 
 
 def depthwise(k: Kernel, fusion: Fusion) -> None:
@@ -240,7 +239,7 @@ class _Strip:
 
     def _finish(self, row: Value, remaining: Value, sums: list[Value]) -> None:
         k, span = self.frame.k, self.span
-        if self.filter.encodings and self.fusion.is_cheap(_LARGEST_UNROLLED_EPILOGUE):
+        if self.filter.encodings and self.fusion.is_cheap:
             # Last first, so that a pixel past the edge is overwritten by the one on the edge.
             for i, total in reversed(list(enumerate(sums))):
                 pixel = row + minimum(remaining - 1, i) if i else row

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphq.ir import FLOAT, Dim, Shape
-from graphq.ir.size import ceil_div
+from graphq.ir.size import ceil_div, product
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, literal
 from graphq.lowering.kernels.kernel import Kernel, Span
@@ -51,7 +51,7 @@ def matmul(k: Kernel, fusion: Fusion) -> None:
     microkernel = lanewise_for(k.target, None)
     vectors, depth = microkernel.widest, a.shape[-1]
     height, width = microkernel.height(vectors), vectors * k.target.lanes
-    batches = Frame(k, fusion.shape, None, range(len(batch_shape))).rows
+    batches = product(batch_shape)
     task = k.task(Grid(batches, rows, vectors * (depth + 6), ceil_div(columns, width), height))
     left, right = (matrix(k, view, tuple(batch_shape), task.batch) for view in (a, b))
 

@@ -11,6 +11,8 @@ from graphq.ir.ops.movement import with_size
 from graphq.lowering.plan.expressions import Expr, parts, views_of
 from graphq.lowering.plan.views import View
 
+_LARGEST_UNROLLED_EPILOGUE = 14
+
 
 @dataclass(eq=False)
 class Fusion:
@@ -58,6 +60,7 @@ class Fusion:
     def results(self) -> list[Expr]:
         return [expr for _, expr in self.stores]
 
-    def is_cheap(self, most: int) -> bool:
-        """Whether its elementwise work is at most so many ops."""
-        return sum(bool(expr.args) for expr in parts(self.results)) <= most
+    @property
+    def is_cheap(self) -> bool:
+        """Whether its elementwise work is short enough to write out for each row of a tile."""
+        return sum(bool(expr.args) for expr in parts(self.results)) <= _LARGEST_UNROLLED_EPILOGUE
