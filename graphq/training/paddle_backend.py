@@ -16,10 +16,10 @@ from paddle.distributed.fleet.base import topology
 from paddle.nn.layer.norm import _BatchNormBase
 
 from graphq.errors import GraphqError
-from graphq.frontends.paddle.calls import mapped
-from graphq.frontends.paddle.eager import by_path, called, copied
-from graphq.frontends.paddle.inputs import example_call
+from graphq.frontends.eager import example_of, results
+from graphq.frontends.paddle.eager import PADDLE
 from graphq.ir import Array
+from graphq.signature import mapped
 from graphq.training.backend import Layout
 from graphq.training.paddle_parallel import PARALLEL, Shard, make_whole, reduced, sharded_linear
 
@@ -97,7 +97,7 @@ class _Paddle:
             layer.register_buffer(name, paddle.to_tensor(values))
 
     def layers(self, model: Any) -> Mapping[str, Any]:
-        return by_path(model, duplicates=True)
+        return PADDLE.layers(model, duplicates=True)
 
     def is_norm(self, layer: Any) -> bool:
         return isinstance(layer, _BatchNormBase | nn.BatchNorm)
@@ -126,20 +126,20 @@ class _Paddle:
             )
         if isinstance(model, paddle.DataParallel):
             raise GraphqError("Give prepare_qat the Layer itself, and wrap its result afterwards.")
-        return copied(model)
+        return PADDLE.copied(model)
 
     def make_standalone(self, model: Any) -> None:
-        for layer in by_path(model).values():
+        for layer in PADDLE.layers(model).values():
             if shard := Shard.of(layer):
                 make_whole(layer, shard)
 
     def detached(self, example: Any) -> Any:
-        return mapped(example, (paddle.Tensor, np.ndarray), np.array)
+        return mapped(example, lambda x: np.array(x) if isinstance(x, PADDLE.tensors) else x)
 
     def run(self, model: Any, example: Any, arrays: Sequence[Array] | None) -> list[Array]:
-        call, own = example_call(model, example)
+        call, own = example_of(PADDLE, model, example)
         with _borrowed(model):
-            return called(model, call, own if arrays is None else arrays)[0]
+            return results(model, call, own if arrays is None else arrays)
 
 
 @contextmanager

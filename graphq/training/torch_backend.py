@@ -16,12 +16,13 @@ from torch import distributed, nn
 from torch.overrides import TorchFunctionMode
 
 from graphq.errors import GraphqError
+from graphq.frontends.eager import example_of, results
 from graphq.frontends.torch import private
-from graphq.frontends.torch.calls import mapped, split
-from graphq.frontends.torch.eager import called, copied, example_of, inference
+from graphq.frontends.torch.eager import TORCH
 from graphq.frontends.torch.tensors import to_array, to_tensor
 from graphq.frontends.torch.tracing.parameters import ParameterPaths
 from graphq.ir import Array
+from graphq.signature import mapped
 from graphq.training.backend import Layout
 
 # For each function: the names of its input and weight, the position of the first, that of its
@@ -183,8 +184,7 @@ class _Torch:
             raise GraphqError("The model has lazy layers with no weights yet; call it once first.")
         if any(tensor.is_meta for tensor in model.parameters()):
             raise GraphqError("The model's weights are on the meta device; load them first.")
-        with torch.inference_mode(False):
-            return copied(model)
+        return TORCH.copied(model)
 
     def make_standalone(self, model: nn.Module) -> None:
         model.cpu()
@@ -193,12 +193,9 @@ class _Torch:
         return mapped(example, lambda x: x.detach().cpu().clone() if torch.is_tensor(x) else x)
 
     def run(self, model: nn.Module, example: Any, arrays: Sequence[Array] | None) -> list[Array]:
-        call, tensors = example_of(model, example)
-        if arrays is not None:
-            tensors = [to_tensor(a).to(like) for a, like in zip(arrays, tensors, strict=True)]
-        with inference(), _borrowed(model), _with_paths(model), torch.random.fork_rng([]):
-            result = called(model, call, [x.clone() for x in tensors])
-        return [to_array(torch.as_tensor(x)) for x in split(result)[1]]
+        call, own = example_of(TORCH, model, example)
+        with TORCH.inference(), _borrowed(model), _with_paths(model), torch.random.fork_rng([]):
+            return results(model, call, own if arrays is None else arrays)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFun
 
 from graphq.errors import GraphqError
 from graphq.frontend import Marks
-from graphq.frontends import eager
 from graphq.frontends.calls import Call
 from graphq.frontends.framework import Format, Framework
 from graphq.frontends.paddle import pir
@@ -133,4 +132,3 @@ class _Paddle(Framework):
 
 
 PADDLE = _Paddle()
-by_path, called, copied = PADDLE.layers, eager.called, PADDLE.copied

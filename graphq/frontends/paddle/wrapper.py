@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
 from graphq.errors import explains_no_memory
-from graphq.frontends import calls
+from graphq.frontends.calls import Call, Interface
 from graphq.ir import Array
 from graphq.model import Compiled, Runner, Wrapper
-from graphq.signature import Signature, filled, write_back
+from graphq.signature import filled, write_back
 from graphq.store.states import restored, state_of
 
 _CPU = paddle.CPUPlace()
 _STATE = "engine"
 
 
-class Interface(calls.Interface):
-    @property
-    def signature(self) -> Signature:
-        return self.call.signature
-
-    def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        return self.call.leaves(args, kwargs)
-
-    def outputs(self, tensors: list[Any], inputs: Any) -> Any:
-        """The model's result, from the graph's outputs."""
-        if self.call.updates and paddle.in_dynamic_mode():
-            tensors = [y.clone() for y in tensors]  # one may be a view of an input's old value
-            write_back(inputs, tensors, self.call.updates)
-        return filled(self.call.result, tensors)
+def result_of(call: Call, outputs: list[Any], inputs: Any) -> Any:
+    """The model's result, from the graph's outputs. The last of those go to its ``inputs``."""
+    if call.updates and paddle.in_dynamic_mode():
+        outputs = [y.clone() for y in outputs]  # one may be a view of an input's old value
+        write_back(inputs, outputs, call.updates)
+    return filled(call.result, outputs)
 
 
 class StandIn(paddle.nn.Layer, Wrapper):
@@ -54,7 +45,7 @@ class QuantizedLayer(StandIn):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._interface.call.leaves(args, kwargs)
         results = self._runner(self._interface.arrays(given))
-        return self._interface.outputs(list(map(_tensor, results)), given)
+        return result_of(self._interface.call, list(map(_tensor, results)), given)
 
     def _state_dict_impl(
         self,

@@ -11,8 +11,6 @@ import torch
 from torch import nn
 
 from graphq.errors import GraphqError
-from graphq.frontends import eager
-from graphq.frontends.calls import Call
 from graphq.frontends.framework import PLAIN, Format, Framework
 from graphq.frontends.torch import private
 from graphq.frontends.torch.marks import marks_of
@@ -138,14 +136,3 @@ class _Torch(Framework):
 
 
 TORCH = _Torch()
-copied = TORCH.copied
-
-
-def example_of(model: nn.Module, example: Any) -> tuple[Call, list[torch.Tensor]]:
-    call, arrays = eager.example_of(TORCH, model, example)
-    return call, call.tensors(arrays)
-
-
-def called(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> Any:
-    with inference():
-        return call.bound(model, tensors)()

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+from graphq.frontends.calls import Interface
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import Tensor
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
-from graphq.frontends.paddle.wrapper import Interface, StandIn
+from graphq.frontends.paddle.wrapper import StandIn, result_of
 from graphq.ir import FLOAT, Array, Graph, Node, ops
 from graphq.model import Compiled, FloatWrapper
 
@@ -38,7 +39,7 @@ class _Forward:
         if layer is None:
             return forward
         names = dict.fromkeys(
-            ["self", *filter(str.isidentifier, layer._interface.signature.arguments)]
+            ["self", *filter(str.isidentifier, layer._interface.call.signature.arguments)]
         )
         parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
         forward.__signature__ = inspect.Signature(parameters)
@@ -70,7 +71,7 @@ class GraphLayer(StandIn, FloatWrapper):
     @property
     def _compiled(self) -> Compiled:
         graph = self._source.with_constants(x.numpy() for x in self._tensors().values())
-        return Compiled(graph, self._interface.signature, self._notes)
+        return Compiled(graph, self._interface.call.signature, self._notes)
 
     def _runner(self, arrays: Sequence[Array]) -> list[Array]:
         with pir.eager():
@@ -81,10 +82,10 @@ class GraphLayer(StandIn, FloatWrapper):
 
 
 def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = layer._interface.inputs(args, kwargs)
+    given = layer._interface.call.leaves(args, kwargs)
     inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
     results = Interpreter(layer._source, inputs).run(layer._tensors())
-    return layer._interface.outputs(results, given)
+    return result_of(layer._interface.call, results, given)
 
 
 def _constants(graph: Graph) -> Iterator[tuple[Node, str, bool]]:

@@ -10,7 +10,7 @@ from typing import Any
 from graphq.check.inputs import sample
 from graphq.check.original import Hosted, nothing_hosted
 from graphq.errors import GraphqError, Untraceable
-from graphq.frontends.calls import Call, output_names
+from graphq.frontends.calls import Call, Interface, output_names
 from graphq.frontends.eager import agree, example_of, run
 from graphq.frontends.original import of_model
 from graphq.frontends.paddle import pir
@@ -19,7 +19,7 @@ from graphq.frontends.paddle.emitting.model import GraphLayer
 from graphq.frontends.paddle.marks import quantized_outputs
 from graphq.frontends.paddle.tracing.recording import record
 from graphq.frontends.paddle.tracing.sizes import Types, example_sizes, settled, symbolic_types
-from graphq.frontends.paddle.wrapper import Interface, QuantizedLayer
+from graphq.frontends.paddle.wrapper import QuantizedLayer
 from graphq.frontends.traced import TracedModel, kept_attributes
 from graphq.ir import Array, Graph, Node, TensorType, reference
 from graphq.ir.binding import bind_inputs
@@ -29,8 +29,6 @@ _SHARE, _SLACK = 1e-2, 1e-6  # this looks for a wrong graph, not for rounding
 
 
 class _Traced(TracedModel):
-    interface: Interface
-
     @property
     def wrap(self) -> Callable[[Runner], QuantizedLayer]:
         return partial(QuantizedLayer, self.interface)

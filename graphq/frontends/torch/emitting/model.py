@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphq.frontends.torch.calls import filled
+from graphq.frontends.calls import Interface
 from graphq.frontends.torch.eager import inference
 from graphq.frontends.torch.emitting.functions import FUNCTIONS
+from graphq.frontends.torch.private import BUFFERS, CHILDREN, PARAMETERS
 from graphq.frontends.torch.tensors import (
     NUMPY_DTYPES,
     TORCH_DTYPES,
@@ -20,12 +21,12 @@ from graphq.frontends.torch.tensors import (
     to_array,
     to_tensor,
 )
-from graphq.frontends.torch.wrapper import Interface, StandIn
+from graphq.frontends.torch.wrapper import StandIn
 from graphq.ir import FLOAT, OPS, Array, Graph, Node, expanded, ops
 from graphq.ir.binding import bind_inputs, bind_results, check_guards
 from graphq.ir.size import resolve
 from graphq.model import Compiled, FloatWrapper
-from graphq.signature import write_back
+from graphq.signature import filled, write_back
 
 _WITH_PARAMETERS = (*ops.WEIGHT_OPS, ops.batch_norm, ops.layer_norm, ops.rms_norm, ops.group_norm)
 
@@ -74,8 +75,9 @@ class FloatModule(StandIn, FloatWrapper):
         *path, leaf = name.split(".")
         owner = self
         for part in path:
-            owner = owner._modules[part]
-        return owner._parameters[leaf] if leaf in owner._parameters else owner._buffers[leaf]
+            owner = vars(owner)[CHILDREN][part]
+        own = vars(owner)
+        return own[PARAMETERS][leaf] if leaf in own[PARAMETERS] else own[BUFFERS][leaf]
 
     def _tensor(self, leaf: Any, index: int) -> torch.Tensor:
         wanted = TORCH_DTYPES[self._interface.dtypes[index]]
@@ -98,10 +100,10 @@ class FloatModule(StandIn, FloatWrapper):
         role = ("bias" if position == 2 else "weight") if trained else "constant"
         owner, path = self, []
         for part in filter(None, user.layer.split(".")):
-            if part not in owner._modules:
+            if part not in vars(owner)[CHILDREN]:
                 part = _unused(owner, part)
                 owner.add_module(part, nn.Module())
-            owner = owner._modules[part]
+            owner = vars(owner)[CHILDREN][part]
             path.append(part)
         name, tensor = _unused(owner, role), to_tensor(node.value)
         if trained:

@@ -11,13 +11,13 @@ from torch import fx
 from torch.export.graph_signature import TensorArgument
 
 from graphq.check.original import Hosted, nothing_hosted
+from graphq.frontends.calls import output_names
 from graphq.frontends.torch import private
 from graphq.frontends.torch.tracing.exporting import Exported
 from graphq.frontends.torch.tracing.parameters import ParameterPaths
 from graphq.frontends.torch.tracing.reader import Reader, needed_by
 from graphq.frontends.torch.tracing.sizes import Inexpressible, Sizes, expression, is_shortcut
 from graphq.ir import Graph, Guard, Node, ops
-from graphq.signature import slots
 
 
 def to_graph(
@@ -54,10 +54,8 @@ def to_graph(
     if broken := [guard for guard in guards if not sizes.holds(guard)]:
         raise Inexpressible(f"the example does not meet the condition {broken[0]}")
     distinct = {str(guard): guard for guard in reversed(guards)}
-    paths = [path or "output" for _, path in sorted(slots(exported.result))]
-    paths = [f"output_{path}" if path[0].isdigit() else path for path in paths]
-    paths += [f"{names[index]}_updated" for index in updates(program)]
-    return Graph(tuple(inputs), tuple(outputs), tuple(reversed(distinct.values())), tuple(paths))
+    paths = output_names(exported.result, [names[index] for index in updates(program)])
+    return Graph(tuple(inputs), tuple(outputs), tuple(reversed(distinct.values())), paths)
 
 
 def is_user_tensor(spec: Any) -> bool:
