@@ -7,7 +7,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -41,15 +40,6 @@ _PRODUCTS: dict[Any, tuple[tuple[str, str], int, int | None, bool]] = {
 }
 
 
-# torch's attention hands itself to a mode whole, and so hides its projections. This copy does not.
-_ATTENTION = F.multi_head_attention_forward
-_open_attention = FunctionType(
-    _ATTENTION.__code__,
-    {**_ATTENTION.__globals__, "has_torch_function": lambda tensors: False},
-    argdefs=_ATTENTION.__defaults__,
-)
-
-
 class _Products(TorchFunctionMode):
     """Hands each weight op to the innermost module that is running, however that module calls it.
 
@@ -65,9 +55,9 @@ class _Products(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is _ATTENTION:
+        if function is F.multi_head_attention_forward:
             with self:
-                return _open_attention(*args, **kwargs)
+                return private.open_attention(*args, **kwargs)
         if function in _PRODUCTS:
             args, kwargs = self._operands(_PRODUCTS[function], list(args), dict(kwargs))
         result = function(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import sympy
@@ -35,6 +35,14 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 """The dictionaries in ``vars(module)``."""
 
 check = torch._check
+
+# torch's attention hands itself to a mode whole, and so hides its projections. This copy does not.
+_ATTENTION = nn.functional.multi_head_attention_forward
+open_attention = FunctionType(
+    _ATTENTION.__code__,
+    {**_ATTENTION.__globals__, "has_torch_function": lambda tensors: False},
+    argdefs=_ATTENTION.__defaults__,
+)
 
 
 def schema(operator: OpOverload) -> Any:

@@ -37,10 +37,12 @@ class _Attempt:
     axes: frozenset[int]
 
     def inputs(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [
-            x.repeat_interleave(_WIDE_BATCH, self.batch) if i in self.widened else x
-            for i, x in enumerate(tensors)
-        ]
+        """Export reads no values, and memory that is never written costs nothing."""
+
+        def widened(x: torch.Tensor) -> torch.Tensor:
+            return x.new_empty((*x.shape[: self.batch], _WIDE_BATCH, *x.shape[self.batch + 1 :]))
+
+        return [widened(x) if i in self.widened else x for i, x in enumerate(tensors)]
 
     def free(self, x: torch.Tensor) -> list[int]:
         sizes = [(axis, size) for axis, size in enumerate(x.shape) if axis in self.axes]

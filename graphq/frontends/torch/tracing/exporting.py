@@ -87,7 +87,7 @@ def export(
     follow_fast_paths(flat.model)
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
     with quiet(), call.framework.inference(), _uncollected(), private.sizes_may_be_one():
-        inputs = [tensor.clone() for tensor in tensors]
+        inputs = [torch.empty_like(tensor) for tensor in tensors]
         try:
             program = torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
         except _Failed as failure:
