@@ -8,8 +8,8 @@ conditions and are wired as the steps are.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from typing import TypeAlias
 
 import networkx as nx
 
@@ -22,31 +22,37 @@ _Candidate: TypeAlias = tuple[Step, Node, tuple[Node, ...]]
 """A step, a node with its op, and the node's operands in an order that has its operands' ops."""
 
 
+class _Matcher(nx.isomorphism.DiGraphMatcher):
+    """A vertex of the neighbourhood is a position in ``candidates``."""
+
+    def __init__(self, candidates: list[_Candidate], variant: Variant) -> None:
+        super().__init__(_neighbourhood(candidates), variant.skeleton)
+        self.candidates = candidates
+
+    def candidate_pairs_iter(self) -> Generator[tuple[int, Step], None, None]:
+        """A vertex is for one step, and checking its wiring for another would be time lost."""
+        for vertex, step in super().candidate_pairs_iter():
+            if self.candidates[vertex][0] is step:
+                yield vertex, step
+
+    def semantic_feasibility(self, vertex: int, step: Step) -> bool:
+        return Step.accepts(*self.candidates[vertex])
+
+
 def embeddings(variant: Variant, anchor: Node, users: Users) -> Iterator[Embedding]:
     """Every way that ``variant`` lies on the graph with its anchor step at ``anchor``."""
     candidates = _candidates(variant, anchor, users)
     if not candidates:
         return
-    network = _neighbourhood(candidates)
-    matcher = nx.isomorphism.DiGraphMatcher(network, variant.skeleton, node_match=_plays)
     try:
-        for mapping in matcher.subgraph_monomorphisms_iter():
+        for mapping in _Matcher(candidates, variant).subgraph_monomorphisms_iter():
             embedding: Embedding = {}
             for vertex in mapping:
                 embedding.update(Step.covered(*candidates[vertex]))
             if len({embedding[step] for step in variant.outputs}) == len(variant.outputs):
                 yield embedding
     finally:
-        network.clear()  # the matcher is a reference cycle, and would keep replaced weights alive
-
-
-def _plays(vertex: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    step, node, operands = vertex["candidate"]
-    if step is not wanted["step"]:
-        return False
-    if "accepted" not in vertex:  # networkx asks more than once
-        vertex["accepted"] = step.accepts(node, operands)
-    return bool(vertex["accepted"])
+        candidates.clear()  # the matcher is a reference cycle, and would keep old weights alive
 
 
 def _candidates(variant: Variant, anchor: Node, users: Users) -> list[_Candidate]:
@@ -63,6 +69,9 @@ def _candidates(variant: Variant, anchor: Node, users: Users) -> list[_Candidate
             before = len(candidates)
             for node in offered[step]:
                 for operands in step.lined_up(node):
+                    # A search costs several times what it does to see that the anchor rules it out.
+                    if step is variant.anchor and not step.accepts(node, operands):
+                        continue
                     candidates.append((step, node, operands))
                     for child, operand in zip(step.operands, operands, strict=True):
                         offered.setdefault(child, {})[operand] = None
@@ -75,9 +84,8 @@ def _neighbourhood(candidates: list[_Candidate]) -> nx.DiGraph[int]:
     """An edge leads to each candidate from those that are its operands."""
     network: nx.DiGraph[int] = nx.DiGraph()
     playing: dict[tuple[Step, Hashable], list[int]] = {}
-    for vertex, candidate in enumerate(candidates):
-        step, node, _ = candidate
-        network.add_node(vertex, candidate=candidate)
+    for vertex, (step, node, _) in enumerate(candidates):
+        network.add_node(vertex)
         playing.setdefault((step, step.identity(node)), []).append(vertex)
     for vertex, (step, _, operands) in enumerate(candidates):
         pairs = zip(step.operands, operands, strict=True)

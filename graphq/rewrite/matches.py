@@ -68,8 +68,6 @@ def attempts(
     """What ``rule`` makes of each place where it fits at ``anchor``. Nothing is changed."""
     try:
         for variant in variants:
-            if not _is_worth_a_search(variant, anchor):
-                continue
             for embedding in embeddings(variant, anchor, space.users):
                 match = _match(rule, variant, embedding)
                 try:
@@ -81,11 +79,6 @@ def attempts(
     except Exception as error:
         message = f"Rule {rule.name!r} failed in {location(anchor)}: {_cause(error, rule)}"
         raise GraphqError(message) from error
-
-
-def _is_worth_a_search(variant: Variant, anchor: Node) -> bool:
-    """A search costs several times what it does to see that the anchor alone rules a match out."""
-    return any(variant.anchor.accepts(anchor, order) for order in variant.anchor.lined_up(anchor))
 
 
 def _cause(error: Exception, rule: Rule) -> str:

@@ -98,7 +98,7 @@ class Variant:
     network: nx.DiGraph[Step]
     branches: tuple[Branch, ...]
 
-    @property
+    @cached_property
     def anchor(self) -> Step:
         return self.branches[0].steps[0]
 
@@ -107,7 +107,7 @@ class Variant:
         """``network`` without its leaves, and with the anchor first, where a search starts."""
         skeleton: nx.DiGraph[Step] = nx.DiGraph()
         steps = [step for branch in self.branches for step in branch.steps if not step.is_leaf]
-        skeleton.add_nodes_from((step, {"step": step}) for step in steps)
+        skeleton.add_nodes_from(steps)
         skeleton.add_edges_from(self.network.out_edges(steps))
         return skeleton
 
