@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphq.ir import FLOAT, Array, Node, Shape
-from graphq.ir.ops import reshaped
+from graphq.ir.ops import reshaped, swapped
 from graphq.patterns.triangles import halves
 from graphq.rewrite import Pattern, RuleSet, const, op, require, rule, scalar, value
 
@@ -70,16 +70,12 @@ def find_attention(
     require(stages[-1].shape[:-2] == result.shape[:-2], "the values must not add batch rows")
     batch = weights.shape[:-2]
     mask = _mask(parts, batch, late_scale)
-    k = op.transpose(k_transposed, axes=_last_two_swapped(k_transposed.rank))
+    k = swapped(k_transposed, -1, -2)
     q, k = (_regrouped(x, product.shape[:-2], batch) for x in (q, k))
     v = _regrouped(v, result.shape[:-2], batch)
     operands = [reshaped(x, (1,) * (weights.rank - x.rank) + x.shape) for x in (q, k, v)]
     attended = op.attention(*operands, *filter(None, [mask]), scale=scale * late_scale)
     return reshaped(attended, result.shape)
-
-
-def _last_two_swapped(rank: int) -> tuple[int, ...]:
-    return (*range(rank - 2), rank - 1, rank - 2)
 
 
 def _mask(parts: Mapping[str, Any], batch: Shape, late_scale: float) -> Node | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphq.ir import Node
-from graphq.ir.ops import reshaped
+from graphq.ir.ops import permuted, refitted, reshaped
 from graphq.ir.ops.spellings import unit_axes
 from graphq.patterns.motion import is_movable_elementwise, reader_of
 from graphq.rewrite import RuleSet, op, require, rule, scalar, value
@@ -25,8 +25,7 @@ def merge_reshapes(x: Node, outer: Node) -> Node:
 @rule(op.transpose(op.transpose(x).shared().named("inner")).named("outer"))
 def merge_transposes(x: Node, inner: Node, outer: Node) -> Node:
     """Two transposes are one, or none."""
-    axes = [inner.attrs["axes"][axis] for axis in outer.attrs["axes"]]
-    return x if axes == sorted(axes) else op.transpose(x, axes=axes)
+    return permuted(x, [inner.attrs["axes"][axis] for axis in outer.attrs["axes"]])
 
 
 def _moves_only_ones(node: Node) -> bool:
@@ -95,10 +94,7 @@ def slice_of_broadcast(x: Node, piece: Node) -> Node:
 def reshape_of_broadcast(x: Node, wide: Node, result: Node) -> Node:
     """Axes of size 1 come and go before a broadcast."""
     require(unit_axes(result) is not None, "only axes of 1 may change")
-    padded = (1,) * (wide.rank - x.rank) + x.shape
-    small = iter([size for size, full in zip(padded, wide.shape, strict=True) if full != 1])
-    shape = [1 if size == 1 else next(small) for size in result.shape]
-    return broadcast_like(reshaped(x, shape), result)
+    return broadcast_like(reshaped(x, refitted(x.shape, wide.shape, result.shape)), result)
 
 
 BROADCASTS = RuleSet(delay_broadcast, merge_broadcasts, slice_of_broadcast, reshape_of_broadcast)

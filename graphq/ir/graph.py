@@ -13,10 +13,10 @@ from graphq.ir.node import Array, Node, const
 from graphq.ir.origin import NOWHERE, Origin
 from graphq.ir.size import Guard
 from graphq.ir.text import graph_text
+from graphq.ir.walk import Walk, ancestors
 
 if TYPE_CHECKING:
     import networkx as nx
-from graphq.ir.walk import Walk, ancestors
 
 
 @dataclass(frozen=True, eq=False, repr=False)

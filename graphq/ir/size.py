@@ -118,9 +118,7 @@ def symbols(size: Dim) -> set[str]:
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for size in sizes:
-        result = result * size
+    result: Dim = math.prod(sizes)
     return result
 
 

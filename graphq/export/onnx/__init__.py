@@ -15,7 +15,7 @@ from graphq.export.onnx.narrowing import with_narrow_weights
 from graphq.export.onnx.operators import WRITERS, has_writer
 from graphq.export.onnx.outputs import with_rounded_convs
 from graphq.export.onnx.simplify import simplified
-from graphq.ir import DOUBLE, OPS, Graph, Node, Origin, Size, ancestors, expanded, located, ops
+from graphq.ir import DOUBLE, Graph, Node, Size, expanded, ops
 from graphq.notes import Notes
 
 _OPSET, _IR_VERSION = 20, 9

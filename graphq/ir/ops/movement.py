@@ -165,6 +165,23 @@ def reshaped(x: Node, shape: Sequence[Dim]) -> Node:
     return x if full == x.shape else reshape(x, shape=full)
 
 
+def permuted(x: Node, axes: Sequence[int]) -> Node:
+    return x if list(axes) == list(range(x.rank)) else transpose(x, axes=tuple(axes))
+
+
+def swapped(x: Node, a: int, b: int) -> Node:
+    axes = list(range(x.rank))
+    axes[a], axes[b] = axes[b], axes[a]
+    return permuted(x, axes)
+
+
+def refitted(part: Shape, old: Shape, new: Shape) -> list[Dim]:
+    """The shape that broadcasts to ``new`` as ``part`` does to ``old``, which differs in 1s."""
+    padded = (1,) * (len(old) - len(part)) + part
+    kept = iter([size for size, full in zip(padded, old, strict=True) if full != 1])
+    return [1 if size == 1 else next(kept) for size in new]
+
+
 def sliced(x: Node, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Node:
     """Python's ``start:stop:step`` along one axis, for a positive step.
 

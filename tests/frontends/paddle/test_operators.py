@@ -134,6 +134,8 @@ EXPRESSIONS = {
     "tokens": [
         "[x @ x.transpose([0, 2, 1]), paddle.matmul(x, x, True), x @ paddle.ones([4])]",
         "[paddle.einsum('bik,bjk->bji', x, -x), paddle.bmm(x.mT, x)]",
+        "[paddle.einsum('...ik,...jk', x, -x), paddle.einsum('bik->kb', x)]",
+        "paddle.einsum('bik,bjk->bij', x, x[:, :, :1])",
         "F.scaled_dot_product_attention(*[x.reshape([0, 0, 2, 2])] * 3, is_causal=True)",
         "F.embedding((x > 0).cast('int64'), paddle.to_tensor([[1.0, 2], [3, 4]]), padding_idx=0)",
     ],

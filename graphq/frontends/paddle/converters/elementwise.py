@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphq.frontends import spellings
 from graphq.frontends.paddle.converters.sizes import constant, number, sizes
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import channels_are_last, view
@@ -60,7 +61,7 @@ _EXPRESSIONS: dict[str, Callable[..., Node]] = {
     "not_equal": lambda a, b: ops.logical_not(ops.equal(a, b)),
     "reciprocal": lambda x: 1 / x,
     "selu": lambda x, *, scale, alpha: ops.elu(x, alpha=alpha) * scale,
-    "sign": lambda x: cast(ops.less(0, x), x.dtype) - cast(ops.less(x, 0), x.dtype),
+    "sign": spellings.sign,
     "softshrink": lambda x, *, threshold: x - ops.clip(x, low=-threshold, high=threshold),
     "softsign": lambda x: x / (ops.absolute(x) + 1),
     "square": lambda x: x * x,

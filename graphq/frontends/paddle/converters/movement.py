@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
+from graphq.frontends import spellings
 from graphq.frontends.paddle.converters.sizes import axes_of, ints, number, sizes
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import (
@@ -73,23 +75,13 @@ def _expand_as(x: Node, y: Node | None, *, target_shape: Sequence[int]) -> Node:
 
 @converts("tile")
 def _tile(x: Node, repeats: _Integers) -> Node:
-    counts = sizes(repeats)
-    x = view(x, (*[1] * (len(counts) - x.rank), *x.shape))
-    for axis, count in enumerate(counts, x.rank - len(counts)):
-        x = _repeated(x, axis, (count, x.shape[axis]), (1, x.shape[axis]))
-    return x
+    return spellings.tiled(x, sizes(repeats))
 
 
 @converts("repeat_interleave")
 def _repeat_interleave(x: Node, *, repeats: int, axis: int) -> Node:
     (axis,) = axes_of(axis, x.rank)
-    return _repeated(x, axis, (x.shape[axis], repeats), (x.shape[axis], 1))
-
-
-def _repeated(x: Node, axis: int, wide: Shape, narrow: Shape) -> Node:
-    y = view(x, ops.with_size(x.shape, axis, *narrow))
-    y = _stretched(y, ops.with_size(x.shape, axis, *wide))
-    return view(y, ops.with_size(x.shape, axis, product(wide)))
+    return spellings.repeated(x, axis, (x.shape[axis], 1), (x.shape[axis], repeats))
 
 
 @converts("concat", ops.concat)
@@ -104,23 +96,20 @@ def _stack(parts: list[Node], *, axis: int) -> Node:
     return ops.concat(*rows, axis=axis) if rows[1:] else rows[0]
 
 
-def _pieces(x: Node, axis: int, lengths: Sequence[Dim]) -> list[Node]:
-    edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [ops.slice_(x, axis=axis, start=start, stop=stop) for start, stop in edges]
-
-
 @converts("split", ops.slice_)
 def _split(x: Node, sections: _Integers, along: Node) -> list[Node]:
     (axis,), lengths = axes_of(along, x.rank), sizes(sections)
     rest = x.shape[axis] - sum(length for length in lengths if length != -1)
-    return _pieces(x, axis, [rest if length == -1 else length for length in lengths])
+    return spellings.pieces(x, axis, [rest if length == -1 else length for length in lengths])
 
 
 @converts("split_with_num", ops.slice_)
 def _split_evenly(x: Node, along: Node, *, num: int) -> list[Node]:
     (axis,) = axes_of(along, x.rank)
     length = x.shape[axis] // num
-    return _pieces(view(x, ops.with_size(x.shape, axis, length * num)), axis, [length] * num)
+    return spellings.pieces(
+        view(x, ops.with_size(x.shape, axis, length * num)), axis, [length] * num
+    )
 
 
 @converts("unbind unstack", ops.slice_)
@@ -129,7 +118,7 @@ def _unbind(x: Node, *, axis: int, num: int = 0) -> list[Node]:
     count = x.shape[axis] if isinstance(x.shape[axis], int) else num
     require(count)
     x = view(x, ops.with_size(x.shape, axis, count))
-    parts = _pieces(x, axis, [1] * ints([count])[0])
+    parts = spellings.pieces(x, axis, [1] * ints([count])[0])
     return [view(part, ops.with_size(x.shape, axis)) for part in parts]
 
 
@@ -162,18 +151,13 @@ def _strided_slice(
 
 @converts("flip")
 def _flip(x: Node, *, axis: Sequence[int]) -> Node:
-    for i in axes_of(axis, x.rank):
-        x = ops.take(x, -ops.arange(count=x.shape[i]) + (x.shape[i] - 1), axis=i)
-    return x
+    return spellings.flipped(x, axes_of(axis, x.rank))
 
 
 @converts("roll")
 def _roll(x: Node, shifts: _Integers, *, axis: Sequence[int]) -> Node:
     require(axis)
-    for i, shift in zip(axes_of(axis, x.rank), sizes(shifts), strict=True):
-        cut = -shift % x.shape[i]
-        x = ops.concat(*reversed(_pieces(x, i, [cut, x.shape[i] - cut])), axis=i)
-    return x
+    return spellings.rolled(x, axes_of(axis, x.rank), sizes(shifts))
 
 
 def _take(x: Node, index: Node, axis: int) -> Node:
@@ -182,14 +166,9 @@ def _take(x: Node, index: Node, axis: int) -> Node:
     return ops.take(x, index, axis=axis)
 
 
-@converts("gather", ops.take)
-def _gather(x: Node, index: Node, axis: Node) -> Node:
-    return _take(x, view(index, index.shape[:1]), axes_of(axis, x.rank)[0])
-
-
-@converts("index_select", ops.take)
-def _index_select(x: Node, index: Node, *, axis: int) -> Node:
-    return _take(x, view(index, index.shape[:1]), axes_of(axis, x.rank)[0])
+@converts("gather index_select", ops.take)
+def _gather(x: Node, index: Node, along: Node | None = None, *, axis: int = 0) -> Node:
+    return _take(x, view(index, index.shape[:1]), axes_of(along or axis, x.rank)[0])
 
 
 @converts("gather_nd", ops.take)
@@ -226,21 +205,12 @@ def _pad3d(x: Node, paddings: _Integers, *, mode: str, pad_value: float, data_fo
 
 @converts("pixel_shuffle")
 def _pixel_shuffle(x: Node, *, upscale_factor: int, data_format: str) -> Node:
-    def shuffle(data: Node) -> Node:
-        (n, c, h, w), r = data.shape, upscale_factor
-        y = permuted(view(data, (n, c // (r * r), r, r, h, w)), (0, 1, 4, 2, 5, 3))
-        return view(y, (n, c // (r * r), h * r, w * r))
-
-    return channels_first(x, data_format, shuffle)
+    return channels_first(x, data_format, partial(spellings.pixel_shuffle, factor=upscale_factor))
 
 
 @converts("pixel_unshuffle")
 def _pixel_unshuffle(x: Node, *, downscale_factor: int, data_format: str) -> Node:
-    def unshuffle(data: Node) -> Node:
-        (n, c, h, w), r = data.shape, downscale_factor
-        y = permuted(view(data, (n, c, h // r, r, w // r, r)), (0, 1, 3, 5, 2, 4))
-        return view(y, (n, c * r * r, h // r, w // r))
-
+    unshuffle = partial(spellings.pixel_unshuffle, factor=downscale_factor)
     return channels_first(x, data_format, unshuffle)
 
 
@@ -248,8 +218,5 @@ def _pixel_unshuffle(x: Node, *, downscale_factor: int, data_format: str) -> Nod
 def _channel_shuffle(
     x: Node, *, groups: int = 0, group: int = 0, data_format: str = "NCHW"
 ) -> Node:
-    def shuffle(data: Node) -> Node:
-        grouped = view(data, ops.with_size(data.shape, 1, groups or group, -1))
-        return view(permuted(grouped, (0, 2, 1, 3, 4)), data.shape)
-
+    shuffle = partial(spellings.channel_shuffle, groups=groups or group)
     return channels_first(x, data_format, shuffle)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from graphq.frontends.einsum import Einsum
 from graphq.frontends.paddle.converters.sizes import array, axes_of, constant, ints
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import (
@@ -72,32 +73,7 @@ def _addmm(addend: Node, x: Node, y: Node, *, beta: float, alpha: float) -> Node
 
 @converts("einsum", ops.matmul)
 def _einsum(operands: list[Node], *, equation: str) -> Node:
-    """Of two operands, where each label is in at least two of the three terms."""
-    terms, _, out = equation.partition("->")
-    require(len(operands) == 2 and "." not in equation)
-    left, right = terms.split(",")
-    require(all(len(set(term)) == len(term) for term in (left, right)))
-    require(all(equation.count(label) > 1 for label in left + right))
-    ones = [
-        {c for c, n in zip(t, x.shape, strict=True) if n == 1}
-        for t, x in zip((left, right), operands, strict=True)
-    ]
-    require(all((c in ones[0]) == (c in ones[1]) for c in left if c not in out))  # no broadcast
-    batch = [label for label in out if label in left and label in right]
-    summed = [label for label in left if label not in out]
-    rows, columns = ([label for label in out if label not in term] for term in (right, left))
-
-    def matrix(x: Node, term: str, first: list[str], second: list[str]) -> Node:
-        size = dict(zip(term, x.shape, strict=True))
-        x = permuted(x, [term.index(label) for label in (*batch, *first, *second)])
-        groups = (product(size[label] for label in group) for group in (first, second))
-        return view(x, (*x.shape[: len(batch)], *groups))
-
-    a, b = operands
-    y = _matmul(matrix(a, left, rows, summed), matrix(b, right, summed, columns))
-    free = [*(a.shape[left.index(i)] for i in rows), *(b.shape[right.index(i)] for i in columns)]
-    order = [*batch, *rows, *columns]
-    return permuted(view(y, (*y.shape[:-2], *free)), [order.index(label) for label in out])
+    return Einsum(_matmul, view, permuted)(equation, operands)
 
 
 @converts("embedding", ops.take)

@@ -22,7 +22,10 @@ def view(x: Node, shape: Sequence[Dim]) -> Node:
     if x.is_const and all(isinstance(size, int) for size in result.shape):
         return const(x.value.reshape(result.attrs["shape"]), x.dtype)
     if is_quantized_weight(x) and _without_ones(x.shape) == _without_ones(result.shape):
-        return x.with_inputs(*(view(part, _refitted(part, x, result)) for part in x.inputs))
+        shapes = (
+            part.shape and ops.refitted(part.shape, x.shape, result.shape) for part in x.inputs
+        )
+        return x.with_inputs(*map(view, x.inputs, shapes))
     return ops.reshaped(unshaped(x), result.shape)
 
 
@@ -53,14 +56,6 @@ def is_quantized_weight(x: Node) -> bool:
 
 def _without_ones(shape: Sequence[Dim]) -> list[Dim]:
     return [size for size in shape if size != 1]
-
-
-def _refitted(part: Node, old: Node, new: Node) -> list[Dim]:
-    """The shape that broadcasts against ``new`` as ``part`` does against ``old``."""
-    if not part.rank:
-        return []
-    kept = iter([size for size, full in zip(part.shape, old.shape, strict=True) if full != 1])
-    return [1 if size == 1 else next(kept) for size in new.shape]
 
 
 def channels_are_last(data_format: str) -> bool:
@@ -107,7 +102,7 @@ def with_bias(y: Node, bias: Node) -> Node | None:
     if y.op is ops.transpose:
         bias = permuted(bias, np.argsort(y.attrs["axes"]).tolist())
     elif y.op is ops.reshape and _without_ones(y.shape) == _without_ones(y.inputs[0].shape):
-        bias = view(bias, _refitted(bias, y, y.inputs[0]))
+        bias = view(bias, ops.refitted(bias.shape, y.shape, y.inputs[0].shape))
     else:
         return None
     inner = with_bias(y.inputs[0], bias)

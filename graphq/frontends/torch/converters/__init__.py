@@ -10,4 +10,4 @@ from graphq.frontends.torch.converters import (
     quantization,
     reductions,
 )
-from graphq.frontends.torch.converters.table import CONVERTERS, SPELLINGS, Unsupported, converts
+from graphq.frontends.torch.converters.table import CONVERTERS, SPELLINGS, converts

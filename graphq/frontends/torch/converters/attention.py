@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
+from graphq.frontends.spellings import compact, typed
 from graphq.frontends.torch.converters.movement import repeat_interleave
-from graphq.frontends.torch.converters.table import compact, converts, counts_along, is_all, typed
+from graphq.frontends.torch.converters.table import converts, counts_along, is_all
 from graphq.ir import BOOL, Node, TensorType, ops
 
 

@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from graphq.frontends import spellings
+from graphq.frontends.spellings import broadcast, compact, typed
 from graphq.frontends.torch.converters.table import (
     axis_of,
-    broadcast,
-    compact,
     converts,
     counts_along,
     is_all,
-    permuted,
     positions,
     prefix,
     require,
-    swapped,
-    typed,
 )
 from graphq.ir import BOOL, INT64, Dim, Node, TensorType, ops
 from graphq.ir.size import product
@@ -36,10 +33,7 @@ def index_select(out: TensorType, x: Node, dim: int, index: Node) -> Node:
 
 @converts("flip", ops.take)
 def flip(out: TensorType, x: Node, dims: Sequence[int]) -> Node:
-    for dim in dims:
-        size = x.shape[dim]
-        x = ops.take(x, ops.sub(size - 1, ops.arange(count=size)), axis=axis_of(x, dim))
-    return x
+    return spellings.flipped(x, [axis_of(x, dim) for dim in dims])
 
 
 @converts("unfold", ops.take)
@@ -47,7 +41,7 @@ def unfold(out: TensorType, x: Node, dim: int, size: Dim, step: Dim) -> Node:
     axis = axis_of(x, dim)
     index = positions(out.shape[axis], 0, 2) * step + positions(size, 1, 2)
     order = [*range(axis + 1), *range(axis + 2, out.rank), axis + 1]
-    return permuted(ops.take(x, index, axis=axis), order)
+    return ops.permuted(ops.take(x, index, axis=axis), order)
 
 
 @converts("im2col", ops.take)
@@ -59,7 +53,7 @@ def im2col(out: TensorType, x: Node, *pairs: Sequence[int]) -> Node:
     for axis, size, gap, _, step in zip((first, first + 2), *pairs, strict=True):
         count = (x.shape[axis] - (size - 1) * gap - 1) // step + 1
         x = ops.take(x, positions(size, 0, 2) * gap + positions(count, 1, 2) * step, axis=axis)
-    return ops.reshaped(swapped(x, first + 1, first + 2), out.shape)
+    return ops.reshaped(ops.swapped(x, first + 1, first + 2), out.shape)
 
 
 def _wrapped(index: Node, size: Dim) -> Node:
@@ -94,7 +88,7 @@ def index(out: TensorType, x: Node, given: Sequence[Node | None]) -> Node:
     indices = [typed(index, INT64) for index in given if index is not None]
     sizes, first = [x.shape[axis] for axis in axes], axes[0]
     if axes[-1] - first >= len(axes):
-        x, first = permuted(x, [*axes, *(i for i in range(x.rank) if i not in axes)]), 0
+        x, first = ops.permuted(x, [*axes, *(i for i in range(x.rank) if i not in axes)]), 0
     if _counts_in_order(indices):
         for axis, counted in enumerate(indices, first):
             x = prefix(x, axis, product(counted.shape))

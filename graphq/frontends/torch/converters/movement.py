@@ -6,18 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from graphq.frontends.torch.converters.table import (
-    axis_of,
-    broadcast,
-    compact,
-    converts,
-    permuted,
-    positions,
-    prefix,
-    require,
-    swapped,
-    typed,
-)
+from graphq.frontends import spellings
+from graphq.frontends.spellings import broadcast, compact, typed
+from graphq.frontends.torch.converters.table import axis_of, converts, positions, prefix, require
 from graphq.ir import Dim, Node, Shape, TensorType, ops
 from graphq.ir.size import larger, never_negative, product, smaller
 
@@ -25,16 +16,15 @@ from graphq.ir.size import larger, never_negative, product, smaller
 def _viewed(x: Node, shape: Shape) -> Node:
     """A reshape. One that only adds or drops axes of size 1 is done before any broadcast."""
     if x.op is ops.expand and [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
-        small = (1,) * (x.rank - compact(x).rank) + compact(x).shape
-        sizes = iter([size for size, full in zip(small, x.shape, strict=True) if full != 1])
-        return broadcast(
-            ops.reshaped(compact(x), [1 if n == 1 else next(sizes) for n in shape]), shape
-        )
+        small = compact(x)
+        return broadcast(ops.reshaped(small, ops.refitted(small.shape, x.shape, shape)), shape)
     return ops.reshaped(x.inputs[0] if x.op is ops.reshape else x, shape)
 
 
 @converts("view _unsafe_view view_copy reshape view_as reshape_as unflatten ravel", ops.reshape)
+@converts("squeeze", ops.reshape)
 def view(out: TensorType, x: Node, *args: Any) -> Node:
+    """A squeeze has the traced rank; the reader guards the axes that stayed."""
     require(out.dtype == x.dtype)
     return _viewed(x, out.shape)
 
@@ -49,12 +39,6 @@ def flatten(out: TensorType, x: Node, first: int = 0, last: int = -1) -> Node:
 def unsqueeze(out: TensorType, x: Node, dim: int) -> Node:
     axis = dim % (x.rank + 1)
     return _viewed(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-
-
-@converts("squeeze", ops.reshape)
-def squeeze(out: TensorType, x: Node, dims: Any = None) -> Node:
-    """The rank is the traced one; ``convert`` guards the axes that stayed."""
-    return _viewed(x, out.shape)
 
 
 @converts("expand expand_as broadcast_to", ops.expand)
@@ -79,17 +63,17 @@ def meshgrid(outs: Sequence[TensorType], lines: Sequence[Node], indexing: str = 
 
 @converts("permute", ops.transpose)
 def permute(out: TensorType, x: Node, dims: Sequence[int]) -> Node:
-    return permuted(x, [axis_of(x, dim) for dim in dims])
+    return ops.permuted(x, [axis_of(x, dim) for dim in dims])
 
 
 @converts("transpose swapaxes swapdims mT", ops.transpose)
 def transpose(out: TensorType, x: Node, a: int = -2, b: int = -1) -> Node:
-    return swapped(x, axis_of(x, a), axis_of(x, b))
+    return ops.swapped(x, axis_of(x, a), axis_of(x, b))
 
 
 @converts("t numpy_T", ops.transpose)
 def reverse_axes(out: TensorType, x: Node) -> Node:
-    return permuted(x, range(x.rank)[::-1])
+    return ops.permuted(x, range(x.rank)[::-1])
 
 
 @converts("movedim moveaxis", ops.transpose)
@@ -98,7 +82,9 @@ def movedim(out: TensorType, x: Node, source: Any, destination: Any) -> Node:
         source, destination = [source], [destination]
     moved = {axis_of(x, to): axis_of(x, at) for at, to in zip(source, destination, strict=True)}
     others = (axis for axis in range(x.rank) if axis not in moved.values())
-    return permuted(x, [moved[axis] if axis in moved else next(others) for axis in range(x.rank)])
+    return ops.permuted(
+        x, [moved[axis] if axis in moved else next(others) for axis in range(x.rank)]
+    )
 
 
 @converts("slice", ops.slice_)
@@ -135,9 +121,7 @@ def unbind(outs: Sequence[TensorType], x: Node, dim: int = 0) -> list[Node]:
 
 @converts("split split_with_sizes chunk unsafe_split unsafe_chunk", ops.slice_)
 def split(outs: Sequence[TensorType], x: Node, sizes: Any, dim: int = 0) -> list[Node]:
-    axis = axis_of(x, dim)
-    edges = itertools.accumulate((out.shape[axis] for out in outs), initial=0)
-    return [ops.slice_(x, axis=axis, start=a, stop=b) for a, b in itertools.pairwise(edges)]
+    return spellings.pieces(x, axis_of(x, dim), (out.shape[dim] for out in outs))
 
 
 @converts("tensor_split", ops.slice_)
@@ -193,20 +177,7 @@ def select_scatter(out: TensorType, x: Node, source: Node, dim: int, index: Dim)
 @converts("roll", ops.concat)
 def roll(out: TensorType, x: Node, shifts: Sequence[Dim], dims: Sequence[int] = ()) -> Node:
     require(dims)
-    for shift, dim in zip(shifts, dims, strict=True):
-        axis, size = axis_of(x, dim), x.shape[dim]
-        cut = -shift % size
-        halves = [ops.slice_(x, axis=axis, start=a, stop=b) for a, b in ((cut, size), (0, cut))]
-        x = cat(out, halves, axis)
-    return x
-
-
-@converts("repeat tile", ops.expand)
-def repeat(out: TensorType, x: Node, counts: Sequence[Dim]) -> Node:
-    x = ops.reshaped(x, (1,) * (out.rank - x.rank) + x.shape)
-    for axis, count in enumerate(counts, out.rank - len(counts)):
-        x = _repeated(x, axis, (1, x.shape[axis]), (count, x.shape[axis]))
-    return x
+    return spellings.rolled(x, [axis_of(x, dim) for dim in dims], shifts)
 
 
 @converts("repeat_interleave", ops.expand)
@@ -215,15 +186,7 @@ def repeat_interleave(
 ) -> Node:
     require(count is not None and not isinstance(count, Node))
     x, axis = (ops.reshaped(x, (-1,)), 0) if dim is None else (x, axis_of(x, dim))
-    return _repeated(x, axis, (x.shape[axis], 1), (x.shape[axis], count))
-
-
-def _repeated(x: Node, axis: int, before: Shape, after: Shape) -> Node:
-    shape = ops.with_size(x.shape, axis, product(after))
-    if before == after or x.shape[axis] == 1:
-        return broadcast(x, shape)
-    spread = ops.reshaped(x, ops.with_size(x.shape, axis, *before))
-    return ops.reshaped(broadcast(spread, ops.with_size(x.shape, axis, *after)), shape)
+    return spellings.repeated(x, axis, (x.shape[axis], 1), (x.shape[axis], count))
 
 
 def padded(x: Node, widths: Sequence[tuple[Dim, Dim]], mode: str, value: float = 0) -> Node:
@@ -263,24 +226,6 @@ def replication_pad(out: TensorType, x: Node, widths: Sequence[Dim]) -> Node:
     return pad(out, x, widths, "replicate")
 
 
-@converts("channel_shuffle")
-def channel_shuffle(out: TensorType, x: Node, groups: int) -> Node:
-    grouped = ops.reshaped(x, ops.with_size(x.shape, 1, groups, x.shape[1] // groups))
-    return ops.reshaped(swapped(grouped, 1, 2), x.shape)
-
-
-@converts("pixel_shuffle")
-def pixel_shuffle(out: TensorType, x: Node, factor: int) -> Node:
-    shape = (product(x.shape[:-3]), out.shape[-3], factor, factor, *x.shape[-2:])
-    return ops.reshaped(permuted(ops.reshaped(x, shape), (0, 1, 4, 2, 5, 3)), out.shape)
-
-
-@converts("pixel_unshuffle")
-def pixel_unshuffle(out: TensorType, x: Node, factor: int) -> Node:
-    shape = (product(x.shape[:-3]), x.shape[-3], out.shape[-2], factor, out.shape[-1], factor)
-    return ops.reshaped(permuted(ops.reshaped(x, shape), (0, 1, 3, 5, 2, 4)), out.shape)
-
-
 def _diagonals(x: Node) -> Node:
     return positions(x.shape[-1], 1, 2) - positions(x.shape[-2], 0, 2)
 
@@ -299,3 +244,9 @@ def tril(out: TensorType, x: Node, diagonal: Dim = 0) -> Node:
 @converts("triu", ops.where)
 def triu(out: TensorType, x: Node, diagonal: Dim = 0) -> Node:
     return ops.where(ops.less_equal(diagonal, _diagonals(x)), x, typed(0, x.dtype))
+
+
+converts("repeat tile", ops.expand)(lambda out, x, counts: spellings.tiled(x, counts))
+converts("channel_shuffle")(lambda out, x, groups: spellings.channel_shuffle(x, groups))
+converts("pixel_shuffle")(lambda out, x, factor: spellings.pixel_shuffle(x, factor))
+converts("pixel_unshuffle")(lambda out, x, factor: spellings.pixel_unshuffle(x, factor))

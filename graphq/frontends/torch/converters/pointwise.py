@@ -8,16 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.torch.converters.table import (
-    axis_of,
-    broadcast,
-    compact,
-    converts,
-    counts_along,
-    is_all,
-    require,
-    typed,
-)
+from graphq.frontends import spellings
+from graphq.frontends.spellings import broadcast, compact, typed
+from graphq.frontends.torch.converters.table import axis_of, converts, counts_along, is_all, require
 from graphq.ir import BOOL, DOUBLE, FLOAT, INT64, Dim, Node, Op, TensorType, const, ops
 
 Formula = Callable[..., Node]
@@ -85,10 +78,6 @@ def _truncate(x: Node) -> Node:
     return ops.where(ops.less(x, 0), ops.ceil(x), ops.floor(x)) if x.dtype.kind == "f" else x
 
 
-def _sign(x: Node) -> Node:
-    return typed(ops.less(0, x), x.dtype) - typed(ops.less(x, 0), x.dtype)
-
-
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return a / b
@@ -98,7 +87,7 @@ def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
         return _truncate(a / b) if rounding_mode == "trunc" else ops.floor(a / b)
     if rounding_mode == "floor":
         return ops.floor_div(a, b)
-    return ops.floor_div(ops.absolute(a), ops.absolute(b)) * _sign(a) * _sign(b)
+    return ops.floor_div(ops.absolute(a), ops.absolute(b)) * spellings.sign(a) * spellings.sign(b)
 
 
 def _is_power_of_two(x: Node) -> bool:
@@ -183,7 +172,7 @@ _UNARY: list[tuple[str, Op | None, Formula]] = [
     ("ceil", ops.ceil, _rounding(ops.ceil)),
     ("round", ops.rint, _rounding(ops.rint)),
     ("trunc", None, _truncate),
-    ("sign sgn", None, _sign),
+    ("sign sgn", None, spellings.sign),
     ("reciprocal", ops.div, lambda x: 1 / x),
     ("square", ops.power, lambda x: _power(x, 2)),
     ("pow", ops.power, _power),

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from graphq.frontends.torch.converters.table import axis_of, converts, require, typed
+from graphq.frontends.spellings import typed
+from graphq.frontends.torch.converters.table import axis_of, converts, require
 from graphq.ir import INT32, Node, Op, TensorType, ops
 from graphq.ir.size import product
 

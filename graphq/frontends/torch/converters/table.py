@@ -8,13 +8,13 @@ its converter raises ``GraphqError``, or gives ``None`` for a result that the mo
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import Dim, Node, Op, Shape, Size, const, ops
+from graphq.ir import Dim, Node, Op, const, ops
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
@@ -23,10 +23,6 @@ CONVERTERS: dict[str, Callable[..., Any]] = {}
 
 SPELLINGS: dict[str, list[str]] = defaultdict(list)
 """The operators that become each graph op. Under ``""`` are those that become several or none."""
-
-
-class Unsupported(GraphqError):
-    """This use of an operator is left to torch."""
 
 
 def converts(names: str, op: Op | None = None) -> Callable[[Converter], Converter]:
@@ -42,19 +38,7 @@ def converts(names: str, op: Op | None = None) -> Callable[[Converter], Converte
 
 def require(condition: object) -> None:
     if not condition:
-        raise Unsupported
-
-
-def typed(value: Node | Dim | float, dtype: np.dtype[Any]) -> Node:
-    """A tensor, a size or a number as a node of ``dtype``."""
-    if isinstance(value, Size):
-        value = ops.size(value=value)
-    if isinstance(value, Node) and not (value.is_const and value.dtype != dtype):
-        return value if value.dtype == dtype else ops.cast(value, dtype=dtype)
-    with np.errstate(all="ignore"):
-        return const(
-            np.asarray(value.value if isinstance(value, Node) else value).astype(dtype), dtype
-        )
+        raise GraphqError("This use of the operator is left to torch.")
 
 
 def axis_of(x: Node, dim: int) -> int:
@@ -62,27 +46,8 @@ def axis_of(x: Node, dim: int) -> int:
     return dim % x.rank
 
 
-def compact(x: Node) -> Node:
-    """``x`` before it was broadcast."""
-    return compact(x.inputs[0]) if x.op is ops.expand else x
-
-
-def broadcast(x: Node, shape: Shape) -> Node:
-    return x if x.shape == shape else ops.expand(compact(x), shape=shape)
-
-
 def is_all(x: Node, value: float) -> bool:
     return x.is_const and x.value.size == 1 and bool(x.value.item() == value)
-
-
-def permuted(x: Node, axes: Sequence[int]) -> Node:
-    return x if list(axes) == list(range(x.rank)) else ops.transpose(x, axes=tuple(axes))
-
-
-def swapped(x: Node, a: int, b: int) -> Node:
-    axes = list(range(x.rank))
-    axes[a], axes[b] = axes[b], axes[a]
-    return permuted(x, axes)
 
 
 def positions(count: Dim, axis: int, rank: int) -> Node:

@@ -112,6 +112,7 @@ _IN_FUNCTIONAL = ("relu", "silu", "mish", "gelu", "hardswish", "softplus", "line
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _IN_TORCH if hasattr(torch, name)},
     **{name: getattr(F, name) for name in _IN_FUNCTIONAL},
+    **{op.name: op.compute for op in (ops.item, ops.reshape, ops.slice_) if op.compute},
     "floor_div": torch.floor_divide,
     "rint": torch.round,
     "equal": torch.eq,
@@ -125,13 +126,8 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "logarithm": lambda x, *, base: x.log10() if base == 10 else x.log2() / math.log2(base),
     "size": lambda *, value, device: torch.full((), value, dtype=torch.int64, device=device),
     "arange": lambda *, count, device: torch.arange(count, device=device),
-    "item": lambda results, *, index, type: results[index],
-    "reshape": lambda x, *, shape: x.reshape(shape),
     "transpose": lambda x, *, axes: x.permute(axes),
     "expand": lambda x, *, shape: x.expand(shape),
-    "slice": lambda x, *, axis, start, stop, step: x[
-        (*[slice(None)] * axis, slice(start, stop, step))
-    ],
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "take": _take,
     "reduce_sum": _reducing(torch.sum),
