@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphq.ir.node import FLOAT, Array, Needs, Node, TensorType, primitive
+from graphq.ir.node import FLOAT, Array, Needs, Node, TensorType, const, primitive
 from graphq.ir.ops.elementwise import cast, less, maximum, where
-from graphq.ir.ops.movement import reshaped, transpose
+from graphq.ir.ops.movement import reshaped, swapped
 from graphq.ir.ops.norms import softmax
 from graphq.ir.ops.products import matmul
 from graphq.ir.ops.reductions import reduce_max
@@ -55,12 +55,12 @@ def spelled_attention(node: Node) -> Node:
     """An attention node in simpler ops."""
     q, k, v, *masks = node.inputs
     last = q.rank - 1
-    scores = matmul(q, transpose(k, axes=(*range(last - 1), last, last - 1)))
+    scores = matmul(q, swapped(k, -1, -2))
     scores = scores * node.attrs["scale"]
     if node.attrs["causal"]:
         queries = reshaped(arange(count=q.shape[-2]), (q.shape[-2], 1))
         later = less(queries, arange(count=k.shape[-2]))
-        masks.append(where(later, np.float32(-np.inf), np.float32(0)))
+        masks.append(where(later, const(-np.inf, q.dtype), 0))
     if not masks:
         return matmul(softmax(scores, axis=last), v)
     mask = sum(masks[1:], masks[0])

@@ -7,7 +7,8 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import graphq
-from graphq.ir import DOUBLE, FLOAT
+from graphq.frontends.paddle.emitting.interpreter import Interpreter
+from graphq.ir import DOUBLE, FLOAT, Graph, TensorType, ops, reference
 from tests.support.paddle_models import Net
 
 EPOCH = 1_700_000_000.0
@@ -138,3 +139,19 @@ def test_a_half_type_suits_the_model_before_and_after_saving(dtype, tmp_path):
     graphq.save(quantized := graphq.quantize(model, x), path := tmp_path / "m.graphq")
     for other in (quantized, graphq.load(path)):
         assert_keeps_digits(other(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: ops.attention(x, x, x, scale=0.5, causal=True),
+        lambda x: ops.avg_pool(x, window=(3, 3), stride=(2, 2), padding=((1, 1), (1, 1))),
+    ],
+    ids=["causal attention", "a pool that counts its padding"],
+)
+def test_an_op_that_paddle_lacks_in_float64_is_spelled_out(layer):
+    values = np.random.default_rng(0).random((1, 2, 5, 5))
+    x = ops.input_(name="x", type=TensorType(DOUBLE, values.shape))
+    graph = Graph((x,), (layer(x),))
+    (found,) = Interpreter(graph, [paddle.to_tensor(values)]).run({})
+    np.testing.assert_allclose(found.numpy(), reference.run(graph, [values])[0], 1e-12, strict=True)

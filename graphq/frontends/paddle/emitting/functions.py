@@ -148,6 +148,8 @@ def _avg_pool(
     reach = floor_padding(window, stride, padding, [1] * len(window), ceil_mode)
     if count_padding and any(_flat(padding)):
         x = _pad(x, padding=[(0, 0), (0, 0), *padding])
+        if x is NotImplemented:
+            return NotImplemented
         reach = [(0, far - b) for (_, far), (_, b) in zip(reach, padding, strict=True)]
     return _pool(x, "avg", window, stride, reach)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
 from graphq.frontends.paddle.host import SubProgram
-from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Size, ops
+from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Op, Size, ops
 from graphq.ir.binding import bind_inputs, bind_results, check_guards
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, unit_axes
 from graphq.ir.size import Arithmetic, Atom, evaluate, symbol_name, worked_out
@@ -31,6 +31,11 @@ _STEPS = {
     "ceil": lambda x: paddle.cast(paddle.ceil(x), "int64"),
 }
 _BROKEN = {"==": operator.ne, "!=": operator.eq, ">=": operator.lt}
+_SPELLINGS: dict[Op, Callable[[Node], Node]] = {
+    ops.attention: ops.spelled_attention,
+    ops.avg_pool: padded_apart,
+    ops.max_pool: ops.spelled_max_pool,
+}
 
 
 class Interpreter:
@@ -153,7 +158,7 @@ def _has_function(node: Node) -> bool:
 def _spelled_out(node: Node) -> Node:
     if node.op.expand:
         return node.op.expand(*node.inputs, **node.attrs)
-    return {ops.attention: ops.spelled_attention, ops.max_pool: ops.spelled_max_pool}[node.op](node)
+    return _SPELLINGS[node.op](node)
 
 
 def _function(atom: Atom, operands: list[Any]) -> Tensor:
