@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from graphq.quant import observers
     from graphq.quant.config import QConfig
     from graphq.report import report
-    from graphq.store import load, save
+    from graphq.store.files import save
+    from graphq.store.loading import load
 else:
     # A process that only serves a model imports no more than it needs for that.
     __getattr__ = lazy_names(
@@ -34,14 +35,14 @@ else:
             "export": ".export",
             "freeze": ".api",
             "fuse": ".api",
-            "load": ".store",
+            "load": ".store.loading",
             "observers": ".quant.observers",
             "patterns": ".patterns",
             "prepare": ".api",
             "prepare_qat": ".api",
             "quantize": ".api",
             "report": ".report",
-            "save": ".store",
+            "save": ".store.files",
             "set_num_threads": ".lowering",
             "trace": ".api",
         },

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import Graph
+from graphq.ir import Array, Graph
 
 
 @dataclass(frozen=True)
@@ -127,12 +127,36 @@ class Signature:
 
 def write_back(inputs: Sequence[Any], outputs: Sequence[Any], updates: Sequence[int]) -> None:
     """Overwrite the caller's arrays or tensors with the last ``outputs``, as the model would."""
+    _check_apart(inputs, updates)
     for index, new in zip(updates, outputs[len(outputs) - len(updates) :], strict=True):
         old = inputs[index]
         if not isinstance(old, np.ndarray | np.generic):
             old.detach()[...] = new
         elif old.flags.writeable:
             np.copyto(np.asarray(old), np.asarray(new), "unsafe")
+
+
+def _check_apart(inputs: Sequence[Any], updates: Sequence[int]) -> None:
+    """The graph takes its inputs for separate, where the model would see a write through each."""
+    views = list(map(_memory, inputs))
+    for index in updates:
+        x, view = inputs[index], views[index]
+        others = [*zip(inputs, views, strict=True)]
+        del others[index]
+        repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
+        if repeats or any(y is x or np.shares_memory(view, other) for y, other in others):
+            raise GraphqError(
+                f"The model overwrites input {index}, which shares memory with another input or "
+                "with itself; give it a copy."
+            )
+
+
+def _memory(x: Any) -> Array:
+    """A view of the same memory; or of none, for a type or a device that NumPy lacks."""
+    try:
+        return np.asarray(x) if isinstance(x, np.ndarray) else np.from_dlpack(x.detach())
+    except (AttributeError, BufferError, RuntimeError):
+        return np.empty(0)
 
 
 def flat_signature(graph: Graph) -> Signature:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphq import frontend, store
+from graphq import frontend
 from graphq.errors import GraphqError
 from graphq.export import export
 from graphq.ir import Graph
 from graphq.notes import Notes
-from graphq.store.files import PADDLE_SUFFIXES, read
+from graphq.store.files import PADDLE_SUFFIXES, read, save
 
 _OUTPUTS = (".graphq", ".onnx", *PADDLE_SUFFIXES)
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pdparams", ".onnx")
@@ -100,7 +100,7 @@ def check_output(output: Path, source: Source, overwrite: bool) -> None:
 def write(model: Any, output: Path, overwrite: bool, weight_bits: int | None = None) -> int:
     """The number of bytes written."""
     if is_graphq(output):
-        store.save(model, output)
+        save(model, output)
     else:
         export(model, output, weight_bits=weight_bits, overwrite=overwrite)
     if output.suffix.lower() in PADDLE_SUFFIXES:

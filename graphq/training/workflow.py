@@ -18,6 +18,7 @@ from graphq.ir import Array, ops
 from graphq.model import Compiled
 from graphq.notes import Notes, outline
 from graphq.patterns.loading import RuleSource, chosen
+from graphq.pipeline import steps
 from graphq.quant.calibration.batches import is_separable, split_batch
 from graphq.quant.config import QConfig
 from graphq.quant.selection import Choice, Layers, QConfigs, Selector, choose, layer_names
@@ -123,6 +124,8 @@ def prepared(
     backend.make_standalone(probe)
     perturb_vectors(backend, probe)
     traces = _Traces.of(probe, example)
+    for traced in traces.traced.values() if rules else ():
+        steps.fused(traced, chosen(rules))  # it raises on a rule that changes the answer
     settings = _Settings(backend.detached(example), _choices(traces, qconfig, skip), rules)
     unrounded = Simulation(backend, probe)
     recording = unrounded.record(example, traces.arrays)

@@ -169,6 +169,9 @@ class Value:
     def __truediv__(self, other: Number) -> Value:
         return _binary("fdiv", self, other)
 
+    def __rtruediv__(self, other: Number) -> Value:
+        return self.like(other) / self
+
     def __floordiv__(self, other: Number) -> Value:
         """For indices, which are never negative."""
         return self if self._is_neutral(other, 1) else _binary("udiv", self, other)

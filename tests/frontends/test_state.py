@@ -125,6 +125,26 @@ def test_an_input_that_carries_state_is_written_back(framework, tmp_path):
     assert np.array_equal(plain, near.numpy())
 
 
+@pytest.mark.parametrize("make", [graphq.fuse, graphq.quantize])
+def test_an_overwritten_input_may_not_share_memory(make):
+    model = Net(lambda m, a, b: m.fc(a.mul_(3)) + b, fc=nn.Linear(8, 8))
+    result, x = make(model, (torch.randn(4, 8), torch.randn(4, 8))), torch.randn(8, 8)
+    before = x.clone()
+    for pair in ((x, x), (x[:4], x[2:6]), (x[:1].expand(4, 8), x[4:]), (x.numpy(), x.numpy())):
+        with pytest.raises(graphq.GraphqError, match="shares memory"):
+            result(*pair)
+    assert torch.equal(x, before)
+    result(x[::2], x[1::2])
+    assert torch.equal(x[::2], 3 * before[::2])
+
+
+def test_an_overwritten_paddle_input_may_not_share_memory():
+    model = paddle_models.Net(lambda m, a, b: m.fc(a.scale_(3)) + b, fc=paddle.nn.Linear(8, 8))
+    result, x = graphq.quantize(model, (randn(4, 8), randn(4, 8))), paddle.randn([4, 8])
+    with pytest.raises(graphq.GraphqError, match="shares memory"):
+        result(x, x.detach())
+
+
 def test_an_export_gives_an_overwritten_input_as_one_more_output(tmp_path):
     model = Net(lambda m, x: m.fc(x.mul_(2)), fc=nn.Linear(8, 8))
     graphq.export(graphq.fuse(model, torch.randn(4, 8)), tmp_path / "m.onnx")

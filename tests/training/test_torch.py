@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphq
 from graphq import GraphqError, QConfig
+from graphq.patterns import op, rule, value
 from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales
 from tests.support.torch_models import Net, assert_near, settled
 
@@ -167,6 +168,16 @@ def test_a_weight_that_is_also_used_out_of_sight_stays_in_float():
     model = Net(forward, first=nn.Linear(6, 6), fc=nn.Linear(6, 6))
     layers = graphq.report(deployed(model, torch.randn(16, 6))).layers
     assert [layer.name for layer in layers if layer.precision == "int8"] == ["first"]
+
+
+def test_a_wrong_rule_is_refused_before_training():
+    @rule(op.relu(value.x))
+    def wrong(x):
+        return op.absolute(x)
+
+    model = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 6))
+    with pytest.raises(GraphqError, match="'wrong'"):
+        graphq.prepare_qat(model, torch.randn(16, 6), rules=wrong)
 
 
 def test_a_traced_op_knows_the_paths_of_its_weight():
