@@ -70,8 +70,14 @@ def test_int8_is_a_quarter_of_the_size(source, portable, tmp_path, name):
     assert size(source) / size(tmp_path / name) > 3.2
     near, exact = (predict(predictor(path), X)[0] for path in (tmp_path / name, source))
     assert sqnr(near, exact) > sqnr(portable(X), exact) - 0.5 > 24
-    # The legacy format has no zero points, so it rounds to other levels: as good, but not the same.
-    assert name == "out.pdmodel" or sqnr(near, portable(X)) > 60
+    # The legacy format leaves the inputs of the last two layers unrounded, so it is not the same.
+    assert sqnr(near, portable(X)) > (60 if name == "out.json" else 26)
+
+
+def test_the_legacy_format_rounds_to_graphqs_levels_without_the_int8_kernels_too(tmp_path):
+    model = graphq.quantize(small_cnn(), X, calibration=[X], qconfig=graphq.QConfig.portable())
+    graphq.export(model, path := tmp_path / "out.pdmodel")
+    assert sqnr(predict(predictor(path), X)[0], model(X)) > 50
 
 
 def test_the_legacy_export_reaches_paddles_int8_convolutions(source, portable, tmp_path):

@@ -266,10 +266,19 @@ class _LegacyBuilder(_Builder):
     def bias(self, node: Node) -> Array:
         return node.inputs[2].value
 
-    def _linear_op(self, op: Any, x: Tensor, largest: Array, axis: int, layer: str = "") -> Tensor:
+    def _linear_op(
+        self,
+        op: Any,
+        x: Tensor,
+        largest: Array,
+        axis: int,
+        layer: str = "",
+        top: int = _LEVELS.high,
+    ) -> Tensor:
+        """The int8 kernels read only ``largest``. Without them, the op rounds to ``top`` steps."""
         scale = self.parameter(largest.astype(FLOAT).reshape(-1), layer or "scale")
         zero = self.parameter(np.zeros(largest.size, FLOAT), layer or "zero_point", "b")
-        levels = _LEVELS.bits, _LEVELS.low, _LEVELS.high
+        levels = _LEVELS.bits, -top - 1, top
         return op(x, scale, zero, scale, scale, axis, *levels, 0, True, False)[0]
 
     def operand(self, node: Node) -> Tensor:
@@ -279,9 +288,10 @@ class _LegacyBuilder(_Builder):
             return self._done[x]
         _, step, zero = x.inputs
         encoding, middle = Encoding.of_dtype(zero.dtype), zero.value.item()
-        largest = step.value * max(middle - encoding.low - 1, encoding.high - middle)
-        levels = self._linear_op(paddle._C_ops.quantize_linear, self._done[x], largest, -1)
-        return self._linear_op(paddle._C_ops.dequantize_linear, levels, largest, -1)
+        top = max(middle - encoding.low - 1, encoding.high - middle)
+        largest = step.value * top
+        levels = self._linear_op(paddle._C_ops.quantize_linear, self._done[x], largest, -1, top=top)
+        return self._linear_op(paddle._C_ops.dequantize_linear, levels, largest, -1, top=top)
 
     def activation(self, node: Node) -> Tensor:
         """Other readers get the float tensor."""

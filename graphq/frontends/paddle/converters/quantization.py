@@ -85,6 +85,9 @@ def _quantize_linear(
     """Paddle's result is whole numbers in float32. It reads neither ``bit_length`` nor ``qmin``."""
     if only_observer:
         return x
+    if qmax == ACTIVATION.high and x.op is ops.relu:
+        step, zero = _step(array(scale), qmax, x.rank, quant_axis), const(0, ACTIVATION.dtype)
+        return ops.dequantize(ops.quantize(x, step, zero), const(1.0), zero)
     require(1 <= qmax <= ACTIVATION.reach)
     y = _simulated(x, array(scale), qmax, round_type, quant_axis)
     return ops.dequantize(y.inputs[0], const(1.0), y.inputs[2])
