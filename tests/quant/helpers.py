@@ -30,7 +30,7 @@ def scales(quantized):
 
 
 def nodes(quantized, op):
-    return [node for node in quantized._compiled.graph.nodes if node.op is op]
+    return [node for node in quantized._runner.graph.nodes if node.op is op]
 
 
 def fixed_scales(quantized):
