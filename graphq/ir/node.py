@@ -21,6 +21,9 @@ Operand: TypeAlias = "Node | Array | np.generic | float | Size"
 FLOAT, DOUBLE, INT32, INT64, BOOL, UINT8, INT8 = (
     np.dtype(name) for name in ("float32", "float64", "int32", "int64", "bool", "uint8", "int8")
 )
+UINT16, INT16 = np.dtype("uint16"), np.dtype("int16")
+LEVEL_DTYPES = (UINT8, INT8, UINT16, INT16)
+"""What a quantized tensor may be held in."""
 
 OPS: dict[str, Op] = {}
 """Every built-in op, by name."""

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from graphq import GraphqError
-from graphq.ir import BOOL, INT64, OPS, UINT8, const, ops, reference
+from graphq.ir import BOOL, INT64, OPS, UINT8, Graph, const, ops, reference
 from graphq.ir.size import resolve
 from tests.support.graphs import given, graph_of, normal
 
@@ -176,3 +176,19 @@ def test_an_index_out_of_range_is_an_error():
     for index in (-1, 3):
         with pytest.raises(GraphqError, match="out of range"):
             reference.run(graph, [np.array([index])])
+
+
+def test_sixteen_bits_round_to_even_and_clip():
+    x = given(5)
+    levels = [ops.quantize(x, np.float32(1), zero) for zero in (np.uint16(32768), np.int16(0))]
+    values = np.float32([-1e9, -0.5, 1.5, 300, 1e9])
+    unsigned, signed = reference.run(Graph((x,), tuple(levels)), [values])
+    np.testing.assert_array_equal(unsigned, np.uint16([0, 32768, 32770, 33068, 65535]), strict=True)
+    np.testing.assert_array_equal(signed, np.int16([-32768, 0, 2, 300, 32767]), strict=True)
+
+
+def test_a_row_scale_reaches_as_far_as_its_bits():
+    [scale] = reference.run(graph_of(ops.row_scale(given(2), bits=16)), [np.float32([1, -65534])])
+    assert scale.tolist() == [2]
+    with pytest.raises(GraphqError, match="8 or 16"):
+        ops.row_scale(given(2), bits=12)

@@ -90,6 +90,20 @@ def transformer(per_row=True):
     return Graph((ids, mask), (ops.gelu(linear(rounded(x), 6).named("mlp")), x))
 
 
+def sixteen_bits():
+    """Words for the data, the weights or both, with static scales and with one for each row."""
+
+    def words(x, scale):
+        return ops.dequantize(ops.quantize(x, scale, np.uint16(32768)), scale, np.uint16(32768))
+
+    x = given("x", N, 4, H, W)
+    y = ops.transpose(conv(words(x, np.float32(2e-4)), 8), axes=(0, 2, 3, 1))
+    levels = np.rint(floats(3, 8) * 8000).clip(-32767, 32767).astype(np.int16)
+    wide = ops.dequantize(const(levels), np.float32(5e-5), np.int16(0))
+    data = words(y, ops.row_scale(y, bits=16)), rounded(ops.floor(y), 0.25)
+    return Graph((x,), tuple(ops.linear(each, wide, floats(3)) for each in data))
+
+
 def left_padded_attention():
     """Padding at the lowest float under a causal -inf, and a query that sees no key."""
     x, mask = given("x", N, 2, T, 4), given("mask", T, T)

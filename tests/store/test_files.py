@@ -15,7 +15,18 @@ from graphq.plain import Plain
 from graphq.signature import Signature, Slot
 from graphq.store.document import from_bytes
 from graphq.store.states import restored, state_of
-from tests.store.samples import CASES, NOTES, H, N, W, floats, given, inputs_for, model_of
+from tests.store.samples import (
+    CASES,
+    NOTES,
+    H,
+    N,
+    W,
+    floats,
+    given,
+    inputs_for,
+    model_of,
+    sixteen_bits,
+)
 
 
 def reloaded(model, folder):
@@ -174,3 +185,11 @@ def test_a_host_op_that_no_file_can_hold_still_pickles(tmp_path):
         graphq.save(model, tmp_path / "m.graphq")
     with pytest.raises(graphq.GraphqError, match="needs the op 'doubling'"):
         from_bytes(state)
+
+
+def test_a_file_keeps_sixteen_bits(tmp_path):
+    graph = sixteen_bits()
+    model, [x] = model_of(graph), inputs_for(graph)
+    graphq.save(model, tmp_path / "m.graphq")
+    for loaded, saved in zip(graphq.load(tmp_path / "m.graphq")(x), model(x), strict=True):
+        np.testing.assert_array_equal(loaded, saved)

@@ -6,11 +6,10 @@ per-tensor and per-channel constants as well as per-row values computed at run t
 
 from __future__ import annotations
 
-from graphq.ir.encoding import ACTIVATION, Encoding
+from graphq.ir.encoding import Encoding
 from graphq.ir.node import (
     FLOAT,
-    INT8,
-    UINT8,
+    LEVEL_DTYPES,
     Array,
     Needs,
     Node,
@@ -27,7 +26,7 @@ SMALLEST_SCALE = 1e-20
 
 def _check_parameters(needs: Needs, x: TensorType, scale: TensorType, zero: TensorType) -> None:
     needs.that(scale.dtype == FLOAT, "the scale must be float32")
-    needs.that(zero.dtype in (UINT8, INT8), "the zero point must be uint8 or int8")
+    needs.that(zero.dtype in LEVEL_DTYPES, "the zero point must be uint8, int8, uint16 or int16")
     shape = needs.broadcast(x.shape, scale.shape, zero.shape)
     same = [size == 1 for size in shape] == [size == 1 for size in x.shape]
     needs.that(same, "the scale and zero point must broadcast to the data")
@@ -59,12 +58,14 @@ quantize = register(Op("quantize", _quantize_type, _quantize, elementwise=True))
 dequantize = register(Op("dequantize", _dequantize_type, expand=_dequantize, elementwise=True))
 
 
-def _row_scale(x: Node) -> Node:
-    return maximum(reduce_max(absolute(x), axes=(x.rank - 1,)) / ACTIVATION.reach, SMALLEST_SCALE)
+def _row_scale(x: Node, *, bits: int) -> Node:
+    largest = reduce_max(absolute(x), axes=(x.rank - 1,))
+    return maximum(largest / Encoding(bits).reach, SMALLEST_SCALE)
 
 
 @composite(_row_scale)
-def row_scale(needs: Needs, x: TensorType) -> TensorType:
+def row_scale(needs: Needs, x: TensorType, *, bits: int = 8) -> TensorType:
     """The symmetric scale of each row along the last axis, for a zero point in the middle."""
     needs.that(x.dtype == FLOAT and x.rank > 0, "the data must be float32 rows")
+    needs.that(bits in (8, 16), "bits must be 8 or 16")
     return TensorType(FLOAT, (*x.shape[:-1], 1))
