@@ -34,6 +34,11 @@ class Encoding:
         return np.dtype(f"{'i' if self.signed else 'u'}{-(-self.bits // 8)}")
 
     @property
+    def is_wide(self) -> bool:
+        """Whether a level takes more than a byte."""
+        return self.bits > 8
+
+    @property
     def reach(self) -> int:
         """The steps that there are on both sides of the middle."""
         return (1 << self.bits - 1) - 1

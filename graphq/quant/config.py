@@ -10,9 +10,11 @@ from graphq.ir import ACTIVATION, WEIGHT, Encoding
 from graphq.quant.observers import BY_NAME, Observer
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
+    "activation_bits": (8, 16, None),
     "activation_observer": ("auto", *BY_NAME),
     "activation_granularity": ("auto", "tensor", "channel", "row"),
     "activation_symmetric": (False, True),
+    "weight_bits": (8, 16, None),
     "weight_observer": tuple(BY_NAME),
     "weight_granularity": ("channel", "tensor"),
     "weight_symmetric": (True, False),
@@ -22,11 +24,16 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class QConfig:
-    """The settings of a layer that runs in int8. docs/layers.md describes each."""
+    """The settings of a layer that runs in integers. docs/layers.md describes each.
 
+    A width of None is 8 bits, unless accuracy calls for more. One that is given never changes.
+    """
+
+    activation_bits: Literal[8, 16] | None = None
     activation_observer: str | Observer = "auto"
     activation_granularity: Literal["auto", "tensor", "channel", "row"] = "auto"
     activation_symmetric: bool = False
+    weight_bits: Literal[8, 16] | None = None
     weight_observer: str | Observer = "minmax"
     weight_granularity: Literal["channel", "tensor"] = "channel"
     weight_symmetric: bool = True
@@ -35,7 +42,7 @@ class QConfig:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
-            if type(value) is type(choices[0]) and value in choices:
+            if any(type(value) is type(choice) and value == choice for choice in choices):
                 continue
             allowed = ", ".join(map(repr, choices))
             if name.endswith("observer"):
@@ -47,11 +54,12 @@ class QConfig:
     @property
     def activation_encoding(self) -> Encoding:
         """What shares a scale is chosen later, for each tensor."""
-        return ACTIVATION
+        return replace(ACTIVATION, bits=self.activation_bits or ACTIVATION.bits)
 
     @property
     def weight_encoding(self) -> Encoding:
-        return replace(WEIGHT, sharing=self.weight_granularity)
+        bits = self.weight_bits or WEIGHT.bits
+        return replace(WEIGHT, bits=bits, sharing=self.weight_granularity)
 
     @classmethod
     def portable(cls, **settings: Any) -> QConfig:

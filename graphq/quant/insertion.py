@@ -11,11 +11,12 @@ import numpy as np
 from graphq.ir import FLOAT, Array, Encoding, Graph, Node, const, ops, rewired
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.statistics import Statistics
-from graphq.quant.choice.schemes import Quantized, Scheme
+from graphq.quant.choice.schemes import Quantized, Scheme, Static
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, Site, is_imported
 from graphq.quant.tables import Int8Table
 from graphq.quant.weights import Rounded, grouped, is_depthwise, rounded
+from graphq.quant.widths import stored_bits
 
 SiteKey = tuple[Node, Node | None]
 
@@ -106,6 +107,7 @@ def insert(placement: Placement, operands: Operands) -> tuple[Graph, dict[Node, 
     sites: dict[Node, list[Site]] = {}
     for site in placement.sites:
         sites.setdefault(site.tensor, []).append(site)
+    bits = stored_bits(placement)
     done: dict[Node, Node] = {}
     inputs: dict[Node, Quantized] = {}
     copies: dict[tuple[Node, Node | None], Node] = {}  # by tensor and reader; None is the caller
@@ -118,10 +120,23 @@ def insert(placement: Placement, operands: Operands) -> tuple[Graph, dict[Node, 
                 x = inputs.get(node) or Quantized(new.inputs[0], new.inputs[0])
                 new = operands.layers[node].apply(new, x)
         done[node] = new
-        for site in sites.get(node, ()):
-            quantized = operands.scheme(site).apply(new, site.axis)
+        own = {site: operands.scheme(site).apply(new, site.axis) for site in sites.get(node, ())}
+        for site, quantized in own.items():
             inputs.update(dict.fromkeys(site.layers, quantized))
+            stored = quantized.whole
+            if operands.scheme(site).encoding.bits < bits[site]:
+                stored = _wide_copy(new, site, own, operands)
             readers = (*site.others, *[None] * site.returned)
-            copies.update({(node, reader): quantized.whole for reader in readers})
+            copies.update({(node, reader): stored for reader in readers})
     outputs = tuple(copies.get((node, None), done[node]) for node in graph.outputs)
     return replace(graph, outputs=outputs), done
+
+
+def _wide_copy(x: Node, site: Site, copies: Mapping[Site, Quantized], operands: Operands) -> Node:
+    """``x`` in 16 bits, for the other readers of an 8-bit ``site``. A layer's own copy serves."""
+    for other, quantized in copies.items():
+        if operands.scheme(other).encoding.is_wide:
+            return quantized.whole
+    scheme = operands.scheme(site)
+    assert isinstance(scheme, Static)  # a tensor with other readers has fixed scales
+    return scheme.widened(replace(site.config, activation_bits=16)).apply(x, site.axis).whole

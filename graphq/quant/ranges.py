@@ -16,6 +16,9 @@ from graphq.ir.ops.quantization import SMALLEST_SCALE
 NARROWEST_SHARE = 1 / 256
 """The least that a channel's range is taken to be, as a share of the widest one's."""
 
+WIDE_HEADROOM = 4
+"""The least factor by which a 16-bit range exceeds what was seen. It costs two of the bits."""
+
 
 def finest_step(encoding: Encoding, below: Any, above: Any, symmetric: bool, xp: Any = np) -> Any:
     """The least step at which the levels cover the range."""

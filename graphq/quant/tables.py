@@ -1,4 +1,4 @@
-"""Embedding tables in int8."""
+"""Embedding tables in integers."""
 
 from __future__ import annotations
 

@@ -15,11 +15,12 @@ from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.noise import Noise
 from graphq.quant.choice.schemes import PerRow, Scheme, Static
 from graphq.quant.placement import Site, is_imported
-from graphq.quant.ranges import NARROWEST_SHARE, blended
+from graphq.quant.ranges import NARROWEST_SHARE, WIDE_HEADROOM, blended
 
 _BLEND_EXPONENTS = (0.25, 0.5, 0.75, 0.9, 1)
 _HEADROOM_FACTORS = (1, 1.2, 1.5, 2)
-_CAUTIOUS_EXPONENT, _CAUTIOUS_HEADROOM = 0.25, 2
+_WIDE_HEADROOM_FACTORS = (WIDE_HEADROOM, 2 * WIDE_HEADROOM, 4 * WIDE_HEADROOM)
+_CAUTIOUS_EXPONENT = 0.25
 _FEWEST_STEPS = 2
 _MIGRATION_STRENGTHS = (0.35, 0.5, 0.65)
 _NEGLIGIBLE_NOISE, _MOST_NOISE_IN_ROW = 10 ** (-38 / 10), 10 ** (-24 / 10)
@@ -54,7 +55,9 @@ def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) ->
     by_row = "row" in allowed
     if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
         return _smoothed_rows(row_encoding, noise)
-    cost, static = _static(site, statistics, noise, has_few_examples, _blended, _BLEND_EXPONENTS)
+    # With levels to spare, even steps may be best: they leave the weights as they are.
+    exponents = (0, *_BLEND_EXPONENTS) if row_encoding.is_wide else _BLEND_EXPONENTS
+    cost, static = _static(site, statistics, noise, has_few_examples, _blended, exponents)
     if by_row and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
         return _smoothed_rows(row_encoding, noise)
     if by_row and cost > _NEGLIGIBLE_NOISE:
@@ -89,11 +92,12 @@ def _static(
     """
     low, high = _seen_ranges(statistics, noise.profile)
     held_out = _held_out_ranges(statistics, noise.profile)
-    headrooms: Sequence[float] = _HEADROOM_FACTORS
+    is_wide = site.config.activation_encoding.is_wide
+    headrooms: Sequence[float] = _WIDE_HEADROOM_FACTORS if is_wide else _HEADROOM_FACTORS
     if statistics.observer is not None:
         headrooms = (1,)
     elif has_few_examples:
-        exponents, headrooms = (min(max(exponents), _CAUTIOUS_EXPONENT),), (_CAUTIOUS_HEADROOM,)
+        exponents, headrooms = (min(max(exponents), _CAUTIOUS_EXPONENT),), (max(headrooms),)
 
     def candidate(exponent: float, headroom: float) -> tuple[float, Static]:
         limits = shaping(low * headroom, high * headroom, exponent)

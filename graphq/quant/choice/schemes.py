@@ -8,7 +8,7 @@ import numpy as np
 
 from graphq.ir import FLOAT, Array, Encoding, Node, const, ops
 from graphq.quant.config import QConfig
-from graphq.quant.ranges import finest_step, symmetric_step
+from graphq.quant.ranges import WIDE_HEADROOM, finest_step, symmetric_step
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class Static:
         zero = self.zero.astype(FLOAT)
         return (self.encoding.low - zero) * self.step, (self.encoding.high - zero) * self.step
 
+    def widened(self, config: QConfig) -> Static:
+        """The same ranges in ``config``'s 16 bits, with headroom."""
+        low, high = self.limits
+        return Static.spanning(low * WIDE_HEADROOM, high * WIDE_HEADROOM, config)
+
     def rounded(self, rows: Array) -> Array:
         return np.asarray(np.rint(rows.clip(*self.limits) / self.step) * self.step)
 
@@ -78,7 +83,8 @@ class PerRow:
     def apply(self, x: Node, axis: int | None) -> Quantized:
         level = x - self.centre if self.centre.any() else x
         level = level * (1 / self.step) if self.step.ndim else level
-        scale, zero = ops.row_scale(level), const(self.encoding.middle, self.encoding.dtype)
+        scale = ops.row_scale(level, bits=self.encoding.bits)
+        zero = const(self.encoding.middle, self.encoding.dtype)
         return Quantized(x, ops.dequantize(ops.quantize(level, scale, zero), scale, zero))
 
 
