@@ -14,10 +14,12 @@ from graphq.quant.calibration.profiles import Profile, observed_range
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.noise import Noise
 from graphq.quant.choice.schemes import PerRow, Scheme, Static
+from graphq.quant.config import QConfig
 from graphq.quant.placement import Site, is_imported
 from graphq.quant.ranges import NARROWEST_SHARE, WIDE_HEADROOM, blended
 
 _BLEND_EXPONENTS = (0.25, 0.5, 0.75, 0.9, 1)
+_EVEN_EXPONENTS = (0, 0.25, 0.5)
 _HEADROOM_FACTORS = (1, 1.2, 1.5, 2)
 _WIDE_HEADROOM_FACTORS = (WIDE_HEADROOM, 2 * WIDE_HEADROOM, 4 * WIDE_HEADROOM)
 _CAUTIOUS_EXPONENT = 0.25
@@ -55,8 +57,7 @@ def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) ->
     by_row = "row" in allowed
     if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
         return _smoothed_rows(row_encoding, noise)
-    # With levels to spare, even steps may be best: they leave the weights as they are.
-    exponents = (0, *_BLEND_EXPONENTS) if row_encoding.is_wide else _BLEND_EXPONENTS
+    exponents = _exponents(site.config)
     cost, static = _static(site, statistics, noise, has_few_examples, _blended, exponents)
     if by_row and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
         return _smoothed_rows(row_encoding, noise)
@@ -67,6 +68,13 @@ def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) ->
     if statistics.observer is not None or not noise.profile.has_common_values:
         return static
     return _aligned(static, statistics.modes)
+
+
+def _exponents(config: QConfig) -> Sequence[float]:
+    """With levels to spare, even steps clip least. Uneven ones may still help 8-bit weights."""
+    if not config.activation_encoding.is_wide:
+        return _BLEND_EXPONENTS
+    return _EVEN_EXPONENTS if config.weight_encoding.is_wide else (0, *_BLEND_EXPONENTS)
 
 
 def equalizing_factors(site: Site, statistics: Statistics, has_few_examples: bool) -> Array:
