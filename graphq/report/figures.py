@@ -14,14 +14,15 @@ from graphq.notes import Histogram, Speed
 class Layer:
     """A layer or host op with weights. A figure that was not measured is None.
 
+    Its ``precision`` is ``int16`` if either of ``activation_bits`` and ``weight_bits`` is 16.
     ``alone_db`` and ``accumulated_db`` are its output's signal-to-noise ratio against float, with
-    only this layer in int8 and with all before it too. ``clipped`` is the share of its input's
+    only this layer quantized and with all before it too. ``clipped`` is the share of its input's
     values outside their range. ``seconds`` is its kernel's time, with what is ``fused`` into it.
     """
 
     name: str
     op: str
-    precision: Literal["int8", "float"]
+    precision: Literal["int8", "int16", "float"]
     reason: str
     scales: str = ""
     fused: tuple[str, ...] = ()
@@ -32,6 +33,8 @@ class Layer:
     accumulated_db: float | None = None
     clipped: float | None = None
     histogram: Histogram | None = None
+    activation_bits: int | None = None
+    weight_bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Figures:
 
     @property
     def int8_fraction(self) -> float:
-        """The share of the layers' multiply-adds that run in int8."""
+        """The share of the layers' multiply-adds that run in integers, of 8 or 16 bits."""
         total = sum(layer.multiply_adds for layer in self.layers)
-        int8 = sum(layer.multiply_adds for layer in self.layers if layer.precision == "int8")
-        return int8 / total if total else 0.0
+        integer = sum(layer.multiply_adds for layer in self.layers if layer.precision != "float")
+        return integer / total if total else 0.0

@@ -7,13 +7,13 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from graphq import frontend
 from graphq.check.stand_ins import Shapes, stand_ins, usual_shapes
 from graphq.check.work import weight_work
 from graphq.errors import GraphqError, explains_no_memory
-from graphq.ir import WEIGHT, Graph, Node, encodings, ops, reference
+from graphq.ir import INT8, INT16, Encoding, Graph, Node, encodings, ops, reference
 from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
 from graphq.model import Compiled, FloatWrapper, compiled_of
@@ -23,6 +23,7 @@ from graphq.report.text import counted
 from graphq.report.views import Report
 
 _TIMED_RUNS = 5
+_TABLE_DTYPES = (INT8, INT16)
 _UNSHOWN = (ops.input_, ops.dequantize)
 
 
@@ -160,12 +161,12 @@ def _host_work(node: Node, known: dict[str, int]) -> int:
 
 
 def _is_lookup(node: Node) -> bool:
-    """An int8 table is read beside a column of scales, which is not a layer of its own."""
+    """A quantized table is read beside a column of scales, which is not a layer of its own."""
     if node.op is not ops.take or not node.inputs[0].is_const:
         return False
     table = node.inputs[0]
     is_float_table = table.dtype.kind == "f" and table.shape[1:] not in ((), (1,))
-    return is_float_table or table.dtype == WEIGHT.dtype
+    return is_float_table or table.dtype in _TABLE_DTYPES
 
 
 def _other_kernel(kernel: KernelInfo, seconds: float | None) -> Kernel:
@@ -192,19 +193,19 @@ def _layer(
     seconds: float | None,
     known: dict[str, int],
 ) -> Layer:
-    reason = note.reason
-    if node.op is ops.take:
-        int8, work = node.inputs[0].dtype == WEIGHT.dtype, 0
-    else:
-        int8 = encodings(node) is not None
+    reason, work = note.reason, 0
+    activation_bits, weight_bits = _widths(node)
+    if node.op is not ops.take:
         work = max(evaluate(ops.multiply_adds(node), known), 0)
-        if int8 and kernel and not kernel.int8:
-            int8, reason = False, "quantized, but no int8 kernel takes this form of the op"
+        if weight_bits and kernel and not kernel.int8:
+            kind = _precision(activation_bits, weight_bits)
+            reason = f"quantized, but no {kind} kernel takes this form of the op"
+            activation_bits = weight_bits = None
     return Layer(
         name=node.layer,
         op="embedding" if node.op is ops.take else node.op.name,
-        precision="int8" if int8 else "float",
-        reason=reason or ("quantized" if int8 else "not quantized"),
+        precision=_precision(activation_bits, weight_bits),
+        reason=reason or ("quantized" if weight_bits else "not quantized"),
         scales=note.scales,
         fused=_fused(node, kernel),
         kernel=kernel.name if kernel else "",
@@ -214,7 +215,27 @@ def _layer(
         accumulated_db=note.accumulated_db,
         clipped=note.clipped,
         histogram=note.histogram,
+        activation_bits=activation_bits,
+        weight_bits=weight_bits,
     )
+
+
+def _widths(node: Node) -> tuple[int | None, int | None]:
+    """The bits of a layer's input and of its weight. A table's input is only indices."""
+    if node.op is ops.take:
+        dtype = node.inputs[0].dtype
+        return None, Encoding.of_dtype(dtype).bits if dtype in _TABLE_DTYPES else None
+    if found := encodings(node):
+        return found[0].bits, found[1].bits
+    return None, None
+
+
+def _precision(
+    activation_bits: int | None, weight_bits: int | None
+) -> Literal["int8", "int16", "float"]:
+    if weight_bits is None:
+        return "float"
+    return "int16" if 16 in (activation_bits, weight_bits) else "int8"
 
 
 def _rows(layer: Layer, merged: tuple[str, ...]) -> list[Layer]:

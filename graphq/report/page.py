@@ -40,7 +40,7 @@ def report_page(report: Figures) -> str:
     )
     for wording in (text.decibels, text.milliseconds, text.percent, text.size_text, text.counted):
         environment.filters[wording.__name__] = wording
-    environment.filters |= {"label": text.label, "spark": _spark}
+    environment.filters |= {"label": text.label, "widths": text.widths, "spark": _spark}
     numbered = list(enumerate(report.layers, 1))
     noisy = sorted(
         (p for p in numbered if p[1].alone_db is not None), key=lambda p: p[1].alone_db or 0
@@ -49,6 +49,7 @@ def report_page(report: Figures) -> str:
     drawings = {"Before": report._before, "After": report._after}
     return environment.get_template("page.html").render(
         report=report,
+        integer_kinds=text.integer_kinds(report),
         numbered=numbered,
         noisiest=noisy[:_LISTED],
         slowest=timed[:_LISTED],

@@ -42,6 +42,20 @@ def label(layer: Layer) -> str:
     return layer.name or f"({layer.op})"
 
 
+def widths(layer: Layer) -> str:
+    """Such as W8A16, for 8-bit weights and 16-bit activations. The precision tells the others."""
+    if layer.precision != "int16":
+        return ""
+    pairs = (("W", layer.weight_bits), ("A", layer.activation_bits))
+    return "".join(f"{letter}{bits}" for letter, bits in pairs if bits)
+
+
+def integer_kinds(report: Figures) -> str:
+    """What the layers that ``int8_fraction`` counts run in."""
+    has_wide = any(layer.precision == "int16" for layer in report.layers)
+    return "int8 or int16" if has_wide else "int8"
+
+
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """A head that starts with ``>`` is aligned right. An empty column is left out."""
     columns = []
@@ -72,10 +86,10 @@ def speed(timed: Speed) -> str:
 
 
 def summary(report: Figures) -> list[str]:
-    int8 = sum(layer.precision == "int8" for layer in report.layers)
+    integer = sum(layer.precision != "float" for layer in report.layers)
     lines = [
-        f"{int8} of {len(report.layers)} layers and {percent(report.int8_fraction)} of "
-        f"multiply-adds in int8; weights take {size_text(report.weight_bytes)}."
+        f"{integer} of {len(report.layers)} layers and {percent(report.int8_fraction)} of "
+        f"multiply-adds in {integer_kinds(report)}; weights take {size_text(report.weight_bytes)}."
     ]
     if report.sqnr_db is not None:
         lines.append(f"Output against float: {fidelity(report)}.")
@@ -86,11 +100,13 @@ def summary(report: Figures) -> list[str]:
 
 
 def report_text(report: Figures) -> str:
-    heads = ("layer", "precision", "kernel", ">ms", ">alone dB", ">accumulated dB", ">clipped")
+    figures = (">ms", ">alone dB", ">accumulated dB", ">clipped")
+    heads = ("layer", "precision", "widths", "kernel", *figures, "fused", "why")
     rows = [
         (
             label(layer),
             layer.precision,
+            widths(layer),
             layer.kernel,
             milliseconds(layer.seconds),
             decibels(layer.alone_db),
@@ -101,7 +117,7 @@ def report_text(report: Figures) -> str:
         )
         for layer in report.layers
     ]
-    lines = [*table((*heads, "fused", "why"), rows), "", *summary(report)]
+    lines = [*table(heads, rows), "", *summary(report)]
     if report.seconds is not None:
         lines.append(f"Time in kernels: {milliseconds(report.seconds)} ms.")
     if report.other_kernels:

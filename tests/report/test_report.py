@@ -6,9 +6,21 @@ import torch
 from torch import nn
 
 import graphq
+from graphq.cli.facts import report_facts
 from graphq.ir import Graph, Origin, ops
 from graphq.notes import LayerNote, Notes, outline
-from tests.store.samples import CASES, NOTES, N, floats, given, linear, model_of, rounded
+from graphq.report.gather import describe
+from tests.store.samples import (
+    CASES,
+    NOTES,
+    N,
+    floats,
+    given,
+    linear,
+    model_of,
+    rounded,
+    sixteen_bits,
+)
 
 
 class Net(nn.Module):
@@ -123,3 +135,13 @@ def test_a_model_quantized_in_parts_reports_what_was_left_too():
     report = graphq.report(graphq.quantize(Branching(), torch.randn(2, 3, 5, 5)))
     assert [(x.name, x.precision) for x in report.layers] == [("first", "int8"), ("", "float")]
     assert 0.99 < report.int8_fraction < 1
+
+
+def test_every_form_of_the_report_shows_the_widths():
+    report = describe(sixteen_bits())
+    layers = report_facts(report)["layers"]
+    rows = [(x["precision"], x["weight_bits"], x["activation_bits"]) for x in layers]
+    assert rows == [("int16", 8, 16), ("int16", 16, 16), ("int16", 16, 8)]
+    assert report.int8_fraction == 1
+    for shown in (str(report), report._repr_html_()):
+        assert all(words in shown for words in ("W8A16", "W16A16", "W16A8", "in int8 or int16"))
