@@ -35,13 +35,16 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
     graph, _ = insert(replace(placement, sites=tuple(sites)), Operands(schemes, layers, tables))
 
     def note(node: Node) -> LayerNote:
-        if isinstance(reason := placement.choices[node], str):
-            return LayerNote(node.layer, reason)
+        if isinstance(choice := placement.choices[node], str):
+            return LayerNote(node.layer, choice)
         unit = "table row" if node in tables else schemes[node.inputs[0], node].encoding.sharing
         merged = tuple(
             path for path, _ in deployed.products.get(node, ()) if path in node.origin.fused
         )
-        return LayerNote(node.layer, "it was trained with its scales", f"per {unit}", merged=merged)
+        why = "it was trained with its scales"
+        if 16 in (choice.activation_bits, choice.weight_bits):
+            why += ", at the widths that qconfig sets"
+        return LayerNote(node.layer, why, f"per {unit}", merged=merged)
 
     return graph, tuple(map(note, placement.choices))
 
@@ -65,7 +68,7 @@ def _left_in_float(simulation: Simulation, deployed: Deployed) -> Iterator[tuple
 def _sites(
     simulation: Simulation, deployed: Deployed, placement: Placement
 ) -> Iterator[tuple[Site, ActivationQuantizer]]:
-    """A tensor's other readers take its 8-bit copy just where they did in training."""
+    """A tensor's other readers take its rounded copy just where they did in training."""
     graph = placement.graph
     tapped = {
         tensor: quantizer

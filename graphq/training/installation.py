@@ -1,4 +1,4 @@
-"""Giving a model a fake quantizer for each tensor and weight that will be deployed in 8 bits."""
+"""Giving a model a fake quantizer for each tensor and weight that will be deployed in integers."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from graphq.quant.insertion import is_folded
 from graphq.quant.placement import Site
 from graphq.quant.selection import lineage
 from graphq.quant.weights import is_depthwise
+from graphq.quant.widths import stored_bits
 from graphq.training.backend import Backend, Layer
 from graphq.training.deployment import Deployed, int8_nodes, tensor_names
 from graphq.training.quantizers import ActivationQuantizer, State, WeightQuantizer
@@ -94,17 +95,19 @@ class Installer:
     def _taps(
         self, groups: Sequence[list[Site]], arrays: Sequence[Array]
     ) -> Mapping[Site, tuple[Edge, int]]:
-        """For the tensors that are stored only in 8 bits, where they first pass a layer's edge.
+        """For the tensors that are stored only as levels, where they first pass a layer's edge.
 
         A feature map has no path, and code between layers may change it, so a run must confirm it.
         """
         graph = self.deployed.placement.graph
         copies = Counter(site.tensor for site in self.deployed.placement.sites)
+        needed = stored_bits(self.deployed.placement)
 
         def is_only_copy(site: Site) -> bool:
             everyone = len(site.layers) + len(site.others) == len(graph.users(site.tensor))
             inner = bool(site.others) and everyone and site.tensor not in graph.outputs
-            return copies[site.tensor] == 1 and (site.returned or inner)
+            is_enough = site.config.activation_encoding.bits >= needed[site]
+            return copies[site.tensor] == 1 and is_enough and (site.returned or inner)
 
         sites = [site for site, *more in groups if not more and is_only_copy(site)]
         given = dict(zip(graph.inputs, arrays, strict=True))
@@ -143,7 +146,7 @@ class Installer:
         quantizer = ActivationQuantizer(state, encoding, config.activation_symmetric, exponent)
         if config.activation_observer == "minmax":
             quantizer.follows = "widest"
-        elif len(sites) > 1:  # an average over unlike calls would clip the widest one
+        elif len(sites) > 1 or encoding.is_wide:  # an average would clip the widest call or batch
             quantizer.follows = "peak"
         return quantizer
 

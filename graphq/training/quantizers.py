@@ -14,7 +14,7 @@ from graphq.ir import FLOAT, Encoding
 from graphq.ir.ops.quantization import SMALLEST_SCALE
 from graphq.quant.choice.schemes import PerRow, Scheme, Static
 from graphq.quant.config import QConfig
-from graphq.quant.ranges import blended, finest_step, symmetric_step
+from graphq.quant.ranges import WIDE_HEADROOM, blended, finest_step, symmetric_step
 from graphq.training.backend import Backend, Layer, Layout, Tensor
 
 _MOMENTUM = 0.1
@@ -136,6 +136,8 @@ class ActivationQuantizer:
             return blended(reach / reach.max(), self.exponent, xp), mean.clone()
         below, above = (blended(xp.clip(reach, 0), self.exponent, xp) for reach in (-low, high))
         above = above + backend.cast(below + above == 0, xp.float32)  # nothing ever fired
+        if self.encoding.is_wide:
+            below, above = below * WIDE_HEADROOM, above * WIDE_HEADROOM
         if (learned := self.state["log_scale"]) is not None:
             factors = xp.exp(backend.cast(learned, xp.float32)).reshape([2, -1])
             below, above = below * factors[0], above * factors[1]
