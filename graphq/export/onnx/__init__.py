@@ -15,6 +15,7 @@ from graphq.export.onnx.narrowing import with_narrow_weights
 from graphq.export.onnx.operators import WRITERS, has_writer
 from graphq.export.onnx.outputs import with_rounded_convs
 from graphq.export.onnx.simplify import simplified
+from graphq.export.wide_layers import with_wide_layers_in_float
 from graphq.ir import DOUBLE, Graph, Node, Size, expanded, ops
 from graphq.notes import Notes
 
@@ -25,9 +26,9 @@ _LARGEST_WEIGHTS = 2_000_000_000
 def to_onnx(
     graph: Graph, output_names: Sequence[str], notes: Notes | None, weight_bits: int
 ) -> bytes:
+    graph = with_wide_layers_in_float(with_rounded_convs(graph, notes or Notes()))
     _check(graph)
     graph = graph if weight_bits == 8 else with_narrow_weights(graph)
-    graph = with_rounded_convs(graph, notes or Notes())
     graph = simplified(graph).rebuild(lambda _, node: expanded(node, keep=has_writer))
     graph = graph.rebuild(lambda _, node: widened(node))
     b = Builder(graph.inputs, output_names)

@@ -2,6 +2,7 @@
 
 graphq's kernels keep a convolution's result in float through the add or activation after it.
 onnxruntime's int8 convolution can only write 8 bits, so there the result needs a scale too.
+One that leads to a 16-bit input is left as it is.
 """
 
 from __future__ import annotations
@@ -10,9 +11,11 @@ from collections import defaultdict, deque
 
 import numpy as np
 
+from graphq.export.wide_layers import is_wide, is_wide_layer
 from graphq.ir import ACTIVATION, FLOAT, Array, Graph, Node, Origin, encodings, located, ops
 from graphq.ir.size import product
 from graphq.notes import Notes
+from graphq.quant.widths import bits_read
 
 # Runtimes move a quantize above these by themselves.
 _TRANSPARENT = (ops.relu, ops.clip, ops.max_pool)
@@ -24,6 +27,8 @@ def with_rounded_convs(graph: Graph, notes: Notes) -> Graph:
     for note in notes.layers:
         if note.output_range is not None:
             ranges[note.name].append(note.output_range)
+    layers = (node for node in graph.nodes if node.op in ops.WEIGHT_OPS)
+    needed = bits_read(graph, {node: 16 for node in layers if is_wide(node.inputs[0])})
 
     def change(old: Node, node: Node) -> Node:
         if not (node.op is ops.conv and encodings(node) and ranges[node.layer]):
@@ -31,6 +36,8 @@ def with_rounded_convs(graph: Graph, notes: Notes) -> Graph:
         seen = ranges[node.layer].popleft()
         usable = seen.shape == (2, node.shape[1]) and np.isfinite(seen).all() and seen.any()
         if not usable or _is_rounded(graph, old):
+            return node
+        if is_wide_layer(old) or any(needed[user] for user in graph.users(old)):
             return node
         # With a free batch size, OpenVINO drops the channel factors of a map of one pixel.
         one_pixel = product(node.shape[2:]) == 1

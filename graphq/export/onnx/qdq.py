@@ -6,6 +6,7 @@ import numpy as np
 
 from graphq.export.activations import finer_scales, is_per_tensor, is_rounding
 from graphq.export.onnx.builder import Builder
+from graphq.export.wide_layers import is_wide
 from graphq.ir import INT32, Array, Graph, Node, encoding_of, ops
 
 # Half of int32, which leaves the other half for the sum of products.
@@ -28,8 +29,9 @@ def _varying_axes(node: Node) -> set[int]:
 
 
 def is_standard(node: Node) -> bool:
-    """Whether DequantizeLinear can say it: constant parameters that vary along one axis at most."""
-    return all(x.is_const for x in node.inputs[1:]) and len(_varying_axes(node)) <= 1
+    """Whether DequantizeLinear can say it: bytes, with constants along one axis at most."""
+    is_fixed = all(x.is_const for x in node.inputs[1:])
+    return is_fixed and not is_wide(node) and len(_varying_axes(node)) <= 1
 
 
 def _linear_op(b: Builder, op: str, x: str, node: Node, axis: int | None) -> str:

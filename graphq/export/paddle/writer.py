@@ -16,6 +16,7 @@ from graphq.export.activations import finer_scales, is_per_tensor_rounding, is_r
 from graphq.export.paddle import onednn
 from graphq.export.paddle.legacy import to_legacy
 from graphq.export.paddle.zero_points import has_int8_kernel, without_zero_points
+from graphq.export.wide_layers import with_wide_layers_in_float
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters.views import is_quantized_weight, permuted
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor
@@ -41,6 +42,7 @@ def export_program(
     """What to write for ``path``, a .json or a .pdmodel: the parameters, then the program."""
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
+    graph = with_wide_layers_in_float(graph)
     graph = graph.rebuild(lambda _, x: padded_apart(x, legacy) if has_run_time_padding(x) else x)
     graph = _without_mirrored_products(without_zero_points(graph)) if legacy else graph
     program = paddle.pir.Program()
