@@ -15,7 +15,7 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import Tensor
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
 from graphq.frontends.paddle.wrapper import StandIn, result_of
-from graphq.ir import FLOAT, Array, Graph, Node, ops
+from graphq.ir import FLOAT, INT16, INT32, UINT16, Array, Encoding, Graph, Node, const, ops
 from graphq.model import Compiled, FloatWrapper
 
 _LEARNED = (
@@ -51,7 +51,7 @@ class GraphLayer(StandIn, FloatWrapper):
 
     def __init__(self, graph: Graph, interface: Interface) -> None:
         super().__init__(interface)
-        self._source = graph
+        self._source = graph = _without_uint16(graph)
         self._names: list[str] = []  # of the constants, in the graph's order
         with pir.eager():
             for node, name, learned in _constants(graph):
@@ -86,6 +86,17 @@ def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
     results = Interpreter(layer._source, inputs).run(layer._tensors())
     return result_of(layer._interface.call, results, given)
+
+
+def _without_uint16(graph: Graph) -> Graph:
+    """Paddle takes uint16 for bfloat16. Levels mean the same in int16, if zero points move too."""
+
+    def signed(_: Node, node: Node) -> Node:
+        if not node.is_const or node.dtype != UINT16:
+            return node
+        return const(node.value.astype(INT32) - Encoding.of_dtype(UINT16).middle, INT16)
+
+    return graph.rebuild(signed)
 
 
 def _constants(graph: Graph) -> Iterator[tuple[Node, str, bool]]:

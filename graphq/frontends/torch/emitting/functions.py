@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graphq.errors import GraphqError
-from graphq.frontends.torch.tensors import NUMPY_DTYPES, TORCH_DTYPES
+from graphq.frontends.torch.tensors import TORCH_DTYPES
 from graphq.ir import Encoding, ops
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
 from graphq.ir.ops.windows import floor_padding
@@ -98,8 +98,9 @@ def _take(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    encoding = Encoding.of_dtype(NUMPY_DTYPES[zero.dtype])
-    return (torch.round(x / scale) + zero).clamp(encoding.low, encoding.high).to(zero.dtype)
+    encoding = Encoding(8 * zero.element_size(), zero.dtype.is_signed)
+    levels = torch.round(x / scale) + zero.to(x.dtype)
+    return levels.clamp(encoding.low, encoding.high).to(zero.dtype)
 
 
 def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
