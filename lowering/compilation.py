@@ -71,7 +71,7 @@ class _Builder:
 
     def native(self, region: Region) -> NativeStage:
         fusions, inputs, outputs = fused(region.graph, self._any_layout)
-        self.labels += [Label(x.kind, x.is_int8, x.main, tuple(sorted(x.origins))) for x in fusions]
+        self.labels += [Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions]
         kernels = [generated(fusion, self._target) for fusion in fusions]
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]

@@ -25,11 +25,19 @@ _COMPILER_BYTES = 192 << 20
 
 @dataclass(frozen=True)
 class KernelInfo:
-    """A generated kernel, with the nodes of the graph that it computes."""
+    """A generated kernel, with the nodes of the graph that it computes.
+
+    ``bits`` is the width of its widest levels, or 0 for a float kernel.
+    """
 
     name: str
     nodes: tuple[Node, ...]
-    int8: bool
+    bits: int
+
+    @property
+    def int8(self) -> bool:
+        """Whether it is an integer kernel, of either width."""
+        return self.bits > 0
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,8 @@ class Program(Executor):
         found = ((at, self.graph.nodes[at]) for at in label.origins)
         # A product belongs to the kernel that sums it, not to one that finishes or moves it.
         nodes = tuple(x for at, x in found if at == label.main or _multiply_adds(x) == 0)
-        return KernelInfo(f"{label.kind}_{'int8' if label.int8 else 'float'}", nodes, label.int8)
+        numbers = f"int{label.bits}" if label.bits else "float"
+        return KernelInfo(f"{label.kind}_{numbers}", nodes, label.bits)
 
 
 def _multiply_adds(node: Node) -> Dim:

@@ -1,4 +1,4 @@
-"""Which ops of a float graph run in int8, and which tensors are quantized for them."""
+"""Which ops of a float graph run in integers, and which tensors are quantized for them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import ACTIVATION, FLOAT, WEIGHT, Graph, Node, ops
+from graphq.ir import FLOAT, Graph, Node, ops
 from graphq.ir.size import product
+from graphq.lowering.plan.filters import sum_limit
 from graphq.lowering.plan.fusion import passed_between_kernels
 from graphq.quant.config import QConfig
 from graphq.quant.selection import Choice
 
-_DEEPEST_SUM = 2**31 // (ACTIVATION.steps * replace(WEIGHT, narrow=False).steps)
-_DEEPEST_SYMMETRIC_SUM = 2**31 // (ACTIVATION.steps * WEIGHT.largest)
 _SMALLEST_TABLE = 16
 
 _CONVS = (ops.conv, ops.conv_transpose)
@@ -27,7 +26,7 @@ _POOLS = (ops.avg_pool, ops.adaptive_avg_pool, ops.adaptive_max_pool, ops.mean, 
 class Site:
     """A tensor that is quantized, with its channels along ``axis``, or with none.
 
-    ``layers`` are the weight ops that take it. ``others`` read the 8-bit copy too, so that the
+    ``layers`` are the weight ops that take it. ``others`` read the quantized copy too, so that the
     float one is never stored; the graph's outputs do only where ``returned`` says so.
     """
 
@@ -156,10 +155,16 @@ def _choice(node: Node, wanted: Choice) -> Choice:
         return "its weight is computed at run time"
     if not np.isfinite([weight.value.min(), weight.value.max()]).all():
         return "its weight holds NaN or infinity"
-    deepest = _DEEPEST_SYMMETRIC_SUM if wanted.weight_symmetric else _DEEPEST_SUM
+    deepest = _deepest_sum(wanted)
     if node.op is not ops.take and weight.value.size // node.inputs[2].shape[0] > deepest:  # type: ignore[operator]
-        return f"it sums more than {deepest} products, which could overflow 32 bits"
+        return f"it sums more than {deepest} products, which could overflow"
     return wanted
+
+
+def _deepest_sum(config: QConfig) -> int:
+    data, weight = config.activation_encoding, config.weight_encoding
+    largest = weight.largest if config.weight_symmetric else replace(weight, narrow=False).steps
+    return sum_limit((data, weight)) // (data.steps * largest)
 
 
 def _layer_sites(tensor: Node, users: Iterable[Node], choices: Mapping[Node, Choice]) -> list[Site]:

@@ -15,16 +15,21 @@ from llvmlite import binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__
 
 from graphq.errors import GraphqError
-from graphq.ir import INT32, UINT8, Encoding
+from graphq.ir import INT16, INT32, UINT8, Encoding
 from graphq.lowering.jit.ownership import with_owner
-from graphq.lowering.jit.values import INT16, Value, clamp, intrinsic, joined, maximum
+from graphq.lowering.jit.values import Value, clamp, intrinsic, joined, maximum
 
 BYTE = Encoding.of_dtype(UINT8)
 
 
+def to_levels(x: Value, unsigned: Encoding) -> Value:
+    """Any floats rounded to the nearest levels, on any CPU."""
+    shifted = clamp(maximum(x.like(unsigned.low), x), unsigned.low, unsigned.high) + 2.0**23
+    return shifted.view(INT32).cast(unsigned.dtype)
+
+
 def _portable_bytes(x: Value, lanes: int) -> Value:
-    shifted = clamp(maximum(x.like(BYTE.low), x), BYTE.low, BYTE.high) + 2.0**23
-    return shifted.view(INT32).cast(UINT8)
+    return to_levels(x, BYTE)
 
 
 def _x86_round(x: Value) -> Value:

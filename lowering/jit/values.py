@@ -20,7 +20,7 @@ DType: TypeAlias = np.dtype[Any]
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 
-INT16, UINT64 = np.dtype("int16"), np.dtype("uint64")
+UINT64 = np.dtype("uint64")
 
 
 @functools.cache

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT64, Array, Dim, Shape
+from graphq.ir import FLOAT, INT64, Array, Dim, Encoding, Shape
 from graphq.ir.size import product
 from graphq.lowering.jit.elementwise import VECTOR_FORMS, larger, smaller
 from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import BYTE, to_levels
 from graphq.lowering.jit.values import (
     Index,
     Value,
@@ -23,7 +24,7 @@ from graphq.lowering.jit.values import (
     where,
 )
 from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
-from graphq.lowering.plan.expressions import ROUNDED, Expr, parts
+from graphq.lowering.plan.expressions import Expr, parts
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import Buffer, View, dense, innermost_last
 from graphq.lowering.runtime.scheduler import Fault
@@ -134,16 +135,21 @@ class Point:
         args = list(map(self.value, expr.args))
         if expr.op == "cast":
             return args[0].cast(expr.dtype)
-        if expr.op == "to_bytes_checked":
-            steps, unscaled = args
-            k.fault(Fault.NAN, k.existing(self.span, unscaled.is_not_finite()))
-            return k.target.to_bytes(minimum(steps, ROUNDED.high), k.target.lanes)
-        if expr.op == "to_bytes":
-            return k.target.to_bytes(args[0], k.target.lanes)
+        if expr.op in ("to_levels", "to_levels_checked"):
+            return self._rounded(Encoding.of_dtype(expr.dtype), *args)
         edge = expr.args[1].array if expr.op in _BOUNDS else None
         if edge is not None and not np.isnan(edge).any():
             return _BOUNDS[expr.op](*args)
         return VECTOR_FORMS[expr.op].write(*args)
+
+    def _rounded(self, encoding: Encoding, steps: Value, checked: Value | None = None) -> Value:
+        k = self.frame.k
+        if checked is not None:
+            k.fault(Fault.NAN, k.existing(self.span, checked.is_not_finite()))
+        if encoding != BYTE:
+            return to_levels(steps, encoding)
+        bounded = steps if checked is None else minimum(steps, BYTE.high)
+        return k.target.to_bytes(bounded, k.target.lanes)
 
     def start_in(self, view: View, frozen: bool) -> tuple[Pointer, Dim]:
         """Where the span starts in ``view``, and the stride along it."""

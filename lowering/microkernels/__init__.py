@@ -10,7 +10,8 @@ from graphq.lowering.jit.targets import Target
 from graphq.lowering.microkernels import dot_instructions, floats, pair_sums, portable
 from graphq.lowering.microkernels.interface import Microkernel
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.plan.filters import Encodings
+from graphq.lowering.microkernels.passes import Passes
+from graphq.lowering.plan.filters import BYTES, WORDS, Encodings
 
 MICROKERNELS: list[type[Microkernel]] = [
     dot_instructions.VnniBytes,
@@ -29,7 +30,15 @@ _Kind = TypeVar("_Kind", bound=Microkernel)
 
 def microkernel_for(target: Target, encodings: Encodings | None) -> Microkernel:
     """The one for a weight op. Operands with no ``encodings`` are floats."""
+    if encodings and not encodings[0].signed and max(x.bits for x in encodings) == 16:
+        ways = (passes_for(target, encodings, digits) for digits in (WORDS, BYTES))
+        return min(ways, key=lambda way: way.cost)
     return _first(MICROKERNELS, target, encodings)
+
+
+def passes_for(target: Target, encodings: Encodings, digits: Encodings) -> Passes:
+    """The one for 16-bit operands that is built on the dot of ``digits``."""
+    return Passes(target, inner=lanewise_for(target, digits), encodings=encodings)
 
 
 def lanewise_for(target: Target, encodings: Encodings | None) -> Lanewise:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from graphq.ir import INT8, INT32, UINT8
+from graphq.ir import INT8, INT16, INT32, UINT8
 from graphq.lowering.jit.targets import BYTE
-from graphq.lowering.jit.values import INT16, Value, intrinsic
+from graphq.lowering.jit.values import Value, intrinsic
 from graphq.lowering.microkernels.lanewise import Lanewise
 
 _VNNI = "avx512vnni", "avxvnni"

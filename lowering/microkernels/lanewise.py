@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -52,11 +51,7 @@ class Lanewise(Microkernel):
         """What takes the zero point off the data, for each output."""
         if not filter.encodings:
             return np.zeros(len(filter.weight), FLOAT)
-        grouped = filter.weight.reshape(
-            filter.groups, -1, filter.weight.shape[1], math.prod(filter.window)
-        )
-        zero = self.data_offset - filter.zero.astype(INT32).reshape(filter.groups, -1)
-        return np.asarray(np.einsum("goit,gi->go", grouped, zero, dtype=INT32).reshape(-1))
+        return filter.zero_sums(self.data_offset, INT32)
 
     def pack(self, filter: Filter, taps: int) -> Packed:
         return self._in_panels(filter, self._padded(filter.runs(taps)))

@@ -14,13 +14,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphq.ir import INT8, INT32, INT64, UINT8, Array
+from graphq.ir import INT8, INT16, INT32, INT64, UINT8, Array
 from graphq.lowering.jit.compiler import Library
 from graphq.lowering.jit.function import Function
 from graphq.lowering.jit.math import across
 from graphq.lowering.jit.memory import Pointer, at_address
 from graphq.lowering.jit.targets import BYTE, TARGETS
-from graphq.lowering.jit.values import INT16, Index, Value, intrinsic, maximum, minimum
+from graphq.lowering.jit.values import Index, Value, intrinsic, maximum, minimum
 from graphq.lowering.microkernels.interface import Packed, Panel, Prefetch
 from graphq.lowering.microkernels.lanewise import Lanewise, VectorSums
 from graphq.lowering.plan.filters import Filter

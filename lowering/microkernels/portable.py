@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from graphq.ir import INT8, INT32, UINT8
-from graphq.lowering.jit.values import INT16, Value
+from graphq.ir import INT8, INT16, INT32, UINT8
+from graphq.lowering.jit.values import Value
 from graphq.lowering.microkernels.lanewise import Lanewise
 
 

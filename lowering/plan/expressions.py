@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphq.caching import cached_property
-from graphq.ir import UINT8, Array, Encoding
+from graphq.ir import Array
 from graphq.lowering.plan.views import View
 
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
-ROUNDED = Encoding.of_dtype(UINT8)
-"""What ``to_bytes`` gives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +20,12 @@ class Expr:
     """``op`` is an elementwise or reducing op's name, or one of these:
 
     - ``load`` reads ``view``, and ``constant`` is ``array``, which broadcasts;
-    - ``anchor`` is what the main op of the kernel gives, and ``integer_sums`` that of levels;
+    - ``anchor`` is what the main op of the kernel gives, and ``byte_sums`` and ``wide_sums`` that
+      of a product of levels;
     - ``fma`` is ``a * b + c``;
-    - ``to_bytes`` rounds a bounded float to uint8, and ``to_bytes_checked`` any float. The latter
-      faults unless its second operand is finite: the first may overflow, and is then clipped.
+    - ``to_levels`` rounds a bounded float to its unsigned dtype, and ``to_levels_checked`` any
+      float. The latter faults unless its second operand is finite: the first may overflow, and is
+      then clipped.
     """
 
     op: str

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,8 +16,12 @@ from graphq.ir.ops.windows import Ints, window_counts
 Encodings: TypeAlias = tuple[Encoding, Encoding]
 """Those of a product's data and weight."""
 WORDS: Encodings = (Encoding(16, signed=True), Encoding(16, signed=True))
+BYTES: Encodings = (Encoding(), Encoding(signed=True))
 
-_EXACT_IN_FLOAT = 2**24
+WIDE_PRODUCTS_IN_INT32 = 256
+"""So many products of a 16-bit level and an 8-bit one always fit, whatever the zero point."""
+
+_EXACT_IN_FLOAT, _EXACT_IN_INT32, _EXACT_IN_DOUBLE = 2**24, 2**31, 2**53
 _WIDEST_HALO = 16
 
 
@@ -42,8 +47,9 @@ class Filter:
         return self.weight.shape[2:]
 
     @property
-    def multiplies_bytes(self) -> bool:
-        return self.encodings is not None and all(x.bits <= 8 for x in self.encodings)
+    def bits(self) -> int:
+        """Those of the wider operand's levels, or 0 for floats."""
+        return max((x.bits for x in self.encodings or ()), default=0)
 
     @property
     def is_padded(self) -> bool:
@@ -51,9 +57,12 @@ class Filter:
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether the depthwise kernel takes it, which may add its integers as floats."""
+        """Whether the depthwise kernel takes it, which adds in floats or in one int32."""
         one_to_one = 1 < self.groups == len(self.weight) == len(self.zero)
-        exact = not self.encodings or _sum_bound(self.weight, self.encodings) < _EXACT_IN_FLOAT
+        if self.bits > 8:
+            exact = self.weight[0].size <= WIDE_PRODUCTS_IN_INT32
+        else:
+            exact = not self.encodings or _sum_bound(self.weight, self.encodings) < _EXACT_IN_FLOAT
         return one_to_one and len(self.window) <= 2 and exact
 
     def runs(self, taps: int) -> Array:
@@ -61,11 +70,22 @@ class Filter:
         outputs = len(self.weight) // self.groups
         return np.moveaxis(self.weight, 1, -1).reshape(self.groups, outputs, taps, -1)
 
+    def zero_sums(self, offset: int, dtype: np.dtype[Any]) -> Array:
+        """For each output, what takes the zero point off sums of ``(x - offset) * weight``."""
+        grouped = self.weight.reshape(self.groups, -1, self.weight.shape[1], math.prod(self.window))
+        zero = offset - self.zero.astype(dtype).reshape(self.groups, -1)
+        return np.asarray(np.einsum("goit,gi->go", grouped, zero, dtype=dtype).reshape(-1))
+
     def widened(self, encodings: Encodings) -> Filter:
         """The same sums, of operands that are held in more bits."""
         of_data, of_weight = encodings
         weight, zero = self.weight.astype(of_weight.dtype), self.zero.astype(of_data.dtype)
         return replace(self, weight=weight, zero=zero, encodings=encodings)
+
+
+def sum_limit(encodings: Encodings) -> int:
+    """The kernels' sums of such levels are exact while they stay below this."""
+    return _EXACT_IN_DOUBLE if any(x.bits > 8 for x in encodings) else _EXACT_IN_INT32
 
 
 def _sum_bound(weight: Array, encodings: Encodings) -> int:

@@ -10,10 +10,9 @@ from graphq.ir import (
     BOOL,
     DOUBLE,
     FLOAT,
-    INT8,
     INT32,
     INT64,
-    UINT8,
+    LEVEL_DTYPES,
     Graph,
     Node,
     Op,
@@ -24,7 +23,7 @@ from graphq.ir import (
 from graphq.lowering.jit.elementwise import VECTOR_FORMS
 from graphq.lowering.plan.fixed import FixedValues, symbols_of
 
-_KERNEL_DTYPES = (FLOAT, DOUBLE, INT64, INT32, INT8, UINT8, BOOL)
+_KERNEL_DTYPES = (FLOAT, DOUBLE, INT64, INT32, *LEVEL_DTYPES, BOOL)
 _FLOAT32_ONLY = (ops.matmul, ops.attention, ops.avg_pool, ops.adaptive_avg_pool)
 
 

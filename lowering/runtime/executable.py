@@ -73,7 +73,7 @@ class Label:
     """What a step computes: the nodes at ``origins`` in the graph, of which one may be ``main``."""
 
     kind: str
-    int8: bool
+    bits: int
     main: int | None
     origins: tuple[int, ...]
 

@@ -110,7 +110,7 @@ def run_guarded(graph, arrays, target, at_end=True):
 
 
 def assert_agrees(graph, arrays, target, tolerance=2e-5, at_end=True):
-    """Bytes are within one step and nearly all equal, floats close, and anything else equal.
+    """Levels are within one step, bytes nearly all equal, floats close, and anything else equal.
 
     The answer is also the same, to the bit, on three threads with tasks as small as they come.
     """
@@ -123,7 +123,9 @@ def assert_agrees(graph, arrays, target, tolerance=2e-5, at_end=True):
     for result, same, expected in zip(results, again, reference.run(graph, arrays), strict=True):
         assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
         np.testing.assert_array_equal(same, result)
-        if result.dtype in (np.uint8, np.int8):
+        if result.dtype in (np.uint16, np.int16):
+            assert np.abs(result.astype(int) - expected).max(initial=0) <= 1
+        elif result.dtype in (np.uint8, np.int8):
             steps = np.abs(result.astype(int) - expected)
             assert steps.max(initial=0) <= 1
             assert steps.sum() <= 2 + steps.size / 50
@@ -162,10 +164,11 @@ class Draft:
     def bytes(self, *shape, free=()):
         return self.given(self.rng.integers(0, 256, shape, np.uint8), free)
 
-    def parameters(self, shape=(), scale=0.03):
-        """A scale and a zero point."""
-        scales = np.asarray(scale * self.rng.uniform(0.7, 1.3, shape), np.float32)
-        return scales, np.asarray(self.rng.integers(0, 200, shape), np.uint8)
+    def parameters(self, shape=(), scale=0.03, bits=8):
+        """A scale and a zero point. Any ``bits`` cover about the range of 8 at ``scale``."""
+        finer = 1 << bits - 8
+        scales = np.asarray(scale / finer * self.rng.uniform(0.7, 1.3, shape), np.float32)
+        return scales, np.asarray(self.rng.integers(0, 200 * finer, shape), f"uint{bits}")
 
     def int8_weight(self, shape, axis=0):
         """About the size that keeps a layer's outputs near 1."""

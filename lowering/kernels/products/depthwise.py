@@ -3,7 +3,8 @@
 A task walks down a strip of the image, one block of channels wide, and keeps the lines that it
 needs in a ring. Where the dot product of bytes is quick, each word of a line holds one channel's
 bytes from four rows, so one product covers a column of the window. Otherwise a line is one row, as
-floats, in which sums of bytes are still exact.
+floats, in which sums of bytes are still exact. With 16 bits in either operand, a word holds two
+rows, and with 16 in both the weights take two passes.
 """
 
 from __future__ import annotations
@@ -13,18 +14,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, UINT8, Array
+from graphq.ir import DOUBLE, FLOAT, INT16, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, larger
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
-from graphq.lowering.jit.values import INT16, Index, Value, joined, maximum, minimum, where
+from graphq.lowering.jit.values import Index, Value, joined, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
 from graphq.lowering.kernels.points import Frame, finish, load_constants
 from graphq.lowering.kernels.products.padding import inside_range, zero_pixel
-from graphq.lowering.microkernels import lanewise_for
+from graphq.lowering.microkernels import lanewise_for, passes_for
 from graphq.lowering.microkernels.interface import Sums, spilled
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.plan.filters import Filter
+from graphq.lowering.microkernels.passes import Passes, added
+from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 from graphq.lowering.runtime.tasks import Grid
@@ -34,7 +36,8 @@ _RING_BYTES = 18 << 10
 
 def depthwise(k: Kernel, fusion: Fusion) -> None:
     x, filter = _in_two_dimensions(fusion.operand_view(0), fusion.attrs["filter"])
-    microkernel = _microkernel(filter, k.target)
+    passes = _passes(filter, k.target)
+    microkernel = passes.inner if passes else _microkernel(filter, k.target)
     depth = microkernel.in_word
     channels, block = len(filter.zero), k.target.block
     batch, width = fusion.shape[0], fusion.shape[-1]
@@ -47,23 +50,42 @@ def depthwise(k: Kernel, fusion: Fusion) -> None:
     bias, halo = channels - batch * height * width, ring.lines - 1
     task = k.task(Grid(batch, height, cost, columns, column_bias=bias, fewest_steps=6 * halo + 1))
     frame = Frame.along(k, fusion.shape, 1)
-    weights = k.constant(_packed(filter, ring, block))
-    first = np.pad(microkernel.first_sums(filter), (0, block))
-    starts = k.constant(first.astype(weights.dtype))
+    digits = []
+    for digit in _digits(filter, passes):
+        weights = k.constant(_packed(digit, ring, block))
+        first = np.pad(microkernel.first_sums(digit), (0, block))
+        digits.append((weights, k.constant(first.astype(weights.dtype))))
     with k.loop(*task.columns) as column:
         number = k.divide(column, strips)
         left = k.index(column - number * k.size(strips)) * ring.strip
         pixels = minimum(k.size(width) - left, ring.strip)
         for span in k.block_spans(number, channels, block):
-            own = weights + number * ring.bands * filter.window[1] * block
+            own = [x + number * ring.bands * filter.window[1] * block for x, _ in digits]
             span = replace(span, lanes=max(span.lanes, k.target.lanes), count=_count(span))
-            strip = _Strip(frame, fusion, microkernel, x, filter, ring, task, span, left, pixels)
-            strip.write(own, starts + span.start, k.size(height), k.size(width))
+            strip = _Strip(
+                frame, fusion, microkernel, passes, x, filter, ring, task, span, left, pixels
+            )
+            starts = [first + span.start for _, first in digits]
+            strip.write(list(zip(own, starts, strict=True)), k.size(height), k.size(width))
+
+
+def _passes(filter: Filter, target: Target) -> Passes | None:
+    if not filter.encodings or filter.bits <= 8:
+        return None
+    return passes_for(target, filter.encodings, WORDS)
+
+
+def _digits(filter: Filter, passes: Passes | None) -> list[Filter]:
+    """What each pass multiplies by, with the zero point as it sees that."""
+    if not passes:
+        return [filter]
+    zero = filter.zero.astype(INT32) - passes.data_offset
+    return [replace(filter, weight=x, zero=zero) for x in passes.weight_digits(filter.weight)]
 
 
 def _microkernel(filter: Filter, target: Target) -> Lanewise:
     floats = lanewise_for(target, None)
-    if not filter.multiplies_bytes:
+    if not filter.encodings:
         return floats
     return max(floats, lanewise_for(target, filter.encodings), key=lambda each: each.rate)
 
@@ -158,6 +180,7 @@ class _Strip:
     frame: Frame
     fusion: Fusion
     microkernel: Lanewise
+    passes: Passes | None
     x: View
     filter: Filter
     ring: _Ring
@@ -166,7 +189,8 @@ class _Strip:
     left: Value
     pixels: Value
 
-    def write(self, weights: Pointer, first: Pointer, height: Index, width: Index) -> None:
+    def write(self, digits: list[tuple[Pointer, Pointer]], height: Index, width: Index) -> None:
+        """Each of ``digits`` is a pass's weights, and what its sums start from."""
         k, ring, task = self.frame.k, self.ring, self.task
         filled = k.variable(0)
         with k.loop(*task.rows) as row:
@@ -177,10 +201,16 @@ class _Strip:
             filled.set(stop)
             start = (task.batch * height + row) * width + self.left
             if ring.bands == 1 and ring.tile * ring.lanes <= k.target.block:
-                self._load_ahead(weights, first)
+                self._load_ahead(*digits[0])
             with k.loop(0, self.pixels, ring.tile) as pixel:
-                sums = self._multiply(weights, first, top, pixel).rows()
+                parts = [self._multiply(*digit, top, pixel).rows() for digit in digits]
+                sums = [self._total(*each) for each in zip(*parts, strict=True)]
                 self._finish(start + pixel, self.pixels - pixel, sums)
+
+    def _total(self, low: Value, high: Value | None = None) -> Value:
+        if not self.passes or high is None:
+            return low
+        return added(low.cast(DOUBLE), high, self.passes.weight_factors[1]).cast(FLOAT)
 
     def _load_ahead(self, weights: Pointer, first: Pointer) -> None:
         """The loop that follows finds these loads done."""
@@ -216,6 +246,10 @@ class _Strip:
 
     def _words(self, pixels: list[Pointer]) -> Value:
         span, block = self.span, self.frame.k.target.block
+        if self.passes:
+            rows = [self.passes.data_digits(pixel.load(span.lanes))[0] for pixel in pixels]
+            in_turns = (i + side for i in range(span.lanes) for side in (0, span.lanes))
+            return rows[0].pick(in_turns, *rows[1:]).view(INT32)
         if self.ring.depth > 1:
             return _interleaved([pixel.load(block) for pixel in pixels]).resized(span.lanes)
         return pixels[0].load(span.lanes, None if self.filter.encodings else span.count).cast(FLOAT)

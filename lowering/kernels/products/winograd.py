@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, Array
+from graphq.ir import FLOAT, INT16, INT32, Array
 from graphq.ir.size import ceil_div, smaller
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
-from graphq.lowering.jit.values import INT16, Index, Value, literal, minimum
+from graphq.lowering.jit.values import Index, Value, literal, minimum
 from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.padding import zero_pixel
@@ -61,7 +61,7 @@ def suits(filter: Filter, target: Target) -> bool:
     plain product, the longer that holds.
     """
     plain = (filter.window, filter.stride, filter.dilation, filter.groups)
-    if not filter.multiplies_bytes or plain != ((3, 3), (1, 1), (1, 1), 1):
+    if filter.bits != 8 or plain != ((3, 3), (1, 1), (1, 1), 1):
         return False
     words, as_given = lanewise_for(target, WORDS), microkernel_for(target, filter.encodings)
     gain = _SAVING * words.rate / as_given.rate

@@ -1,7 +1,7 @@
 """Shortening a kernel's expressions.
 
 Whatever constant scales, shifts and clamps lead up to a quantize become one multiply-add for each
-value read. Only there is arithmetic reordered, since rounding to 8 bits hides the difference.
+value read. Only there is arithmetic reordered, since rounding to levels hides the difference.
 """
 
 from __future__ import annotations
@@ -15,11 +15,15 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from graphq.ir import FLOAT, UINT8, Array, Encoding
-from graphq.lowering.plan.expressions import ROUNDED, Expr, parts, rewritten
+from graphq.ir import FLOAT, Array, Encoding
+from graphq.lowering.plan.expressions import Expr, parts, rewritten
+from graphq.lowering.plan.filters import BYTES, WORDS, sum_limit
 
 _MOST_REPACKED = 1 << 20
 _INT32_LIMIT = 2.0**31
+_LARGEST_SUMS = {"byte_sums": sum_limit(BYTES), "wide_sums": sum_limit(WORDS)}
+_LARGEST_UNCHECKED = {8: _INT32_LIMIT, 16: 2.0**100}
+"""By the bits of the levels. Only bytes are rounded before they are clamped."""
 
 _Terms = tuple[list[tuple[Expr, Array]], Array]
 """A sum of expressions times constant factors, plus a constant."""
@@ -92,23 +96,26 @@ class _Shortener:
 
     def _quantized(self, x: Expr, scale: Expr, zero: Expr) -> Expr:
         signed = Encoding.of_dtype(zero.dtype).signed
+        rounded = Encoding(8 * zero.dtype.itemsize)
         shift = _as_float(self.plain(zero))
         if signed:
-            shift = _float("add", shift, _constant(np.array(ROUNDED.middle)))
+            shift = _float("add", shift, _constant(np.array(rounded.middle)))
         steps = None
         if scale.array is not None and shift.array is not None:
             steps = self._scaled(x, 1 / scale.array.astype(float), shift.array.astype(float))
         if steps is None or not all(_is_finite(part) for part in parts([steps])):
             inverse = _float("div", _constant(np.array(1)), self.plain(scale))
             steps = _float("fma", self.plain(x), inverse, shift)
-        while _is_idle_clamp(steps):
+        while _is_idle_clamp(steps, rounded):
             steps = steps.args[0]
-        if self._magnitude(steps) < _INT32_LIMIT:
-            result = Expr("to_bytes", (steps,), UINT8)
+        if self._magnitude(steps) < _LARGEST_UNCHECKED[rounded.bits]:
+            result = Expr("to_levels", (steps,), rounded.dtype)
         else:
-            result = Expr("to_bytes_checked", (steps, self.plain(self._unscaled(x))), UINT8)
+            checked = self.plain(self._unscaled(x))
+            result = Expr("to_levels_checked", (steps, checked), rounded.dtype)
         if signed:
-            centred = Expr("sub", (result, _constant(np.array(ROUNDED.middle), UINT8)), UINT8)
+            middle = _constant(np.array(rounded.middle), rounded.dtype)
+            centred = Expr("sub", (result, middle), rounded.dtype)
             return Expr("cast", (centred,), zero.dtype)
         return result
 
@@ -173,8 +180,8 @@ class _Shortener:
         """Infinite or NaN unless ``expr`` is known to be a number."""
         if expr.array is not None:
             return float(np.abs(expr.array.astype(float)).max())
-        if expr.op == "integer_sums":
-            return _INT32_LIMIT
+        if expr.op in _LARGEST_SUMS:
+            return _LARGEST_SUMS[expr.op]
         if expr.dtype.kind != "f":
             return 2.0 ** (8 * expr.dtype.itemsize)
         sizes = list(map(self._magnitude, expr.args))
@@ -195,10 +202,10 @@ def _is_floored(expr: Expr) -> bool:
     return expr.op == "maximum" and expr.args[1].array is not None
 
 
-def _is_idle_clamp(expr: Expr) -> bool:
-    """Whether rounding to uint8 clamps at least as hard."""
+def _is_idle_clamp(expr: Expr, rounded: Encoding) -> bool:
+    """Whether rounding to levels clamps at least as hard."""
     if expr.op not in ("maximum", "minimum") or (edge := expr.args[1].array) is None:
         return False
     if expr.op == "maximum":
-        return bool((edge < ROUNDED.low + 0.5).all())
-    return bool((edge > ROUNDED.high - 0.5).all())
+        return bool((edge < rounded.low + 0.5).all())
+    return bool((edge > rounded.high - 0.5).all())

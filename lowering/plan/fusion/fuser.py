@@ -29,6 +29,7 @@ from graphq.lowering.plan.views import (
 )
 
 _LARGEST_INLINED, _MOST_LOOKUPS = 48, 8
+_SUMS = {0: "anchor", 8: "byte_sums", 16: "wide_sums"}
 _POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
 _MOVES: dict[str, Callable[[View, Node], View]] = {
     "transpose": lambda view, node: view.transposed(node.attrs["axes"]),
@@ -224,7 +225,7 @@ class Fuser:
         x = self._plain(node.inputs[0], filter.axis, in_arena=reads_too_far)
         kind = "depthwise" if filter.is_depthwise else "conv" if filter.window else "linear"
         fusion = Fusion(kind, node.shape, filter.axis, [x], node.attrs)
-        return self._opened(node, fusion, "integer_sums" if filter.encodings else "anchor")
+        return self._opened(node, fusion, _SUMS[filter.bits])
 
     def _pooled(self, node: Node) -> Expr:
         x, value = node.inputs[0], self._value(node.inputs[0])

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphq.ir import INT8, UINT8, Shape
+from graphq.ir import LEVEL_DTYPES, Shape
 from graphq.ir.ops.movement import with_size
 from graphq.lowering.plan.expressions import Expr, parts, views_of
 from graphq.lowering.plan.views import View
@@ -39,11 +39,17 @@ class Fusion:
         return view
 
     @property
-    def is_int8(self) -> bool:
-        """Whether it multiplies bytes or, having no weights, reads and writes only bytes."""
+    def bits(self) -> int:
+        """Of the widest levels that it multiplies or, having no weights, reads and writes.
+
+        It is 0 if there are floats among them.
+        """
         if "filter" in self.attrs:
-            return bool(self.attrs["filter"].multiplies_bytes)
-        return all(view.buffer.dtype in (UINT8, INT8) for view in self.views if view.writers)
+            return int(self.attrs["filter"].bits)
+        dtypes = [view.buffer.dtype for view in self.views if view.writers]
+        if not all(dtype in LEVEL_DTYPES for dtype in dtypes):
+            return 0
+        return 8 * max((dtype.itemsize for dtype in dtypes), default=1)
 
     @property
     def views(self) -> list[View]:

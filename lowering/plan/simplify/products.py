@@ -9,11 +9,9 @@ import numpy as np
 
 from graphq.ir import FLOAT, INT32, Array, Node, const, encodings, ops
 from graphq.ir.ops.movement import reshaped
-from graphq.lowering.plan.filters import Encodings, Filter, has_sums_below, sums
+from graphq.lowering.plan.filters import Encodings, Filter, has_sums_below, sum_limit, sums
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import convolution, transposed_convolution
-
-_EXACT_IN_INT32 = 2**31
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ def _integer_operands(node: Node, fixed: FixedValues) -> _Operands | None:
         whole = (whole - of_weight.middle).view(signed.dtype)
         weight_zero = weight_zero.astype(INT32) - of_weight.middle
     whole = _by_output(node, whole)
-    if not has_sums_below(_EXACT_IN_INT32, whole, (unsigned, signed)):
+    if not has_sums_below(sum_limit(given), whole, (unsigned, signed)):
         return None
     if of_data.signed:
         shifted = (ops.cast(levels, dtype=INT32) + unsigned.middle for levels in (data, zero))
