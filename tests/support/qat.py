@@ -10,13 +10,19 @@ from pathlib import Path
 import numpy as np
 
 import graphq
-from graphq.ir import ops
+from graphq.ir import encodings, ops
 
 _ROOT = Path(__file__).parents[2]
 
 
 def precisions(model):
     return {layer.name: layer.precision for layer in graphq.report(model).layers}
+
+
+def widths(model):
+    """The pairs of activation and weight bits that its layers have."""
+    layers = (node for node in model._compiled.graph.nodes if node.op in ops.WEIGHT_OPS)
+    return {tuple(each.bits for each in encodings(node)) for node in layers}
 
 
 def placement(model):

@@ -9,7 +9,7 @@ from paddle import nn
 import graphq
 from graphq import GraphqError, QConfig
 from tests.support.paddle_models import Net, answers, randn, settle, sqnr
-from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales
+from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales, widths
 
 IMAGE = (8, 3, 8, 8)
 
@@ -180,3 +180,10 @@ def test_a_program_or_an_untrained_model_is_refused():
 
 def test_training_wins_back_half_of_what_quantize_loses_on_digits():
     assert_wins_back_half("qat_paddle.py")
+
+
+@pytest.mark.parametrize(("activation", "weight", "decibels"), [(16, 8, 65), (8, 16, 45)])
+def test_widths_are_trained_as_deployed(activation, weight, decibels):
+    qconfig = QConfig(activation_bits=activation, weight_bits=weight)
+    converted = deployed(residual(), randn(*IMAGE), decibels, qconfig=qconfig)
+    assert widths(converted) == {(activation, weight)}

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import graphq
 from graphq import GraphqError, QConfig
+from graphq.ir import ops
 from graphq.patterns import op, rule, value
-from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales
+from tests.support.qat import assert_wins_back_half, placement, precisions, weight_scales, widths
 from tests.support.torch_models import Net, assert_near, settled
 
 IMAGE = (8, 3, 8, 8)
@@ -345,3 +346,28 @@ def test_a_layer_replaced_afterwards_is_refused():
 
 def test_training_wins_back_half_of_what_quantize_loses_on_digits():
     assert_wins_back_half("qat_torch.py")
+
+
+@pytest.mark.parametrize("learn_scales", [False, True])
+@pytest.mark.parametrize(("activation", "weight", "decibels"), [(16, 8, 65), (8, 16, 45)])
+def test_widths_are_trained_as_deployed(activation, weight, decibels, learn_scales):
+    qconfig = QConfig(activation_bits=activation, weight_bits=weight)
+    x = torch.randn(IMAGE)
+    converted = deployed(residual(), x, decibels, qconfig=qconfig, learn_scales=learn_scales)
+    assert widths(converted) == {(activation, weight)}
+
+
+def test_a_wide_layer_is_trained_on_maps_that_no_narrow_one_rounded():
+    qconfig = {"": QConfig(), "c": QConfig(activation_bits=16)}
+    converted = deployed(functional_residual(), torch.randn(IMAGE), qconfig=qconfig)
+    [add] = [node for node in converted._compiled.graph.nodes if node.op is ops.add]
+    assert not any(x.op is ops.dequantize for x in add.inputs)
+    assert widths(converted) == {(8, 8), (16, 8)}
+
+
+def test_a_wide_range_holds_more_than_training_saw():
+    model, x = residual(), torch.randn(IMAGE)
+    qconfig = QConfig(activation_bits=16, weight_bits=16)
+    trained = train(graphq.prepare_qat(model.eval(), x, qconfig=qconfig), x, rate=0)
+    float_model = train(model, x, rate=0)
+    assert_near(float_model, graphq.convert(trained), 2 * x, decibels=55)
