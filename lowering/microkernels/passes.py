@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import DOUBLE, INT16, INT32, INT64, UINT8, UINT16, Array
+from graphq.ir import DOUBLE, INT8, INT16, INT32, INT64, UINT8, UINT16, Array
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, fma, literal, minimum
 from graphq.lowering.microkernels.interface import (
@@ -28,8 +28,8 @@ from graphq.lowering.plan.filters import WIDE_PRODUCTS_IN_INT32, Encodings, Filt
 
 _MOST_STEPS = WIDE_PRODUCTS_IN_INT32 // 2
 """Of one pass. A step has two products of words, or four far smaller ones of bytes."""
-_RADIX = 256
-_WEIGHT_FACTORS = (1, _RADIX, _RADIX)
+RADIX = 256
+_WEIGHT_FACTORS = (1, RADIX, RADIX)
 """Two signed bytes reach only 32639, so on a dot of bytes a third takes what is left."""
 
 
@@ -46,7 +46,7 @@ class Passes(Microkernel):
 
     @property
     def _data_factors(self) -> tuple[int, ...]:
-        return (1, _RADIX) if self._takes_bytes and self.encodings[0].bits > 8 else (1,)
+        return (1, RADIX) if self._takes_bytes and self.encodings[0].bits > 8 else (1,)
 
     @property
     def weight_factors(self) -> tuple[int, ...]:
@@ -81,8 +81,7 @@ class Passes(Microkernel):
     def weight_digits(self, weight: Array) -> list[Array]:
         digits = [weight]
         if len(self.weight_factors) > 1:
-            low = weight.astype(np.int8)
-            high = (weight.astype(INT32) - low) // _RADIX
+            low, high = signed_digits(weight)
             held = high.clip(max=np.iinfo(self.inner.dtypes[1]).max)
             digits = [low, held, high - held][: len(self.weight_factors)]
         return [digit.astype(self.inner.dtypes[1]) for digit in digits]
@@ -170,9 +169,18 @@ class Passes(Microkernel):
         return sums
 
 
-def added(total: Value, sums: Value, factor: int) -> Value:
-    """``total``, which is doubles, with one more pass's sums."""
-    return fma(sums.cast(DOUBLE), factor, total)
+def signed_digits(weight: Array) -> list[Array]:
+    """The lower and the upper digit of 16-bit weights. Neither is above 128 in size."""
+    low = weight.astype(INT8).astype(INT16)
+    return [low, (weight >> 8) + (low < 0)]
+
+
+def joined_passes(sums: Sequence[Value], factors: Sequence[int]) -> Value:
+    """The exact total. The first pass counts once, and is returned as it is if it is alone."""
+    total = sums[0]
+    for more, factor in zip(sums[1:], factors[1:], strict=True):
+        total = fma(more.cast(DOUBLE), factor, total.cast(DOUBLE))
+    return total
 
 
 @dataclass(frozen=True)
@@ -190,7 +198,7 @@ class _Totals(Sums):
 
     def add(self, rows: Sequence[Value], factor: int) -> None:
         for i, sums in enumerate(rows):
-            (self.memory + i * self.width).store(added(self._row(i), sums, factor))
+            (self.memory + i * self.width).store(joined_passes([self._row(i), sums], [1, factor]))
 
     def rows(self) -> list[Value]:
         return [self._row(i) for i in range(self.height)]

@@ -1,5 +1,7 @@
 """Layers and feature maps in which the data, the weights or both have 16 bits."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,13 +9,15 @@ from graphq.errors import GraphqError
 from graphq.ir import Encoding, ops, reference
 from graphq.lowering import Program, microkernels
 from graphq.lowering.jit.targets import TARGETS, chosen
+from graphq.lowering.kernels.products import winograd
 from graphq.lowering.microkernels import microkernel_for
 from graphq.lowering.microkernels.portable import PortableBytes
 from tests.lowering.test_products import CHANNELS, geometry
 from tests.support.kernels import run_guarded
 
 ONE = np.float32(1)
-SAME = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 1))}
+WINDOW = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 1))}
+SAME = {**WINDOW, "groups": 1}
 widths = pytest.mark.parametrize("bits", [(16, 8), (8, 16), (16, 16)], ids=str)
 
 
@@ -75,6 +79,15 @@ def test_a_convolution_is_exact_in_passes_over_bytes(draft, monkeypatch, bits):
     check_convolution(draft, TARGETS["generic"], bits)
 
 
+@widths
+def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target, bits):
+    inputs, outputs = draft.choose(48, 65, 96), draft.choose(17, 24, 70)
+    shapes = (2, inputs, draft.choose(3, 9), draft.choose(4, 13)), (outputs, inputs, 3, 3)
+    with mock.patch.object(winograd, "winograd", wraps=winograd.winograd) as kernel:
+        check_random(draft, target, bits, ops.conv, *shapes, outputs, **SAME)
+    assert kernel.called == (target.name != "neon")
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_only_arm_cuts_words_into_bytes(name):
     inner = microkernel_for(TARGETS[name], (Encoding(16), Encoding(signed=True))).inner
@@ -115,12 +128,21 @@ def test_the_largest_sums_are_exact(draft, target, bits, depth):
 
 
 @widths
-@pytest.mark.parametrize("width", [256, 257])
+@pytest.mark.parametrize("inputs", [114, 115])
+def test_the_largest_three_by_three_sums_are_exact(draft, bits, inputs):
+    """With one more input, they would be too large for Winograd's transform."""
+    data, weight = extremes(bits, (2, inputs, 5, 5), (17, inputs, 3, 3))
+    zero = draft.choose(*data[:, 0, 0, 0])
+    assert_exact(draft, chosen(), ops.conv, data, weight, zero, 17, **SAME)
+
+
+@widths
+@pytest.mark.parametrize("width", [16, 17])
 def test_the_largest_depthwise_sums_are_exact(draft, bits, width):
-    data, weight = extremes(bits, (2, 2, width), (2, 1, width))
-    attrs = {"stride": (1,), "dilation": (1,), "padding": ((0, 0),), "groups": 2}
-    target = chosen()
-    assert_exact(draft, target, ops.conv, data, weight, draft.choose(*data[:, 0, 0]), 2, **attrs)
+    data, weight = extremes(bits, (2, 2, 16, width), (2, 1, 16, width))
+    attrs = {**SAME, "groups": 2}
+    zero = draft.choose(*data[:, 0, 0, 0])
+    assert_exact(draft, chosen(), ops.conv, data, weight, zero, 2, **attrs)
 
 
 def rounded(draft, x, bits, shape=()):
@@ -140,7 +162,7 @@ def test_feature_maps_are_stored_in_sixteen_bits(draft, target):
     x = rounded(draft, draft.floats(2, channels, 7, 9, free=(0, 2, 3)), 16)
     y = ops.conv(x, weight_of(draft, 8, channels, channels, 3, 3), draft.normal(channels), **SAME)
     y = rounded(draft, ops.relu(y + x), 16, (channels, 1, 1))
-    both = ops.concat(ops.max_pool(y, window=(3, 3), **SAME), x, axis=1)
+    both = ops.concat(ops.max_pool(y, window=(3, 3), **WINDOW), x, axis=1)
     padded = ops.pad(both, padding=((0, 0), (0, 0), (1, 0), (0, 2)), mode="reflect")
     pooled = ops.avg_pool(padded, window=(2, 2), stride=(2, 2), padding=((0, 0), (0, 0)))
     signed = ops.quantize(both, np.float32(4e-4), np.int16(-5))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import DOUBLE, FLOAT, INT16, INT32, UINT8, Array
+from graphq.ir import FLOAT, INT16, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, larger
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
@@ -25,7 +25,7 @@ from graphq.lowering.kernels.products.padding import inside_range, zero_pixel
 from graphq.lowering.microkernels import lanewise_for, passes_for
 from graphq.lowering.microkernels.interface import Sums, spilled
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.microkernels.passes import Passes, added
+from graphq.lowering.microkernels.passes import Passes, joined_passes
 from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
@@ -192,6 +192,7 @@ class _Strip:
     def write(self, digits: list[tuple[Pointer, Pointer]], height: Index, width: Index) -> None:
         """Each of ``digits`` is a pass's weights, and what its sums start from."""
         k, ring, task = self.frame.k, self.ring, self.task
+        factors = self.passes.weight_factors if self.passes else (1,)
         filled = k.variable(0)
         with k.loop(*task.rows) as row:
             top = k.index(row - task.rows[0]) * ring.advance
@@ -204,13 +205,8 @@ class _Strip:
                 self._load_ahead(*digits[0])
             with k.loop(0, self.pixels, ring.tile) as pixel:
                 parts = [self._multiply(*digit, top, pixel).rows() for digit in digits]
-                sums = [self._total(*each) for each in zip(*parts, strict=True)]
+                sums = [joined_passes(each, factors) for each in zip(*parts, strict=True)]
                 self._finish(start + pixel, self.pixels - pixel, sums)
-
-    def _total(self, low: Value, high: Value | None = None) -> Value:
-        if not self.passes or high is None:
-            return low
-        return added(low.cast(DOUBLE), high, self.passes.weight_factors[1]).cast(FLOAT)
 
     def _load_ahead(self, weights: Pointer, first: Pointer) -> None:
         """The loop that follows finds these loads done."""

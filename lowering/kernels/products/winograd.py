@@ -3,17 +3,19 @@
 A patch of 6x6 inputs becomes 36 values of 16 bits, each of which meets its own matrix of weights,
 and the 36 sums become 4x4 results. The transforms are scaled to whole numbers, so the results come
 out 576 times too large, modulo 2**32. The 9 in that has an inverse and the 64 is a shift, which
-makes the sums exactly those of the plain convolution while they stay below 2**25.
+makes the sums exactly those of the plain convolution while they stay below 2**25. An operand of
+16 bits is cut into two digits of a byte, and each pair of digits takes a pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT16, INT32, Array
+from graphq.ir import FLOAT, INT16, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, smaller
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
@@ -25,7 +27,8 @@ from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.microkernels import lanewise_for, microkernel_for
 from graphq.lowering.microkernels.interface import Prefetch, Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.plan.filters import WORDS, Filter, has_sums_below
+from graphq.lowering.microkernels.passes import RADIX, joined_passes, signed_digits
+from graphq.lowering.plan.filters import BYTES, WORDS, Filter, has_sums_below
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.runtime.tasks import Grid
 
@@ -40,6 +43,9 @@ _SAVING = 4
 """How many times fewer multiplications there are."""
 _SCRATCH_BYTES = 560 << 10
 """What a task's patches and sums may take of the second-level cache."""
+
+_Pass = tuple[int, int]
+"""Which digit of the data meets which of the weights, counting from the lower one."""
 
 
 def _data_transform(d: Sequence[Value]) -> list[Value]:
@@ -61,22 +67,32 @@ def suits(filter: Filter, target: Target) -> bool:
     plain product, the longer that holds.
     """
     plain = (filter.window, filter.stride, filter.dilation, filter.groups)
-    if filter.bits != 8 or plain != ((3, 3), (1, 1), (1, 1), 1):
+    if not filter.encodings or plain != ((3, 3), (1, 1), (1, 1), 1):
         return False
-    words, as_given = lanewise_for(target, WORDS), microkernel_for(target, filter.encodings)
-    gain = _SAVING * words.rate / as_given.rate
+    words, of_bytes = lanewise_for(target, WORDS), microkernel_for(target, BYTES)
+    gain = _SAVING * words.rate / of_bytes.rate
     outputs, inputs = filter.weight.shape[:2]
     fewest, most = (16, 256 * 256) if gain > 2 else (48, 128 * 128)
-    if gain < 2 or inputs < fewest or outputs <= target.lanes or inputs * outputs > most:
+    is_large = inputs * outputs * filter.weight.itemsize > most
+    if gain < 2 or inputs < fewest or outputs <= target.lanes or is_large:
         return False
-    assert filter.encodings
-    return has_sums_below(_EXACT_SUMS, filter.weight, filter.encodings)
+    return all(has_sums_below(_EXACT_SUMS, digit, BYTES) for digit in _weight_digits(filter))
 
 
-def _packed(filter: Filter, width: int) -> Array:
+def _weight_digits(filter: Filter) -> list[Array]:
+    return signed_digits(filter.weight) if filter.weight.itemsize > 1 else [filter.weight]
+
+
+def _data_digit(levels: Value, digit: int) -> Value:
+    if levels.dtype != UINT8:
+        levels = levels >> 8 if digit else levels & 0xFF
+    return levels.cast(INT16)
+
+
+def _packed(weight: Array, width: int) -> Array:
     """[panel][point][pair of inputs][output], in words of two weights."""
-    outputs, inputs = filter.weight.shape[:2]
-    weight = np.pad(filter.weight, ((0, -outputs % width), (0, inputs % 2), (0, 0), (0, 0)))
+    outputs, inputs = weight.shape[:2]
+    weight = np.pad(weight, ((0, -outputs % width), (0, inputs % 2), (0, 0), (0, 0)))
     points = np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM) @ weight.reshape(-1, 9).T
     words = points.astype(INT16).view(INT32).reshape(_POINTS, -1, width, weight.shape[1] // 2)
     return np.asarray(words.transpose(1, 0, 3, 2))
@@ -86,15 +102,20 @@ def winograd(k: Kernel, fusion: Fusion) -> None:
     filter, width = fusion.attrs["filter"], 2 * k.target.lanes
     outputs, inputs = filter.weight.shape[:2]
     microkernel = lanewise_for(k.target, WORDS)
-    weights, height = _packed(filter, width), microkernel.height(2)
+    digits, data_digits = _weight_digits(filter), filter.zero.itemsize
+    weights, height = [_packed(digit, width) for digit in digits], microkernel.height(2)
+    panels, _, steps, _ = weights[0].shape
+    passes = list(itertools.product(range(data_digits), range(len(digits))))
     counts = (fusion.shape[0], *(ceil_div(size, _OUT) for size in fusion.shape[2:]))
     patches = Frame(k, counts, None, range(3))
     pitch = inputs + -inputs % width
     # One cache line more keeps the patches of a tile from falling into the same cache sets.
     data_size, sums_size = _POINTS * pitch + 32, _POINTS * width + 16
-    most_steps = max(_SCRATCH_BYTES // (2 * data_size + 4 * sums_size) // height, 2)
-    cost, bias = _POINTS * inputs + 600, weights.nbytes // 4 - patches.rows * data_size * 2
-    task = k.task(Grid(1, patches.rows, cost, len(weights), height, most_steps, bias, rounds=1))
+    data_bytes, sums_bytes = 2 * data_size * data_digits, 4 * sums_size * len(passes)
+    most_steps = max(_SCRATCH_BYTES // (data_bytes + sums_bytes) // height, 2)
+    cost = (_POINTS * inputs + 600) * len(passes)
+    bias = sum(each.size for each in weights) - patches.rows * data_bytes
+    task = k.task(Grid(1, patches.rows, cost, panels, height, most_steps, bias, rounds=1))
     most = smaller(patches.rows, most_steps * height)
     work = _Work(
         Frame.along(k, fusion.shape, 1),
@@ -102,34 +123,44 @@ def winograd(k: Kernel, fusion: Fusion) -> None:
         microkernel,
         patches,
         pitch,
-        (k.scratch(INT16, most * data_size), data_size),
-        (k.scratch(INT32, most * sums_size), sums_size),
+        [k.scratch(INT16, most * data_size) for _ in range(data_digits)],
+        data_size,
+        {each: k.scratch(INT32, most * sums_size) for each in passes},
+        sums_size,
     )
     first, count = task.rows[0], task.rows[1] - task.rows[0]
     with k.loop(0, count) as patch:
-        work.transform_data(first, patch)
-    packed = k.constant(weights)
-    starts = k.constant(np.pad(microkernel.first_sums(filter), (0, width)) * INT32.type(576))
+        for digit in range(data_digits):
+            work.transform_data(first, patch, digit)
+    packed, starts = [k.constant(each) for each in weights], {}
+    for of_data, of_weight in passes:
+        zero = (filter.zero >> 8 * of_data).astype(UINT8)
+        start = microkernel.first_sums(replace(filter, weight=digits[of_weight], zero=zero))
+        starts[of_data, of_weight] = k.constant(np.pad(start, (0, width)) * INT32.type(576))
     with k.loop(*task.columns) as panel:
-        work.multiply(packed + panel * weights[0].size, weights.shape[2], count, height)
+        for each in passes:
+            work.multiply(each, packed[each[1]] + panel * weights[0][0].size, steps, count, height)
         for span in k.block_spans(panel, outputs, width):
             with k.loop(0, count) as patch:
-                work.transform_sums(first, patch, span, starts + span.start)
+                own = {each: start + span.start for each, start in starts.items()}
+                work.transform_sums(first, patch, span, own)
 
 
 @dataclass(frozen=True)
 class _Work:
-    """``data`` and ``sums`` are scratch, with the size of one patch's 36 points in each."""
+    """``data`` and ``sums`` are scratch, and each size is that of one patch's 36 points."""
 
     frame: Frame
     fusion: Fusion
     microkernel: Lanewise
     patches: Frame
     pitch: int
-    data: tuple[Pointer, int]
-    sums: tuple[Pointer, int]
+    data: Sequence[Pointer]
+    data_size: int
+    sums: Mapping[_Pass, Pointer]
+    sums_size: int
 
-    def transform_data(self, first: Value, patch: Index) -> None:
+    def transform_data(self, first: Value, patch: Index, digit: int) -> None:
         k, x, filter = self.frame.k, self.fusion.operand_view(0), self.fusion.attrs["filter"]
         batch, *corner = self.patches.coordinates(first + patch).values()
         top, left = (
@@ -138,7 +169,7 @@ class _Work:
         )
         lanes, pitch, zeros = 2 * k.target.lanes, self.pitch, zero_pixel(k, filter)
         image = k.pointer(x.buffer) + k.size(x.offset) + batch * k.size(x.strides[0])
-        points = self.data[0] + patch * self.data[1]
+        points = self.data[digit] + patch * self.data_size
         with k.loop(0, _IN) as i:
             line, beyond = image + (top + i) * k.size(x.strides[2]), top + i
             pixels = [
@@ -150,7 +181,7 @@ class _Work:
                 for j in range(_IN)
             ]
             with k.loop(0, pitch, lanes) as at:
-                values = [(pixel + at).load(lanes).cast(INT16) for pixel in pixels]
+                values = [_data_digit((pixel + at).load(lanes), digit) for pixel in pixels]
                 for j, value in enumerate(_data_transform(values)):
                     (points + (i * _IN * pitch + at) + j * pitch).store(value)
         with k.loop(0, _IN * pitch, lanes) as at:
@@ -159,7 +190,9 @@ class _Work:
             for pointer, value in zip(column, values, strict=True):
                 pointer.store(value)
 
-    def multiply(self, panel: Pointer, steps: int, count: Value, height: int) -> None:
+    def multiply(
+        self, digits: _Pass, panel: Pointer, steps: int, count: Value, height: int
+    ) -> None:
         k, lanes = self.frame.k, self.frame.k.target.lanes
         width = 2 * lanes
         ahead = Prefetch(k, panel + 2 * steps * width, width, count // height)
@@ -168,8 +201,8 @@ class _Work:
             ahead.restart(point * steps * width)
 
             def tile(rows: Sequence[Index]) -> Sums:
-                data = self.data[0] + point * self.pitch
-                starts = [(data + row * self.data[1]).view(INT32) for row in rows]
+                data = self.data[digits[0]] + point * self.pitch
+                starts = [(data + row * self.data_size).view(INT32) for row in rows]
                 zeros = [literal(k, 0, INT32, lanes)] * 2
                 sums = self.microkernel.accumulators(k, len(rows), zeros)
                 with k.loop(0, steps) as step:
@@ -179,14 +212,34 @@ class _Work:
                 return sums
 
             def keep(row: Index, sums: Value) -> None:
-                (self.sums[0] + point * width + row * self.sums[1]).store(sums)
+                (self.sums[digits] + point * width + row * self.sums_size).store(sums)
 
             sweep(k, (0, count), height, tile, keep, unrolled=True)
 
-    def transform_sums(self, first: Value, patch: Index, span: Span, start: Pointer) -> None:
+    def transform_sums(
+        self, first: Value, patch: Index, span: Span, starts: Mapping[_Pass, Pointer]
+    ) -> None:
         k, shape = self.frame.k, self.fusion.shape
         width, lanes = 2 * k.target.lanes, max(span.lanes, k.target.lanes)
-        points = self.sums[0] + patch * self.sums[1]
+        sums = [self.sums[each] + patch * self.sums_size for each in starts]
+        for points, start in zip(sums, starts.values(), strict=True):
+            self._transform_columns(points, start, lanes)
+        batch, top, left = map(k.index, self.patches.coordinates(first + patch).values())
+        top, left, height, across = top * _OUT, left * _OUT, k.size(shape[2]), k.size(shape[3])
+        with k.loop(0, minimum(height - top, _OUT)) as i:
+            lines = [
+                [(points + i * _IN * width + j * width).load(lanes) for j in range(_IN)]
+                for points in sums
+            ]
+            row = (batch * height + top + i) * across + left
+            for j, values in enumerate(zip(*map(_sum_transform, lines), strict=True)):
+                with k.when(left + j < across):
+                    exact = [(value * _INVERSE_OF_9) >> 6 for value in values]
+                    total = joined_passes(exact, [RADIX ** sum(each) for each in starts])
+                    finish(self.frame, self.fusion, row + j, span, total.cast(FLOAT))
+
+    def _transform_columns(self, points: Pointer, start: Pointer, lanes: int) -> None:
+        k, width = self.frame.k, 2 * self.frame.k.target.lanes
         # Every result takes point (1, 1) exactly once, so the sums' start goes in there.
         (points + (_IN + 1) * width).store(
             (points + (_IN + 1) * width).load(lanes) + start.load(lanes)
@@ -196,12 +249,3 @@ class _Work:
             values = _sum_transform([pointer.load(lanes) for pointer in column])
             for pointer, value in zip(column, values, strict=False):
                 pointer.store(value)
-        batch, top, left = map(k.index, self.patches.coordinates(first + patch).values())
-        top, left, height, across = top * _OUT, left * _OUT, k.size(shape[2]), k.size(shape[3])
-        with k.loop(0, minimum(height - top, _OUT)) as i:
-            line = [(points + i * _IN * width + j * width).load(lanes) for j in range(_IN)]
-            row = (batch * height + top + i) * across + left
-            for j, value in enumerate(_sum_transform(line)):
-                with k.when(left + j < across):
-                    exact = (value * _INVERSE_OF_9) >> 6
-                    finish(self.frame, self.fusion, row + j, span, exact.cast(FLOAT))
