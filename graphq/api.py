@@ -13,6 +13,7 @@ from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import Graph
 from graphq.patterns.loading import RuleSource, chosen
 from graphq.pipeline import steps
+from graphq.pipeline.climb.search import FLOOR_DB
 from graphq.pipeline.preparation import Preparation, calibrate, merged, preparation_of, resumed
 from graphq.quant.selection import QConfigs, Selector
 from graphq.training import workflow
@@ -27,6 +28,7 @@ def quantize(
     qconfig: QConfigs = None,
     skip: Collection[Selector] = (),
     rules: RuleSource = (),
+    min_sqnr: float = FLOOR_DB,
     evaluate: Callable[[Any], float] | None = None,
     max_drop: float | None = None,
 ) -> Any:
@@ -35,10 +37,12 @@ def quantize(
     ``example_inputs`` is a tensor, a tuple of positional arguments or a mapping of keyword ones,
     and ``calibration`` an iterable of those; without it, ranges are estimated from the example.
     ``qconfig`` and ``skip`` choose the layers and their settings, and ``rules`` adds rewrites.
-    With ``evaluate(model) -> score`` and ``max_drop``, the fewest layers that keep the score within
-    that much of float's stay in float.
+    Operands climb to 16 bits or to float until a typical example has ``min_sqnr`` dB; 0 stops that.
+    With ``evaluate(model) -> score`` and ``max_drop``, they climb on until the score is within that
+    much of float's.
     """
     _check_limit(evaluate, max_drop)
+    _check_amount("min_sqnr", min_sqnr)
     workflow.refuse_trained(model)
     batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
     preparation, observe = preparation_of(model, example_inputs, qconfig, skip, rules)
@@ -53,7 +57,7 @@ def quantize(
             "The calibration data is empty; give at least one example, and a fresh generator if "
             "this one was used before."
         )
-    return steps.converted(preparation, evaluate, max_drop or 0)
+    return steps.converted(preparation, min_sqnr, evaluate, max_drop or 0)
 
 
 @explains_no_memory
@@ -104,13 +108,15 @@ def freeze(model: Any, *, ranges: bool = True, batch_norm: bool = True) -> None:
 def convert(
     prepared: Any,
     *others: Any,
+    min_sqnr: float = FLOOR_DB,
     evaluate: Callable[[Any], float] | None = None,
     max_drop: float | None = None,
 ) -> Any:
     """The int8 model for what ``prepared`` has seen, and the ``others`` that shared the work."""
     _check_limit(evaluate, max_drop)
+    _check_amount("min_sqnr", min_sqnr)
     if training := workflow.training_of(prepared):
-        if others or evaluate:
+        if others or evaluate or min_sqnr not in (0, FLOOR_DB):
             raise GraphqError(
                 "The result of prepare_qat is converted alone and as it was trained; to keep "
                 "layers in float, give prepare_qat skip=."
@@ -123,7 +129,7 @@ def convert(
         raise GraphqError(
             "The prepared model has seen no data; call it on some real batches before convert."
         )
-    return steps.converted(resumed(preparation), evaluate, max_drop or 0)
+    return steps.converted(resumed(preparation), min_sqnr, evaluate, max_drop or 0)
 
 
 @explains_no_memory
@@ -191,5 +197,9 @@ def _check_limit(evaluate: object, max_drop: object) -> None:
             "evaluate and max_drop go together: give a function from a model to its score, and the "
             "largest drop in that score that you accept."
         )
-    if not isinstance(max_drop, numbers.Real) or not 0 <= float(max_drop) < math.inf:
-        raise GraphqError(f"max_drop must be a number, zero or more, not {max_drop!r}.")
+    _check_amount("max_drop", max_drop)
+
+
+def _check_amount(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise GraphqError(f"{name} must be a number, zero or more, not {value!r}.")

@@ -135,6 +135,7 @@ def optimize(
 @click.option("--portable", is_flag=True, help="Static per-tensor scales, also for .graphq.")
 @click.option("--weight-bits", type=click.IntRange(7, 8), help="ONNX: 7, or 8 for VNNI and Arm.")
 @click.option("--skip", multiple=True, metavar="LAYER", help="Keep in float. Can be repeated.")
+@options.min_sqnr
 @click.option("--size", type=options.Numbers(int, "48x320"), default=(), help="Images: HxW.")
 @click.option("--mean", type=options.Numbers(float, "0.5,0.5,0.5"), default=(), help="Images: 0-1.")
 @click.option("--std", type=options.Numbers(float, "0.5,0.5,0.5"), default=(), help="Images: 0-1.")
@@ -153,6 +154,7 @@ def quantize(
     portable: bool,
     weight_bits: int | None,
     skip: tuple[str, ...],
+    min_sqnr: float,
     rules: tuple[str, ...],
     check: bool,
     threads: int | None,
@@ -177,7 +179,13 @@ def quantize(
         raise GraphqError(f"{calibration} holds no samples.")
     before = models.size_of(source.files)
     quantized = api.quantize(
-        source.model, example, calibration=batches, qconfig=settings, skip=skip, rules=rule_set
+        source.model,
+        example,
+        calibration=batches,
+        qconfig=settings,
+        skip=skip,
+        rules=rule_set,
+        min_sqnr=min_sqnr,
     )
     size, layers = models.write(quantized, output, overwrite, weight_bits), report(quantized)
     if page:

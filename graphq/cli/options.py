@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from graphq.pipeline.climb.search import FLOOR_DB
+
 PATH = click.Path(path_type=Path)
 
 
@@ -55,5 +57,12 @@ rules = click.option(
 )
 check = click.option(
     "--check", is_flag=True, help="Run each rewrite on values, and name one that changes them."
+)
+min_sqnr = click.option(
+    "--min-sqnr",
+    type=click.FloatRange(0),
+    default=FLOOR_DB,
+    metavar="DB",
+    help="Give layers more bits until the result is this near float; 0 for none.",
 )
 threads = click.option("--threads", type=click.IntRange(1), help="The number of threads.")

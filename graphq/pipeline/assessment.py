@@ -41,8 +41,20 @@ class Examples:
         sources = itertools.cycle(self.held_out if len(self.held_out) >= _FEWEST else self.seen)
         return (varied(x, seed, integers) for seed, x in enumerate(sources, 1))
 
+    def unseen(self) -> list[Sequence[Array]]:
+        """All that are held out, and variations where those are few."""
+        missing = max(0, _FEWEST - len(self.held_out))
+        return [*self.held_out, *itertools.islice(self.variations(), missing)]
 
-def with_fidelity(notes: Notes, original: Original, runner: Runner, examples: Examples) -> Notes:
+
+@dataclass(frozen=True)
+class Fidelity:
+    typical_db: float
+    worst_db: float
+    measured_on: str
+
+
+def fidelity(original: Original, runner: Runner, examples: Examples) -> Fidelity | None:
     """Both models get the same inputs in the same order, so that any state of theirs is alike."""
     exact = original.start()
     found: list[list[Powers]] = []
@@ -60,28 +72,37 @@ def with_fidelity(notes: Notes, original: Original, runner: Runner, examples: Ex
     held, variations = len(found), examples.variations()
     measure(itertools.islice(variations, max(0, _FEWEST - held)))
     if (ratios := typical_and_worst(found)) is None:
-        return notes
+        return None
     if held and spread(found) > _UNEVEN_DB:
         measure(itertools.islice(variations, _FOR_UNEVEN))
         ratios = min(ratios, typical_and_worst(found) or ratios)  # made-up ones may be easier
     sources = {"held-out calibration example": held, "made-up variation": len(found) - held}
+    counts = (f"{n} {what}{'s' * (n > 1)}" for what, n in sources.items() if n)
+    return Fidelity(*ratios, " and ".join(counts))
+
+
+def with_fidelity(notes: Notes, found: Fidelity | None) -> Notes:
+    if found is None:
+        return notes
     return replace(
         notes,
-        sqnr_db=ratios[0],
-        worst_sqnr_db=ratios[1],
-        measured_on=" and ".join(f"{n} {what}{'s' * (n > 1)}" for what, n in sources.items() if n),
-        messages=(*notes.messages, *_poor_result(ratios[0])),
+        sqnr_db=found.typical_db,
+        worst_sqnr_db=found.worst_db,
+        measured_on=found.measured_on,
+        messages=(*notes.messages, *_poor_result(found.typical_db)),
     )
+
+
+def output_masks(graph: Graph, arrays: Sequence[Array]) -> list[Any]:
+    """For each output, an index that leaves out the positions that an attention mask hides."""
+    real = real_positions(graph, visibilities(graph), arrays)
+    return [real.get(output.shape[:2], ...) for output in graph.outputs]
 
 
 def _powers(
     graph: Graph | None, arrays: Sequence[Array], exact: Sequence[Array], near: Sequence[Array]
 ) -> list[Powers]:
-    """For each output, without the positions that an attention mask hides."""
-    masks: list[Any] = [...] * len(exact)
-    if graph is not None:
-        real = real_positions(graph, visibilities(graph), arrays)
-        masks = [real.get(output.shape[:2], ...) for output in graph.outputs]
+    masks = [...] * len(exact) if graph is None else output_masks(graph, arrays)
     triples = zip(exact, near, masks, strict=False)
     return [powers(a[m], b[m]) if a.shape == b.shape else Powers() for a, b, m in triples]
 
@@ -91,8 +112,8 @@ def _poor_result(sqnr_db: float) -> tuple[str, ...]:
         return ()
     return (
         f"On a typical example the int8 result is {10 ** (-sqnr_db / 20):.0%} off the float "
-        "one. Check the model's accuracy; evaluate= and max_drop= return the most harmful layers "
-        "to float.",
+        "one. Check the model's accuracy; min_sqnr=, or evaluate= with max_drop=, gives the most "
+        "harmful layers more bits.",
     )
 
 

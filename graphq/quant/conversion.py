@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,8 +18,9 @@ from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.config import QConfig
 from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
 from graphq.quant.measurement import distribution, layer_errors, output_range
-from graphq.quant.placement import Placement, is_imported
-from graphq.quant.tables import int8_table
+from graphq.quant.placement import Placement, Site, is_imported
+from graphq.quant.rungs import Steps, climbed, widening_reason
+from graphq.quant.tables import Int8Table, int8_table
 
 _ENOUGH_EXAMPLES = 8
 _WHY = {
@@ -31,36 +32,71 @@ _WHY = {
 }
 
 
+@dataclass(frozen=True)
+class Converted:
+    """The quantized ``graph`` after ``steps``. ``images`` maps the float graph's nodes to its."""
+
+    graph: Graph
+    images: Mapping[Node, Node]
+    placement: Placement
+    operands: Operands
+    steps: Steps
+
+
 class Conversion:
-    """Scales and int8 weights are worked out once, so that ops can go back to float cheaply."""
+    """Scales and weights are worked out once for each width, so that a step costs little."""
 
     def __init__(self, calibrator: Calibrator) -> None:
         calibrator, self.held_out = calibrator.settled()
         self.calibrator = calibrator = equalized(calibrator)
-        self._seen: dict[Node, Statistics] = {}
         self._extremes = dict(
             zip(calibrator.portable_convs, map(np.copy, calibrator.extremes), strict=True)
         )
         self.placement = self._usable(calibrator)
-        schemes: dict[SiteKey, Scheme] = {}
-        layers: dict[Node, Int8Layer] = {}
+        # By each layer, and by the tensor for its first site, which has the other readers.
+        self._sites: dict[SiteKey, tuple[Site, Statistics]] = {}
         for site, seen in zip(calibrator.placement.sites, calibrator.statistics, strict=True):
-            if seen.masked or not seen.count:
+            for reader in (*site.layers, None):
+                self._sites.setdefault((site.tensor, reader), (site, seen))
+        self._schemes: dict[tuple[Site, int, int], Scheme] = {}
+        self._layers: dict[tuple[Node, int, int], Int8Layer] = {}
+        self._tables: dict[Node, Int8Table] = {}
+
+    def scheme(self, site: Site, config: QConfig | None = None) -> Scheme:
+        """For ``site`` at its own widths, or at those of ``config``."""
+        config = config or site.config
+        whole, seen = self._sites[_key(site)]
+        key = whole, config.activation_encoding.bits, config.weight_encoding.bits
+        if key not in self._schemes:
+            is_few = self.calibrator.has_few_examples
+            self._schemes[key] = choose_scheme(replace(whole, config=config), seen, is_few)
+        return self._schemes[key]
+
+    def operands(self, placement: Placement) -> Operands:
+        sites = {layer: site for site in placement.sites for layer in site.layers}
+        schemes = {_key(site): self.scheme(site) for site in placement.sites}
+        schemes |= {(site.tensor, layer): self.scheme(site) for layer, site in sites.items()}
+        layers = {}
+        for node, config in placement.choices.items():
+            if not isinstance(config, QConfig):
                 continue
-            scheme = choose_scheme(site, seen, calibrator.has_few_examples)
-            corrected = site.config.bias_correction and not has_zero_rows(site)
-            settings = replace(site.config, bias_correction=corrected)
-            for layer in site.layers:
-                layers[layer] = int8_layer(layer, settings, scheme, seen)
-                schemes[site.tensor, layer], self._seen[layer] = scheme, seen
-            schemes.setdefault((site.tensor, None), scheme)
-        tables = {}
-        for node, config in self.placement.choices.items():
-            if isinstance(config, QConfig) and node.op is ops.take:
-                tables[node] = int8_table(node, config)
-            elif isinstance(config, QConfig) and node not in layers:
-                layers[node] = int8_layer(node, config)
-        self.operands = Operands(schemes, layers, tables)
+            if node.op is not ops.take:
+                layers[node] = self._layer(node, config, sites.get(node))
+            elif node not in self._tables:
+                self._tables[node] = int8_table(node, config)
+        return Operands(schemes, layers, self._tables)
+
+    def _layer(self, layer: Node, config: QConfig, site: Site | None) -> Int8Layer:
+        scheme = self.scheme(site) if site else None
+        key = layer, id(scheme), config.weight_encoding.bits
+        if key not in self._layers:
+            seen = None
+            if site is not None:
+                whole, seen = self._sites[_key(site)]
+                corrected = config.bias_correction and not has_zero_rows(whole)
+                config = replace(config, bias_correction=corrected)
+            self._layers[key] = int8_layer(layer, config, scheme, seen)
+        return self._layers[key]
 
     @staticmethod
     def _usable(calibrator: Calibrator) -> Placement:
@@ -76,40 +112,43 @@ class Conversion:
                 sites.append(site)
         return replace(calibrator.placement, sites=tuple(sites)).without(reasons)
 
-    def graph(self, in_float: Mapping[Node, str]) -> Graph:
-        """The quantized graph, but for the ops ``in_float``."""
-        return insert(self.placement.without(in_float), self.operands)[0]
+    def after(self, steps: Steps) -> Converted:
+        placement = climbed(self.placement, steps)
+        operands = self.operands(placement)
+        return Converted(*insert(placement, operands), placement, operands, steps)
 
-    def finished(self, in_float: Mapping[Node, str]) -> tuple[Graph, Notes]:
-        """The same, with each layer's error measured."""
-        placement = self.placement.without(in_float)
-        source, (graph, images) = placement.graph, insert(placement, self.operands)
+    def notes(self, converted: Converted) -> Notes:
+        """With each layer's error measured."""
+        placement, images = converted.placement, converted.images
+        source = placement.graph
         examples = [*self.held_out, *self.calibrator.kept]
         example = examples and self.calibrator.examples_of(examples[0])[0]
         errors = layer_errors(source, images, list(placement.choices), example) if example else {}
         notes = [
-            self._note(node, choice, *errors.get(node, (None, None)))
-            for node, choice in placement.choices.items()
+            self._note(node, converted, *errors.get(node, (None, None)))
+            for node in placement.choices
         ]
-        return graph, Notes(tuple(notes), messages=self._little_data(placement))
+        return Notes(tuple(notes), messages=self._little_data(placement))
 
     def _note(
-        self, node: Node, choice: QConfig | str, alone: float | None, accumulated: float | None
+        self, node: Node, converted: Converted, alone: float | None, accumulated: float | None
     ) -> LayerNote:
-        if isinstance(choice, str):
+        if isinstance(choice := converted.placement.choices[node], str):
             return LayerNote(node.layer, choice, accumulated_db=accumulated)
         if node.op is ops.take or is_imported(node.inputs[0]):
             scales = "per table row" if node.op is ops.take else "imported"
             return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated)
-        scheme = self.operands.schemes[node.inputs[0], node]
-        spread = distribution(scheme, self._seen[node])
+        key = node.inputs[0], node
+        scheme, seen = converted.operands.schemes[key], self._sites[key][1]
+        spread = distribution(scheme, seen)
         scales = f"per {scheme.encoding.sharing}"
-        extremes = output_range(self._extremes.get(node), self._seen[node])
-        return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated, *spread, extremes)
+        extremes = output_range(self._extremes.get(node), seen)
+        reason = _WHY[scales] + widening_reason(node, converted.steps)
+        return LayerNote(node.layer, reason, scales, alone, accumulated, *spread, extremes)
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples
-        static = any(isinstance(self.operands.scheme(site), Static) for site in placement.sites)
+        static = any(isinstance(self.scheme(site), Static) for site in placement.sites)
         if not static or (examples >= _ENOUGH_EXAMPLES and not self.calibrator.has_only_example):
             return ()
         source = (
@@ -121,3 +160,7 @@ class Conversion:
             f"Ranges were estimated from {source}; for better accuracy, pass about 100 real "
             "inputs as calibration=.",
         )
+
+
+def _key(site: Site) -> SiteKey:
+    return site.tensor, site.layers[0] if site.layers else None

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -10,15 +11,18 @@ import graphq
 from graphq import GraphqError, QConfig
 from graphq.ir import INT8, ops
 from graphq.quant.weights import rounded
+from tests.quant import helpers
 from tests.quant.helpers import (
     batches,
     fixed_scales,
-    in_one_step,
     int8_layers,
     nodes,
     scales,
     sqnr,
 )
+
+# These are tests of what 8 bits can do, whose failures a climb would hide.
+in_one_step = functools.partial(helpers.in_one_step, min_sqnr=0)
 
 PLAIN = QConfig.portable(activation_observer="minmax", bias_correction=False)
 
@@ -282,7 +286,7 @@ def test_the_reported_errors_are_the_real_ones():
 def test_the_result_does_not_keep_the_float_weights_alive():
     prepared = graphq.prepare(nn.Sequential(nn.Linear(64, 64)), torch.randn(4, 64))
     prepared(torch.randn(4, 64))
-    weight = weakref.ref(nodes(prepared, ops.linear)[0].inputs[1].value)
+    weight = weakref.ref(prepared._runner.graph.outputs[0].inputs[1].value)
     quantized = graphq.convert(prepared)
     del prepared
     gc.collect()

@@ -80,7 +80,9 @@ def test_nothing_is_quantized_around_a_layer_left_in_float():
 def converted(graph, layers, outputs=()):
     calibrator = Calibrator(graph, layers, outputs)
     calibrator([X])
-    return Conversion(calibrator).finished({})
+    conversion = Conversion(calibrator)
+    result = conversion.after({})
+    return result.graph, conversion.notes(result)
 
 
 X = np.random.default_rng(0).standard_normal((64, 4)).astype(FLOAT)

@@ -6,7 +6,7 @@ from torch import nn
 
 import graphq
 from graphq import GraphqError, QConfig
-from graphq.pipeline.tuning import fewest_in_float
+from graphq.pipeline.tuning import fewest_steps
 from tests.quant.helpers import batches, in_one_step, int8_layers, sqnr
 
 PLAIN = QConfig.portable(activation_observer="minmax")
@@ -29,7 +29,7 @@ def test_only_the_guilty_layer_goes_back_to_float(model):
         scores.append(min(sqnr(model, candidate, data[0]), 30))
         return scores[-1]
 
-    quantized = in_one_step(model, data, qconfig=PLAIN, evaluate=evaluate, max_drop=3)
+    quantized = in_one_step(model, data, qconfig=PLAIN, min_sqnr=0, evaluate=evaluate, max_drop=3)
     assert int8_layers(quantized) == ["0", "2", "6"]
     assert "max_drop=3" in graphq.report(quantized).layers[2].reason
     assert len(scores) == 3
@@ -55,14 +55,14 @@ def test_the_search_finds_the_needed_layers_in_few_calls(needed):
         calls.append(layers)
         return len(needed - set(layers))
 
-    layers, left = fewest_in_float(lambda: range(100), drop, 0.5)
+    layers, left = fewest_steps(lambda: range(100), drop, 0.5)
     assert (set(layers), left) == (needed, 0)
     assert len(calls) <= 2 * math.log2(max(needed) + 1) + 7
 
 
 def test_a_limit_that_cannot_be_met_gives_the_best_figure():
-    with pytest.raises(GraphqError, match=r"max_drop=0.3 cannot be met.*was 2, with 8 layer"):
-        fewest_in_float(lambda: range(9), lambda layers: 10 - len(layers), 0.3)
+    with pytest.raises(GraphqError, match=r"max_drop=0.3 cannot be met.*was 2, after 8 step"):
+        fewest_steps(lambda: range(9), lambda layers: 10 - len(layers), 0.3)
 
 
 @pytest.mark.parametrize(

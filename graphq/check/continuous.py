@@ -1,0 +1,41 @@
+"""The tensors to judge a model by, where a small error changes an output wholly or not at all."""
+
+from __future__ import annotations
+
+from graphq.ir import Graph, Node, ancestors, ops
+from graphq.ir.size import symbols
+
+
+def continuous_outputs(graph: Graph) -> tuple[Node, ...]:
+    """The outputs, but for labels, masks and chosen boxes: for those, the last floats before them.
+
+    Only what comes after the last layers counts, so a choice among experts replaces nothing.
+    """
+    learned: set[Node] = set()
+    discrete: set[Node] = set()
+    for node in graph.nodes:
+        if node.op in ops.WEIGHT_OPS:
+            learned.add(node)
+        elif not learned.isdisjoint(node.inputs):
+            learned.add(node)
+            # A condition only picks among values, as in an activation that is spelled out.
+            operands = node.inputs[1:] if node.op is ops.where else node.inputs
+            if _decides(node) or not discrete.isdisjoint(operands):
+                discrete.add(node)
+    continuous = learned - discrete
+    found = [node for node in graph.outputs if node not in discrete]
+    ends = [node for node in graph.outputs if node in discrete]
+    for node in ancestors(ends, stop=set(graph.nodes) - discrete):
+        found += [x for x in node.inputs if x in continuous and x.dtype.kind == "f"]
+    return tuple(dict.fromkeys(found)) if ends else graph.outputs
+
+
+def _decides(node: Node) -> bool:
+    """Whether values decide an integer here, or how many results there are."""
+    if node.op is not ops.host:
+        return node.dtype.kind in "biu" and node.op is not ops.quantize
+    given = {name for x in node.inputs for size in x.shape for name in symbols(size)}
+    return any(
+        result.dtype.kind in "biu" or any(symbols(size) - given for size in result.shape)
+        for result in node.attrs["results"]
+    )

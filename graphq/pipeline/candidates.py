@@ -1,0 +1,108 @@
+"""A calibrated model after any steps of the climb, and how near each comes to the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphq.caching import cached_property
+from graphq.check.continuous import continuous_outputs
+from graphq.check.inputs import sample
+from graphq.check.original import Original
+from graphq.ir import Array, Graph
+from graphq.lowering import Program
+from graphq.model import Compiled
+from graphq.pipeline.assessment import Examples, Fidelity, fidelity
+from graphq.pipeline.climb.ladder import Ladder
+from graphq.pipeline.preparation import Preparation
+from graphq.quant.calibration.calibrator import Calibrator
+from graphq.quant.conversion import Conversion, Converted
+from graphq.quant.rungs import Steps
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A graph for each piece, and the model that runs them."""
+
+    converted: Sequence[Converted]
+    results: Sequence[Compiled]
+    model: Any
+
+
+class Candidates:
+    """The latest candidate is kept, and every figure, since the last one tried is often final."""
+
+    def __init__(self, preparation: Preparation) -> None:
+        self.preparation = preparation
+        self.pieces = list(preparation.pieces.values())
+        self.conversions = [Conversion(piece.calibrator) for piece in self.pieces]
+        self._latest: tuple[Steps, Candidate] | None = None
+        self._figures: dict[object, Fidelity | None] = {}
+        self.original, self.examples = preparation.original, Examples((), preparation.seen)
+        if preparation.parts is None:
+            calibrator = self.pieces[0].calibrator
+            # The float graph has been checked against the model, so it can stand in for a lost one.
+            self.original = self.original or Original("the model", lambda: calibrator.answers, None)
+            held_out = self.conversions[0].held_out
+            self.examples = Examples(held_out, _seen(calibrator), calibrator.graph)
+        elif self.original is None or self.original.example is None:
+            self.original = None
+        elif not preparation.seen:
+            self.examples = Examples((), [self.original.example])
+
+    def after(self, steps: Steps) -> Candidate:
+        if self._latest is None or self._latest[0] != steps:
+            converted = [conversion.after(steps) for conversion in self.conversions]
+            pairs = zip(self.pieces, converted, strict=True)
+            results = [piece.compiled(each.graph) for piece, each in pairs]
+            self._latest = steps, Candidate(converted, results, self.preparation.model(results))
+        return self._latest[1]
+
+    def fidelity(self, steps: Steps) -> Fidelity | None:
+        """Of the model's own outputs."""
+        key, parts = frozenset(steps), self.preparation.parts
+        if self.original is not None and key not in self._figures:
+            candidate = self.after(steps)
+            runner = candidate.results[0] if parts is None else parts.runner(candidate.model)
+            self._figures[key] = fidelity(self.original, runner, self.examples)
+        return self._figures.get(key)
+
+    def decibels(self, steps: Steps) -> float | None:
+        """The figure to climb by."""
+        if self._inner is None:
+            found = self.fidelity(steps)
+        else:
+            graph, original = self._inner
+            converted = self.after(steps).converted[0]
+            near = converted.graph.with_outputs(converted.images[x] for x in graph.outputs)
+            found = fidelity(original, Program(near), replace(self.examples, graph=graph))
+        return found.typical_db if found else None
+
+    @cached_property
+    def ladder(self) -> Ladder:
+        ladder = Ladder()
+        for piece, conversion in zip(self.pieces, self.conversions, strict=True):
+            if self.preparation.parts is None:
+                examples = self.examples.unseen()
+            else:
+                examples = Examples((), _seen(piece.calibrator), piece.calibrator.graph).unseen()
+            if examples:
+                ladder.add(conversion, examples, piece.notes.calls)
+        return ladder
+
+    @cached_property
+    def _inner(self) -> tuple[Graph, Original] | None:
+        """The tensors that stand for discrete outputs, which only the float graph can give."""
+        source = self.conversions[0].placement.graph
+        outputs = continuous_outputs(source)
+        if self.original is None or self.preparation.parts or outputs == source.outputs:
+            return None
+        program = Program(graph := source.with_outputs(outputs))
+        return graph, replace(self.original, start=lambda: program)
+
+
+def _seen(calibrator: Calibrator) -> list[list[Array]]:
+    batches = calibrator.kept[: 1 if calibrator.has_only_example else None]
+    samples = (sample(calibrator.graph, batch) for batch in batches)
+    return [example for batch in samples for example in calibrator.examples_of(batch)]

@@ -1,0 +1,50 @@
+"""What a graph's parts cost to run, counted in 8-bit multiply-adds.
+
+Nothing is timed, so that the same model climbs in the same way on every machine.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from graphq.ir import Dim, Graph, Node, ops
+from graphq.ir.size import evaluate, product
+from graphq.quant.placement import MOVES
+from graphq.quant.weights import is_depthwise
+
+FLOAT_BYTES = 4
+_FLOAT_PRODUCT = 4
+_BYTE = 8  # read or written
+_RESULT = 16  # scaling a sum, and its activation
+_DEPTHWISE_PRODUCT = 4  # no operand is used twice
+
+
+class Costs:
+    """At the sizes ``known``. Widths are in bytes: 1, 2, or ``FLOAT_BYTES``."""
+
+    def __init__(self, known: Mapping[str, int], calls: int) -> None:
+        self._known = defaultdict(lambda: 1, known)  # for the sizes that a host op decides
+        self._calls = calls
+
+    def of_layer(self, layer: Node, input_width: int, weight_width: int) -> int:
+        """Each 16-bit operand doubles the product."""
+        if layer.op is ops.take:
+            return self.of_tensor(layer, weight_width)
+        slowdown = min(input_width * weight_width, _FLOAT_PRODUCT)
+        slowdown *= _DEPTHWISE_PRODUCT if is_depthwise(layer) else 1
+        work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
+        return self._count(work + product(layer.inputs[1].shape) * weight_width * _BYTE)
+
+    def of_tensor(self, tensor: Node, width: int) -> int:
+        """Written once and read once."""
+        return self._count(product(tensor.shape) * 2 * width * _BYTE)
+
+    def of_rest(self, graph: Graph) -> int:
+        """At least: the results of norms, pools and attention. Elementwise ops are fused."""
+        free = (*ops.WEIGHT_OPS, *MOVES, ops.take, ops.host)
+        nodes = (x for x in graph.nodes if x.inputs and not x.op.elementwise and x.op not in free)
+        return sum(self.of_tensor(node, FLOAT_BYTES) for node in nodes)
+
+    def _count(self, size: Dim) -> int:
+        return evaluate(size, self._known) * self._calls
