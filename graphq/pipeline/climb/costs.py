@@ -14,7 +14,8 @@ from graphq.quant.placement import MOVES
 from graphq.quant.weights import is_depthwise
 
 FLOAT_BYTES = 4
-_FLOAT_PRODUCT = 4
+# By the operands' widths multiplied. With 16 bits in both, a product is slower than in float.
+_SLOWDOWN = {1: 1, 2: 2, 4: 5, FLOAT_BYTES**2: 4}
 _BYTE = 8  # read or written
 _RESULT = 16  # scaling a sum, and its activation
 _DEPTHWISE_PRODUCT = 4  # no operand is used twice
@@ -28,10 +29,9 @@ class Costs:
         self._calls = calls
 
     def of_layer(self, layer: Node, input_width: int, weight_width: int) -> int:
-        """Each 16-bit operand doubles the product."""
         if layer.op is ops.take:
             return self.of_tensor(layer, weight_width)
-        slowdown = min(input_width * weight_width, _FLOAT_PRODUCT)
+        slowdown = _SLOWDOWN[input_width * weight_width]
         slowdown *= _DEPTHWISE_PRODUCT if is_depthwise(layer) else 1
         work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
         return self._count(work + product(layer.inputs[1].shape) * weight_width * _BYTE)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,32 +15,37 @@ from graphq.pipeline.assessment import output_masks
 from graphq.quant.choice.schemes import Quantized, Scheme, Static
 from graphq.quant.conversion import Conversion
 from graphq.quant.placement import Site
+from graphq.quant.rungs import Step, climbed
 
-Operand: TypeAlias = tuple[Site | Node, Literal[8, 16]]
-"""A site, or a layer for its weight, at a width."""
+Operand: TypeAlias = tuple[Site | Node, bool]
+"""A site, or a layer for its weight; and whether the site has climbed to 16 bits."""
 
-_WORTH_A_LOOK = 0.01  # of all the harm
+_WORTH_A_LOOK = 0.03  # of all the harm
 
 
 def harms(
     conversion: Conversion,
     sites: Sequence[Site],
-    layers: Sequence[Node],
+    tables: Sequence[Node],
     examples: Sequence[Sequence[Array]],
 ) -> dict[Operand, float]:
-    """As shares of the signal's power, summed over the outputs. One that is missing is nothing.
+    """In proportion to the noise's share of each output's power, summed over the outputs.
 
-    A harmful site is tried at 16 bits too, since what it clips may be clipped there as well.
+    The most harmful sites are tried at 16 bits too. What they clip may be clipped there as well,
+    and the weights that read them often do less harm, with evener scales folded in.
     """
-    probe = _Probe(conversion, sites, layers)
-    site_of = {layer: site for site in sites for layer in site.layers}
-    total: dict[Operand, float] = {}
-    for arrays in examples:
-        found = probe.harms(arrays, site_of)
-        # A hard example counts for more than an easy one, but does not decide alone.
-        weight = (sum(found.values()) or 1) ** -0.5
-        for operand, harm in found.items():
-            total[operand] = total.get(operand, 0) + weight * harm
+    found = list(map(_Probe(conversion, sites, tables, is_wide=False).harms, examples))
+    # A hard example counts for more than an easy one, but does not decide alone.
+    weights = [(sum(each.values()) or 1) ** -0.5 for each in found]
+
+    def pooled(found: Sequence[Mapping[Site | Node, float]], is_wide: bool) -> dict[Operand, float]:
+        return {(x, is_wide): float(np.dot(weights, [one[x] for one in found])) for x in found[0]}
+
+    total = pooled(found, False)
+    least = _WORTH_A_LOOK * sum(total.values())
+    if worst := [site for site in sites if total[site, False] > least]:
+        wide = _Probe(conversion, worst, (), is_wide=True)
+        total |= pooled(list(map(wide.harms, examples)), True)
     return total
 
 
@@ -50,11 +53,10 @@ class _Probe:
     """The float graph with a switch for each operand's rounding, so that it compiles once."""
 
     def __init__(
-        self, conversion: Conversion, sites: Sequence[Site], layers: Sequence[Node]
+        self, conversion: Conversion, sites: Sequence[Site], tables: Sequence[Node], is_wide: bool
     ) -> None:
-        self._sites, self._layers = sites, layers
-        operands: list[Operand] = [(x, 8) for x in layers]
-        operands += [*((x, 8) for x in sites), *((x, 16) for x in sites)]
+        self._sites, self._tables = sites, tables
+        operands: list[Site | Node] = [*sites, *tables, *(x for s in sites for x in s.layers)]
         self._switches = {
             operand: ops.input_(name=f"switch_{position}", type=TensorType(BOOL, ()))
             for position, operand in enumerate(operands)
@@ -62,12 +64,12 @@ class _Probe:
         source = conversion.placement.graph
         self._graph = source.with_outputs(continuous_outputs(source))
         inputs = (*source.inputs, *self._switches.values())
-        self._program = Program(Graph(inputs, self._switched(conversion), source.guards))
+        self._program = Program(Graph(inputs, self._switched(conversion, is_wide), source.guards))
 
-    def harms(self, arrays: Sequence[Array], site_of: dict[Node, Site]) -> dict[Operand, float]:
+    def harms(self, arrays: Sequence[Array]) -> dict[Site | Node, float]:
         masks = output_masks(self._graph, arrays)
 
-        def run(*rounded: Operand) -> list[Array]:
+        def run(*rounded: Site | Node) -> list[Array]:
             return self._program([*arrays, *(np.asarray(x in rounded) for x in self._switches)])
 
         def noise(before: Sequence[Array], after: Sequence[Array]) -> float:
@@ -76,42 +78,34 @@ class _Probe:
             return sum(each.noise / each.signal for each in found if each.signal)
 
         exact = run()
-        found: dict[Operand, float] = {}
+        found: dict[Site | Node, float] = {x: noise(exact, run(x)) for x in self._tables}
         for site in self._sites:
-            found[site, 8] = noise(exact, with_input := run((site, 8)))
+            found[site] = noise(exact, with_input := run(site))
             # An integer layer rounds both operands. Its weight's harm is what that adds.
             for layer in site.layers:
-                found[layer, 8] = noise(with_input, run((site, 8), (layer, 8)))
-        for layer in self._layers:
-            if layer not in site_of:
-                found[layer, 8] = noise(exact, run((layer, 8)))
-        least = _WORTH_A_LOOK * math.fsum(found.values())
-        for site in self._sites:
-            if found[site, 8] > least:
-                found[site, 16] = noise(exact, run((site, 16)))
+                found[layer] = noise(with_input, run(site, layer))
         return found
 
-    def _switched(self, conversion: Conversion) -> tuple[Node, ...]:
-        operands, switches = conversion.operands(conversion.placement), self._switches
+    def _switched(self, conversion: Conversion, is_wide: bool) -> tuple[Node, ...]:
+        steps = {Step("input", site.layers, site): "" for site in self._sites if is_wide}
+        operands = conversion.operands(climbed(conversion.placement, steps))
         done: dict[Node, Node] = {}
         copies: dict[tuple[Node, Node], Node] = {}  # by tensor and reader
         levels: dict[Node, Quantized] = {}
         for node in self._graph.nodes:
             new = rewired(node, {x: copies.get((x, node), done[x]) for x in node.inputs})
-            if (switch := switches.get((node, 8))) is not None:
+            if node in self._switches:
                 if node.op is ops.take:
                     rounded = operands.tables[node].apply(new)
                 else:
                     rounded = operands.layers[node].apply(new, levels[node])
-                new = ops.where(switch, rounded, new)
+                new = ops.where(self._switches[node], rounded, new)
             done[node] = new
             for site in (site for site in self._sites if site.tensor is node):
-                narrow = conversion.scheme(site)
-                wide = conversion.scheme(site, replace(site.config, activation_bits=16))
-                quantized = narrow.apply(new, site.axis)
+                scheme = operands.scheme(site)
+                quantized = scheme.apply(new, site.axis)
                 levels |= dict.fromkeys(site.layers, quantized)
-                copy = ops.where(switches[site, 16], _values(wide, wide.apply(new, site.axis)), new)
-                copy = ops.where(switches[site, 8], _values(narrow, quantized), copy)
+                copy = ops.where(self._switches[site], _values(scheme, quantized), new)
                 copies |= {(node, reader): copy for reader in (*site.layers, *site.others)}
         return tuple(done[node] for node in self._graph.outputs)
 

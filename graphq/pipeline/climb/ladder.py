@@ -59,12 +59,12 @@ class Unit:
         """After its own steps ``taken``."""
         site, kinds = self.site, {step.kind for step in taken}
         wide = {step.layers[0] for step in taken if step.kind == "weight"}
-        in_float = "float" in kinds
+        in_float, is_wide = "float" in kinds, "input" in kinds
         left, cost, width = 0.0, 0, FLOAT_BYTES
         if site is not None:
             if not in_float:
-                width = 2 if "input" in kinds else site.config.activation_encoding.dtype.itemsize
-                left += harm.get((site, 16 if "input" in kinds else 8), 0)
+                width = 2 if is_wide else site.config.activation_encoding.dtype.itemsize
+                left += harm.get((site, is_wide), 0)
             cost += self.costs.of_tensor(site.tensor, width)
         for layer, config in self.configs.items():
             if in_float:
@@ -74,7 +74,7 @@ class Unit:
             else:
                 own = config.weight_encoding.dtype.itemsize
                 cost += self.costs.of_layer(layer, width if site else 1, own)
-                left += harm.get((layer, 8), 0)
+                left += harm.get((layer, is_wide), harm.get((layer, False), 0))
         return Estimate(left, cost)
 
 
@@ -96,11 +96,12 @@ class Ladder:
         if not (free := [unit for unit in steps if steps[unit]]):
             return
         sites = [unit.site for unit in free if unit.site]
-        layers = [layer for unit in free for layer in unit.configs]
+        tables = [layer for unit in free if not unit.site for layer in unit.configs]
+        runs = len(sites) + sum(len(unit.configs) for unit in free)
         small = [cropped(graph, x, _PROBED_VALUES) or x for x in examples[:_MOST_EXAMPLES]]
-        probed = _units(conversion, Costs(bind_inputs(graph, small[0]), len(sites) + len(layers)))
+        probed = _units(conversion, Costs(bind_inputs(graph, small[0]), runs))
         count = _PROBING_COST // (1 + sum(unit.estimate((), {}).cost for unit in probed))
-        self._harms |= harms(conversion, sites, layers, small[: max(1, int(count))])
+        self._harms |= harms(conversion, sites, tables, small[: max(1, int(count))])
 
     def estimate(self, taken: Collection[Step]) -> Estimate:
         each = [self._estimate(unit, taken) for unit in self._steps]
