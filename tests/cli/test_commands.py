@@ -96,6 +96,12 @@ def test_quantize_writes_a_paddle_program(cli, saved, program):
     assert cli("inspect", "out", "--json")["int8_fraction"] == 1
 
 
+def test_min_sqnr_moves_the_floor(cli, saved):
+    arguments = ("--calibration", saved.data, "--min-sqnr", "60", "-o", "m.graphq")
+    cli("quantize", saved.paths["torch"], *arguments)
+    assert decibels(saved.answers["torch"], graphq.load("m.graphq")(saved.x)) > 57
+
+
 def test_a_toml_file_and_skip_choose_the_layers(cli, saved):
     Path("q.toml").write_text('"" = true\n"3" = false\n')
     arguments = ("quantize", saved.paths["torch"], "--calibration", saved.data, "--json")
