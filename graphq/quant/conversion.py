@@ -144,6 +144,9 @@ class Conversion:
         scales = f"per {scheme.encoding.sharing}"
         extremes = output_range(self._extremes.get(node), seen)
         reason = _WHY[scales] + widening_reason(node, converted.steps)
+        given = self.placement.choices[node]
+        if isinstance(given, QConfig) and 16 in (given.activation_bits, given.weight_bits):
+            reason += "; qconfig sets its 16 bits"
         return LayerNote(node.layer, reason, scales, alone, accumulated, *spread, extremes)
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:
