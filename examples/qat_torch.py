@@ -41,7 +41,7 @@ def main():
     train(model, images, labels, epochs=6, rate=1e-2)
     make_fragile(model[-2], model[-1])
 
-    plain = graphq.quantize(model, images[:8], calibration=images.split(256))
+    plain = graphq.quantize(model, images[:8], calibration=images.split(256), min_sqnr=0)
 
     prepared = graphq.prepare_qat(model, images[:8])
     train(prepared, images, labels, epochs=4, rate=3e-3)
