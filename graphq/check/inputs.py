@@ -56,6 +56,22 @@ def varied(arrays: Sequence[Array], seed: int = 0, integers: bool = True) -> lis
     return list(map(other, arrays, _are_data(arrays)))
 
 
+def within_columns(
+    arrays: Sequence[Array], examples: Sequence[Sequence[Array]], seed: int
+) -> list[Array]:
+    """Features outside what ``examples`` have, such as a year times 0.8, take one of theirs."""
+    result, random = list(arrays), np.random.default_rng(seed)
+    for index, x in enumerate(arrays):
+        others = [example[index] for example in examples]
+        if x.dtype.kind == "f" and x.size and x.ndim in (2, 3):
+            width = x.shape[-1]
+            if all(other.size and other.shape[-1] == width for other in others):
+                rows = np.concatenate([other.reshape(-1, width) for other in others])
+                drawn = rows[random.integers(len(rows), size=x.shape), np.arange(width)]
+                result[index] = np.where((rows.min(0) <= x) & (x <= rows.max(0)), x, drawn)
+    return result
+
+
 def _shuffled(tokens: Array, random: np.random.Generator) -> Array:
     """Each row in another order. Its ends stay, and so does any run of padding there."""
     result = tokens.copy()

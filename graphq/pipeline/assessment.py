@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphq.check.fidelity import Powers, powers, spread, typical_and_worst
-from graphq.check.inputs import has_free_integers, largest_tensor, sample, varied
+from graphq.check.inputs import has_free_integers, largest_tensor, sample, varied, within_columns
 from graphq.check.original import Original
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph
@@ -38,8 +38,10 @@ class Examples:
 
     def variations(self) -> Iterator[Sequence[Array]]:
         integers = self.graph is not None and has_free_integers(self.graph)
-        sources = itertools.cycle(self.held_out if len(self.held_out) >= _FEWEST else self.seen)
-        return (varied(x, seed, integers) for seed, x in enumerate(sources, 1))
+        sources = self.held_out if len(self.held_out) >= _FEWEST else self.seen
+        for seed, example in enumerate(itertools.cycle(sources), 1):
+            other = varied(example, seed, integers)
+            yield within_columns(other, sources, seed) if len(sources) >= _FEWEST else other
 
     def unseen(self) -> list[Sequence[Array]]:
         """All that are held out, and variations where those are few."""

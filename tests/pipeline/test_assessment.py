@@ -52,6 +52,16 @@ def test_rare_hard_inputs_are_looked_for_where_the_figures_differ_widely(model):
     assert report.worst_sqnr_db < report.sqnr_db < truth + 3
 
 
+def test_variations_of_raw_columns_stay_likely():
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 1))
+    model, data = Net(lambda m, x: m.net(x - 2000), net=layers), [2000 + x for x in batches(64, 8)]
+    quantized = in_one_step(model, data, qconfig=graphq.QConfig.portable())
+    report, truth = graphq.report(quantized), sqnr(model, quantized, 2000 + torch.randn(512, 8))
+    assert ("variations" in report.measured_on, report.int8_fraction) == (True, 1)
+    assert report.sqnr_db == pytest.approx(truth, abs=6)
+
+
 def test_few_examples_all_set_the_ranges(model):
     report = graphq.report(in_one_step(model, batches(1, 3, 12, 12, count=8)))
     assert report.measured_on == "4 made-up variations"
