@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from graphq.ir import Dim, Graph, Guard, Node, TensorType, ops, rewired
+from graphq.ir import Dim, Graph, Node, TensorType, ops, rewired
 from graphq.ir.size import product
 from graphq.lowering.jit.compiler import machine_code
 from graphq.lowering.jit.scheduler import scheduler_code
@@ -37,7 +36,7 @@ def compile(graph: Graph, target: Target, any_layout: bool = False) -> Executabl
     built = [builder.native(x) if isinstance(x, Region) else builder.host(x) for x in parts]
     return Executable(
         interface=graph.with_outputs(()),
-        guarded=_guarded(graph),
+        guarded=graph.guarded,
         stages=tuple(built),
         outputs=builder.numbers(simple.outputs),
         kernels=machine_code(list(builder.sources), target),
@@ -116,10 +115,3 @@ def _lives(kernels: Sequence[Generated]) -> dict[Buffer, tuple[int, int]]:
         for buffer in (x for x in kernel.arguments if isinstance(x, Buffer)):
             lives[buffer] = lives.get(buffer, (number,))[0], number
     return lives
-
-
-def _guarded(graph: Graph) -> tuple[Node, ...]:
-    first: dict[tuple[Guard, ...], Node] = {}
-    for node in graph.nodes:
-        first.setdefault(node.guards, node)
-    return tuple(replace(node, inputs=(), attrs={}) for guards, node in first.items() if guards)

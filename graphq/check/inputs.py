@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph, Node, ops
-from graphq.ir.binding import bind_inputs, check_guards
+from graphq.ir.binding import bind_inputs, check_decided
 from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 
 MASK = -9e3  # the mildest mask in common use is -10,000
@@ -166,10 +166,7 @@ def largest_tensor(graph: Graph, arrays: Sequence[Array]) -> int:
 def suits(graph: Graph, arrays: Sequence[Array]) -> bool:
     """Whether the sizes of ``arrays`` meet every guard that they are enough to decide."""
     try:
-        known = bind_inputs(graph, arrays)
-        for node in graph.nodes:
-            if all(symbols(g.left) | symbols(g.right) <= known.keys() for g in node.guards):
-                check_guards(node, known)
+        check_decided(graph.guarded, bind_inputs(graph, arrays))
     except (GraphqError, ArithmeticError):
         return False
     return True

@@ -5,13 +5,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphq.errors import GraphqError
+from graphq.ir.advice import size_advice
 from graphq.ir.graph import Graph
 from graphq.ir.node import Array, Node, TensorType
 from graphq.ir.size import evaluate, symbol_name
 
 
 def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> dict[str, int]:
-    """The sizes that ``arrays`` fix, once they are known to suit ``graph``."""
+    """The sizes that ``arrays`` fix, once they are known to suit ``graph``'s inputs and guards."""
+    known = _input_sizes(graph, arrays)
+    for guard in graph.guards:
+        guard.check(known)
+    return known
+
+
+def admit(
+    graph: Graph, arrays: Sequence[Array], guarded: Sequence[Node] | None = None
+) -> dict[str, int]:
+    """The same for a user's call. The guards of the ``guarded`` nodes, by default the graph's, are
+    checked too where the inputs decide them, and a refusal says which sizes would do."""
+    known = _input_sizes(graph, arrays)
+    sizes = {name: size for name, size in known.items() if name.isidentifier()}
+    nodes = graph.guarded if guarded is None else guarded
+    try:
+        for guard in graph.guards:
+            guard.check(known)
+        check_decided(nodes, known)
+    except GraphqError as error:
+        guards = [*graph.guards, *(guard for node in nodes for guard in node.guards)]
+        decided = [guard for guard in guards if guard.symbols <= sizes.keys()]
+        raise GraphqError(f"{size_advice(graph.inputs, decided, sizes)} {error}".lstrip()) from None
+    return known
+
+
+def _input_sizes(graph: Graph, arrays: Sequence[Array]) -> dict[str, int]:
     if len(arrays) != len(graph.inputs):
         names = ", ".join(node.attrs["name"] for node in graph.inputs)
         raise GraphqError(
@@ -21,8 +48,6 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> dict[str, int]:
     known: dict[str, int] = {}
     labels = [f"Input {node.attrs['name']!r}" for node in graph.inputs]
     bind(labels, [node.type for node in graph.inputs], arrays, known)
-    for guard in graph.guards:
-        guard.check(known)
     return known
 
 
@@ -62,6 +87,13 @@ def bind(
                     f"must be {wanted}, not {actual}. Check its channels, size and axis order, or "
                     "quantize again with an example of this shape."
                 )
+
+
+def check_decided(nodes: Sequence[Node], known: dict[str, int]) -> None:
+    """Check the guards of each of ``nodes`` for which ``known`` has all the symbols."""
+    for node in nodes:
+        if all(guard.symbols <= known.keys() for guard in node.guards):
+            check_guards(node, known)
 
 
 def check_guards(node: Node, known: dict[str, int]) -> None:

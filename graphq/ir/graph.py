@@ -45,6 +45,10 @@ class Graph:
         return tuple(node for node in self.nodes if node.is_const)
 
     @cached_property
+    def guarded(self) -> tuple[Node, ...]:
+        return guarded(self.nodes)
+
+    @cached_property
     def walk(self) -> Walk:
         """To the outputs, from a value for each input and constant."""
         return Walk(self.outputs, {*self.inputs, *self.constants})
@@ -96,6 +100,14 @@ class Graph:
         from graphq.ir.drawing import graph_svg
 
         return graph_svg(self.nodes)
+
+
+def guarded(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    """For each set of guards among ``nodes``, the first that has it, without its operands."""
+    first: dict[tuple[Guard, ...], Node] = {}
+    for node in nodes:
+        first.setdefault(node.guards, node)
+    return tuple(replace(node, inputs=(), attrs={}) for guards, node in first.items() if guards)
 
 
 def rewired(node: Node, replacements: Mapping[Node, Node]) -> Node:

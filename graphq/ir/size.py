@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from graphq.caching import cached_property
 from graphq.errors import GraphqError
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -284,9 +285,17 @@ class Guard:
     right: Dim
     why: str
 
-    def check(self, known: dict[str, int]) -> None:
+    @cached_property
+    def symbols(self) -> set[str]:
+        return symbols(self.left) | symbols(self.right)
+
+    def holds(self, known: dict[str, int]) -> bool:
         left, right = evaluate(self.left, known), evaluate(self.right, known)
-        if not _RELATIONS[self.relation](left, right):
+        return bool(_RELATIONS[self.relation](left, right))
+
+    def check(self, known: dict[str, int]) -> None:
+        if not self.holds(known):
+            left, right = evaluate(self.left, known), evaluate(self.right, known)
             raise GraphqError(f"{self.why} (needs {self}, but these are {left} and {right}).")
 
     def could_hold(self) -> bool:

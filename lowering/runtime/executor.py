@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import Array, Node, reference
-from graphq.ir.binding import bind_inputs, check_guards
-from graphq.ir.size import symbols
+from graphq.ir import Array, reference
+from graphq.ir.binding import admit, check_decided
 from graphq.lowering.runtime import lending
 from graphq.lowering.runtime.code import LoadedCode
 from graphq.lowering.runtime.executable import Executable, HostStage, NativeStage
@@ -35,7 +34,6 @@ class Executor:
             for stage in executable.stages
         ]
         self._dead_after = _last_uses(executable)
-        self._guarded = [(node, _guarded_symbols(node)) for node in executable.guarded]
         self._inputs: dict[Hashable, dict[str, int]] = {}
         self._schedules: dict[Hashable, RegionSchedule] = {}
         weakref.finalize(self, lending.drop_idle).atexit = False
@@ -49,7 +47,7 @@ class Executor:
         """The outputs and the run-time sizes. ``seconds`` gets each step's time."""
         key = tuple([(array.shape, array.dtype) for array in arrays])
         if (sizes := self._inputs.get(key)) is None:
-            sizes = self._checked(bind_inputs(self.executable.interface, arrays))
+            sizes = _symbols(admit(self.executable.interface, arrays, self.executable.guarded))
             self._remember(self._inputs, key, sizes, lambda _: 0)
         threads = POOL.size
         values: dict[int, Any] = dict(enumerate(arrays))
@@ -78,10 +76,8 @@ class Executor:
 
     def _checked(self, known: dict[str, int]) -> dict[str, int]:
         """The symbols in ``known``, once they meet every guard that they are enough to decide."""
-        for node, needed in self._guarded:
-            if needed <= known.keys():
-                check_guards(node, known)
-        return {name: size for name, size in known.items() if name.isidentifier()}
+        check_decided(self.executable.guarded, known)
+        return _symbols(known)
 
     def _remember(
         self, cache: dict[Hashable, Any], key: Hashable, value: Any, size: Callable[[Any], int]
@@ -96,8 +92,8 @@ class Executor:
             room -= size(entry)
 
 
-def _guarded_symbols(node: Node) -> set[str]:
-    return set().union(*(symbols(guard.left) | symbols(guard.right) for guard in node.guards))
+def _symbols(known: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in known.items() if name.isidentifier()}
 
 
 def _on_host(stage: HostStage, values: dict[int, Any], known: dict[str, int]) -> Any:

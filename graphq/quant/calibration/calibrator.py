@@ -15,7 +15,7 @@ from graphq.caching import cached_property
 from graphq.check.inputs import affordable
 from graphq.errors import GraphqError
 from graphq.ir import FLOAT, Array, Graph, Node, Shape, ops
-from graphq.ir.binding import bind_inputs
+from graphq.ir.binding import admit
 from graphq.ir.size import evaluate
 from graphq.quant.calibration.batches import is_separable, split_batch
 from graphq.quant.calibration.holdout import Held, HoldOut, key_of
@@ -105,7 +105,7 @@ class Calibrator:
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        bind_inputs(self.graph, arrays)
+        admit(self.graph, arrays)
         check_inputs(self.graph, arrays)
         answers = [self._take(batch) for batch in self._small_batches(arrays)]
         return [np.concatenate(y) if y[1:] else y[0] for y in zip(*answers, strict=True)]

@@ -15,7 +15,7 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
 from graphq.frontends.paddle.host import SubProgram
 from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Op, Size, ops
-from graphq.ir.binding import bind_inputs, bind_results, check_guards
+from graphq.ir.binding import admit, bind_results, check_guards
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, unit_axes
 from graphq.ir.size import Arithmetic, Atom, evaluate, symbol_name, worked_out
 from graphq.ir.walk import Walk
@@ -51,7 +51,7 @@ class Interpreter:
                 self._note_axes(node.shape, tensor)
             inputs = [self._guarded(inputs[0]), *inputs[1:]]
         else:
-            self.known = bind_inputs(graph, [_outline(tensor) for tensor in inputs])
+            self.known = admit(graph, [_outline(tensor) for tensor in inputs])
         self.inputs = dict(zip(graph.inputs, inputs, strict=True))
 
     def run(self, given: Mapping[Node, Tensor]) -> list[Tensor]:

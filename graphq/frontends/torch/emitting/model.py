@@ -23,7 +23,7 @@ from graphq.frontends.torch.tensors import (
 )
 from graphq.frontends.torch.wrapper import StandIn
 from graphq.ir import FLOAT, OPS, Array, Graph, Node, expanded, ops
-from graphq.ir.binding import bind_inputs, bind_results, check_guards
+from graphq.ir.binding import admit, bind_results, check_guards
 from graphq.ir.size import resolve
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import filled, write_back
@@ -57,7 +57,7 @@ class FloatModule(StandIn, FloatWrapper):
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs for its inputs."""
         graph = self._graph
-        known = bind_inputs(graph, described(inputs, graph.inputs))
+        known = admit(graph, described(inputs, graph.inputs))
         given = dict(zip(graph.inputs, inputs, strict=True))
         given.update(zip(graph.constants, map(self.tensor_named, self._names), strict=True))
         return list(graph.walk.values(given, partial(_compute, known, inputs[0].device)))
