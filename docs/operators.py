@@ -39,7 +39,7 @@ STORED = ("reshape", "transpose", "expand", "slice", "concat", "take", "pad", "m
 
 
 def precision(op):
-    if op in ops.WEIGHT_OPS:
+    if op in (*ops.WEIGHT_OPS, ops.recurrent):
         return "int8"
     if op.name in STORED:
         return "stored"

@@ -13,7 +13,9 @@ from graphq.lowering.kernels.products.attention import attention
 from graphq.lowering.kernels.products.conv import convolution
 from graphq.lowering.kernels.products.depthwise import depthwise
 from graphq.lowering.kernels.products.matmul import matmul
+from graphq.lowering.kernels.products.recurrent import recurrent
 from graphq.lowering.kernels.rows import reducing, scan
+from graphq.lowering.kernels.segments import segments
 from graphq.lowering.plan.fusion import Fusion
 
 _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
@@ -25,6 +27,8 @@ _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
     "map": elementwise,
     "matmul": matmul,
     "pool": pool,
+    "recurrent": recurrent,
+    "segments": segments,
 }
 
 

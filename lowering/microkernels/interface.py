@@ -53,7 +53,7 @@ class Microkernel(ABC):
     def accumulate(self, panel: Panel, rows: Sequence[Pointer], ahead: Prefetch | None) -> Sums:
         """Writes the sums of ``(x - zero) * weight`` for the windows that start at ``rows``.
 
-        There are ``height`` rows, or one. Levels may be read up to 256 bytes past a run's end.
+        There are at most ``height`` rows. Levels may be read up to 256 bytes past a run's end.
         """
 
 

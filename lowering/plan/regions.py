@@ -37,7 +37,7 @@ class Region:
 
 
 def _has_kernel(node: Node) -> bool:
-    if node.op in (ops.host, ops.item, *ops.WEIGHT_OPS):
+    if node.op in (ops.host, ops.item, ops.recurrent, *ops.WEIGHT_OPS):
         return False
     if node.dtype == DOUBLE and not _takes_doubles(node.op):
         return False

@@ -10,6 +10,7 @@ import numpy as np
 from graphq.errors import GraphqError
 from graphq.ir import INT64, Array
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
+from graphq.ir.ops.segments import BOUNDS_OUT_OF_RANGE
 from graphq.lowering.runtime import arena, lending
 from graphq.lowering.runtime.code import LoadedCode
 from graphq.lowering.runtime.executable import NativeStage
@@ -30,6 +31,7 @@ _FIRST_EXTERNAL = len(Call)
 _ARENA, _SCHEDULE, _POOL, _PAUSED = Call.ARENA, Call.SCHEDULE, Call.POOL, Call.PAUSED
 _FAULTS = {
     Fault.INDEX: INDEX_OUT_OF_RANGE,
+    Fault.BOUNDS: BOUNDS_OUT_OF_RANGE,
     Fault.NAN: (
         "A NaN or an infinity reached a quantized layer, and int8 cannot carry either; remove them "
         "from the input, or check that the float model gives finite numbers for it."

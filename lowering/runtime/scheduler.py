@@ -61,6 +61,7 @@ class Fault(IntFlag):
 
     NAN = 1
     INDEX = 2
+    BOUNDS = 4
 
 
 @dataclass(frozen=True)

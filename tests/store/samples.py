@@ -128,6 +128,19 @@ def integer_ops(dtype):
     return Graph((x,), tuple(results)), [values]
 
 
+def recurrent(x, cell, direction="forward", units=3, projected=None):
+    """On (batch, channels, time, width), from a state that the data gives, at uneven lengths."""
+    count, width = 1 + (direction == "both"), projected or units
+    steps = ops.permuted(ops.reshaped(ops.mean(x, axes=(3,)), x.shape[:3]), (2, 0, 1))
+    rows = count * ops.recurrence.GATES[cell] * units
+    held = floats(count, 1, width + units * (cell == "lstm"))
+    state = ops.mean(steps, axes=(0, 2)) + held
+    lengths = ops.minimum(ops.arange(count=N) * 7, H)
+    projection = [floats(count * width, units) / 2] if projected else []
+    operands = linear(steps, rows), floats(rows, width) / 2, floats(rows), state, lengths
+    return ops.recurrent(*operands, *projection, cell=cell, direction=direction)
+
+
 def _takes_floats(op, count):
     """Whether it is elementwise on so many operands, and needs no attribute."""
     try:
@@ -165,6 +178,8 @@ def _cases():
             cases[f"avg_pool {ceil} {count}"] = pooled
     same = ((H % 2, 1), (W % 2, 1))
     uneven = {"window": (3, 3), "stride": (2, 2), "padding": same}
+    table, bounds = ops.reshaped(x, (-1, W)), np.int64([1, 4, 4, 9])
+    cases |= {f"recurrent {cell}": recurrent(x, cell, "both") for cell in ("gru", "relu")}
     steps = {"stride": (2, 1), "dilation": (1, 2), "groups": 2}
     cases |= {
         "clip": ops.clip(x, high=0.5),
@@ -215,6 +230,9 @@ def _cases():
         "unit axes": ops.reshaped(ops.mean(x, axes=(1,)), (1, N, H, 1, W)),
         "linear": ops.linear(row, floats(3, 4), floats(3)),
         "matmul": ops.matmul(x, ops.transpose(positive, axes=(0, 1, 3, 2))),
+        "recurrent": recurrent(x, "lstm", "both", projected=2),
+        "reduce_segments": ops.reduce_segments(table, bounds, reduction="sum"),
+        "segments' largest": ops.relu(ops.reduce_segments(table, bounds, reduction="max")),
         "causal attention": ops.attention(row, row, row, scale=0.5, causal=True),
         "per-channel scales": conv(rounded(x, scales, scales * 3000), 4, groups=4),
     }

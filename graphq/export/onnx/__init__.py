@@ -17,6 +17,7 @@ from graphq.export.onnx.outputs import with_rounded_convs
 from graphq.export.onnx.simplify import simplified
 from graphq.export.wide_layers import with_wide_layers_in_float
 from graphq.ir import DOUBLE, Graph, Node, Size, expanded, ops
+from graphq.ir.ops.whole_layers import with_whole_layers
 from graphq.notes import Notes
 
 _OPSET, _IR_VERSION = 20, 9
@@ -28,6 +29,7 @@ def to_onnx(
 ) -> bytes:
     graph = with_wide_layers_in_float(with_rounded_convs(graph, notes or Notes()))
     _check(graph)
+    graph = with_whole_layers(graph)
     graph = graph if weight_bits == 8 else with_narrow_weights(graph)
     graph = simplified(graph).rebuild(lambda _, node: expanded(node, keep=has_writer))
     graph = graph.rebuild(lambda _, node: widened(node))

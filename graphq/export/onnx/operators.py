@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import defs
 
-from graphq.export.onnx import qdq
+from graphq.export.onnx import qdq, sequences
 from graphq.export.onnx.builder import Builder
 from graphq.ir import DOUBLE, FLOAT, INT64, OPS, Node, ops
 from graphq.ir.ops.spellings import unit_axes
@@ -176,11 +176,13 @@ WRITERS: dict[str, Callable[[Builder, Node], str]] = {
     "pad": _pad,
     "power": _power,
     "quantize": qdq.quantize,
+    "reduce_segments": sequences.reduce_segments,
     "reshape": _reshape,
     "resize": _resize,
     "size": lambda b, node: b.scalar(node.attrs["value"]),
     "slice": _slice,
     "transpose": _transpose,
+    "whole_layer": sequences.whole_layer,
 }
 
 

@@ -11,6 +11,7 @@ from paddle.base import core, framework
 from paddle.base.proto import framework_pb2 as proto
 
 from graphq.errors import GraphqError
+from graphq.export.paddle.recurrence import rnn_slots
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.saved.parameters import CODES
 from graphq.ir import Array, ops
@@ -109,6 +110,7 @@ _FIELDS = {
     proto.LONGS: "longs",
     proto.FLOATS: "floats",
 }
+_Slots = Mapping[str, list[str]]
 _INT32 = np.iinfo(np.int32)
 
 
@@ -186,6 +188,12 @@ class _Writer:
 
     def write(self, op: Any, demanded: bool = False) -> None:
         kind = pir.short_name(op)
+        if kind == "rnn":
+            slots, results, names = rnn_slots(op, self.name, self.temporary)
+            self.names |= names
+            self.add(kind, slots, results, pir.attributes(op))
+        if op.name() in ("pd_op.rnn", "builtin.split"):
+            return
         if kind not in _FORMS:
             raise GraphqError(
                 f"graphq cannot write Paddle's op {kind!r} in the legacy format; export to a "
@@ -239,18 +247,20 @@ class _Writer:
             attrs["infer_flags"] = [-1] * value.shape[0]
 
     def add(
-        self, kind: str, inputs: Mapping[str, list[str]], outputs: list[str], attrs: dict[str, Any]
+        self, kind: str, inputs: _Slots, outputs: list[str] | _Slots, attrs: dict[str, Any]
     ) -> None:
         schema = _LEGACY_OPS[kind]
-        given = dict(zip((slot.name for slot in schema.outputs), outputs, strict=False))
+        if isinstance(outputs, list):
+            outputs = {slot.name: [x] for slot, x in zip(schema.outputs, outputs, strict=False)}
+        given = dict(outputs)
         for slot in schema.outputs:
             if slot.name not in given and (slot.intermediate or not slot.dispensable):
-                given[slot.name] = self.temporary(np.empty(0, np.float32))
+                given[slot.name] = [self.temporary(np.empty(0, np.float32))]
         op = self.block.ops.add(type=kind)
         for name, arguments in inputs.items():
             op.inputs.add(parameter=name, arguments=arguments)
-        for name, argument in given.items():
-            op.outputs.add(parameter=name, arguments=[argument])
+        for name, arguments in given.items():
+            op.outputs.add(parameter=name, arguments=arguments)
         for attribute in schema.attrs:
             if attrs.get(attribute.name) is not None:
                 value = {_FIELDS[attribute.type]: _encoded(attribute.type, attrs[attribute.name])}

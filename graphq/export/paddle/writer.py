@@ -25,6 +25,7 @@ from graphq.frontends.paddle.saved.parameters import parameter_bytes
 from graphq.frontends.paddle.saved.source import parameter_values
 from graphq.ir import DOUBLE, FLOAT, Array, Encoding, Graph, Node, ops
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart
+from graphq.ir.ops.whole_layers import with_whole_layers
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
 _LEVELS = Encoding(signed=True)
@@ -42,7 +43,7 @@ def export_program(
     """What to write for ``path``, a .json or a .pdmodel: the parameters, then the program."""
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
-    graph = with_wide_layers_in_float(graph)
+    graph = with_whole_layers(with_wide_layers_in_float(graph))
     graph = graph.rebuild(lambda _, x: padded_apart(x, legacy) if has_run_time_padding(x) else x)
     graph = _without_mirrored_products(without_zero_points(graph)) if legacy else graph
     program = paddle.pir.Program()

@@ -87,7 +87,7 @@ class FusionBuilder:
                 results = shortened([values[number] for number in stored])
                 views = [self._members[number].view for number in stored]
                 fusion.stores = list(zip(views, results, strict=True))
-                if fusion.kind == "pool":
+                if fusion.kind in ("pool", "segments"):
                     fusion.operands = shortened(fusion.operands)
                 needed.update(w for view in fusion.views[len(stored) :] for w in view.writers)
         return [fusion for fusion in exprs if fusion.stores]

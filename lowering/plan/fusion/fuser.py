@@ -73,9 +73,11 @@ class Fuser:
             "concat": self._concat,
             "cumsum": self._cumsum,
             "matmul": self._matmul,
+            "reduce_segments": self._segments,
             "reshape": self._reshaped,
             "sums": self._sums,
             "take": self._taken,
+            "time_loop": self._time_loop,
         }
 
     def visit(self, node: Node) -> Expr | None:
@@ -184,7 +186,8 @@ class Fuser:
             return False
         [user] = users
         pointwise = user.op.elementwise and same_points(user.shape, node.shape)
-        takes_it = user.op.name in REDUCTIONS or (pointwise and user.op is not ops.dequantize)
+        reduces = user.op.name in REDUCTIONS or user.op is ops.reduce_segments
+        takes_it = reduces or (pointwise and user.op is not ops.dequantize)
         return takes_it and expr.size <= _LARGEST_INLINED
 
     def _reduced(self, node: Node) -> Expr:
@@ -246,6 +249,17 @@ class Fuser:
         order = (*(axis for axis in _order_of(operands[0]) if axis != last), last)
         fusion = Fusion("attention", node.shape, last, operands, node.attrs)
         return self._opened(node, fusion, order=order)
+
+    def _time_loop(self, node: Node) -> Expr:
+        inputs, state, lengths = node.inputs
+        operands = [self._plain(inputs, 2), self._plain(state, 2), self._plain(lengths)]
+        return self._opened(node, Fusion("recurrent", node.shape, 2, operands, node.attrs))
+
+    def _segments(self, node: Node) -> Expr:
+        operands, attrs = list(map(self._value, node.inputs)), {"rows": node.inputs[0].shape[0]}
+        return self._opened(
+            node, Fusion("segments", node.shape, 1, operands, attrs | {**node.attrs})
+        )
 
     def _cumsum(self, node: Node) -> Expr:
         operands = [self._plain(node.inputs[0])]

@@ -16,6 +16,7 @@ from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import before_interleave, interleave
 from graphq.lowering.plan.simplify.narrowing import dequantized_late, quantized_early
 from graphq.lowering.plan.simplify.products import lowered_product
+from graphq.lowering.plan.simplify.recurrences import lowered_recurrence
 
 _Change = Callable[[Node, Container[Node]], Node]
 """From a node, and the nodes so far that have several readers, to its replacement."""
@@ -64,6 +65,8 @@ def _changed(graph: Graph, change: _Change, fixed: FixedValues) -> Graph:
 def _in_kernel_ops(node: Node, fixed: FixedValues) -> Node:
     if node.op in ops.WEIGHT_OPS and node.dtype == FLOAT:
         return lowered_product(node, fixed)
+    if node.op is ops.recurrent and node.dtype == FLOAT:
+        return lowered_recurrence(node, fixed)
     if node.op is ops.argmax:
         return _argmax(node.inputs[0], node.attrs["axis"])
     if node.op is ops.attention and not all(isinstance(x.shape[-1], int) for x in node.inputs[:3]):

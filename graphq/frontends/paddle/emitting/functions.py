@@ -15,6 +15,7 @@ import paddle
 from paddle.nn import functional as F
 
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.emitting import recurrence
 from graphq.ir import Encoding, ops
 from graphq.ir.ops.windows import floor_padding
 
@@ -274,6 +275,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "mul": paddle.multiply,
     "pad": _pad,
     "quantize": _quantize,
+    "recurrent": recurrence.recurrent,
     "reduce_max": _reduction(paddle.max),
     "reduce_min": _reduction(paddle.min),
     "reduce_sum": _reduction(paddle.sum),
@@ -287,4 +289,5 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sub": paddle.subtract,
     "take": _take,
     "transpose": lambda x, *, axes: paddle.transpose(x, list(axes)),
+    "whole_layer": recurrence.whole_layer,
 }

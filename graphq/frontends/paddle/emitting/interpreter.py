@@ -17,6 +17,7 @@ from graphq.frontends.paddle.host import SubProgram
 from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Op, Size, ops
 from graphq.ir.binding import admit, bind_results, check_guards
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, unit_axes
+from graphq.ir.ops.whole_layers import as_whole_layer
 from graphq.ir.size import Arithmetic, Atom, evaluate, symbol_name, worked_out
 from graphq.ir.walk import Walk
 
@@ -35,6 +36,8 @@ _SPELLINGS: dict[Op, Callable[[Node], Node]] = {
     ops.attention: ops.spelled_attention,
     ops.avg_pool: padded_apart,
     ops.max_pool: ops.spelled_max_pool,
+    ops.recurrent: as_whole_layer,
+    ops.reduce_segments: ops.spelled_segments,
 }
 
 
@@ -152,7 +155,7 @@ def _has_function(node: Node) -> bool:
     """Paddle holds an op's numbers in float32, where an expansion has them as constants."""
     if node.dtype == DOUBLE and node.op.expand:
         return False
-    return node.op.name in FUNCTIONS and OPS[node.op.name] is node.op
+    return node.op.name in FUNCTIONS and (not node.op.expand or OPS[node.op.name] is node.op)
 
 
 def _spelled_out(node: Node) -> Node:

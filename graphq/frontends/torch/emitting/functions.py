@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graphq.errors import GraphqError
+from graphq.frontends.torch.emitting import sequences
 from graphq.frontends.torch.tensors import TORCH_DTYPES
 from graphq.ir import Encoding, ops
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
@@ -153,5 +154,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "adaptive_avg_pool": lambda x, *, size: _layer("adaptive_avg_pool", x)(x, size),
     "adaptive_max_pool": lambda x, *, size: _layer("adaptive_max_pool", x)(x, size),
     "quantize": _quantize,
+    "recurrent": sequences.recurrent,
+    "reduce_segments": sequences.reduce_segments,
 }
 """By op name. ``size`` and ``arange`` have no operand to take a device from, and are given one."""
