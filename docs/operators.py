@@ -34,7 +34,7 @@ torch: {torch}
 
 Paddle: {paddle}
 """
-PLUMBING = ("input", "const", "host", "item")
+PLUMBING = ("input", "const", "host", "item", "carried", "captured")
 STORED = ("reshape", "transpose", "expand", "slice", "concat", "take", "pad", "max_pool")
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from graphq.ir import Dim, Graph, Node, TensorType, ops, rewired
+from graphq.ir.blocks import Flows
+from graphq.ir.graph import guarded
 from graphq.ir.size import product
 from graphq.lowering.jit.compiler import machine_code
 from graphq.lowering.jit.scheduler import scheduler_code
@@ -13,54 +16,96 @@ from graphq.lowering.kernels import generated
 from graphq.lowering.kernels.kernel import Generated
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.fusion import fused
+from graphq.lowering.plan.outlining import call_bodies, outlined
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
 from graphq.lowering.plan.views import Buffer
 from graphq.lowering.runtime import arena
 from graphq.lowering.runtime.executable import (
+    Body,
     Executable,
+    FlowStage,
     HostStage,
     Label,
     NativeStage,
     Offset,
+    Stage,
     Step,
     Temporary,
 )
 from graphq.lowering.runtime.scheduler import Call
 
+_NO_WORK = (ops.item, *ops.ARGUMENT_OPS)
+
 
 def compile(graph: Graph, target: Target, any_layout: bool = False) -> Executable:
     """Results are contiguous unless ``any_layout``, which gives them as the kernels left them."""
-    simple, builder = simplified(graph), _Builder(graph.inputs, target, any_layout)
-    parts, fixed = stages(simple), FixedValues()
-    built = [builder.native(x) if isinstance(x, Region) else builder.host(x) for x in parts]
+    whole = _Whole(graph, target, any_layout)
+    body = _Builder(whole, outlined(simplified(graph))).body(graph.guarded)
     return Executable(
         interface=graph.with_outputs(()),
-        guarded=graph.guarded,
-        stages=tuple(built),
-        outputs=builder.numbers(simple.outputs),
-        kernels=machine_code(list(builder.sources), target),
+        guarded=body.guarded,
+        stages=body.stages,
+        outputs=body.outputs,
+        kernels=machine_code(list(whole.sources), target),
         scheduler=scheduler_code(),
-        labels=tuple(builder.labels),
-        host_ops=tuple(
-            x.attrs["call"].name if x.op is ops.host else x.op.name
-            for x in parts
-            if isinstance(x, Node) and x.op is not ops.item and not fixed.is_fixed(x)
-        ),
+        labels=tuple(whole.labels),
+        host_ops=tuple(whole.host_ops),
     )
 
 
-class _Builder:
-    """Numbers the values and the distinct kernels, as each stage is added."""
+@dataclass
+class _Whole:
+    """What a graph shares with the bodies in it. ``sources`` numbers the distinct kernels."""
 
-    def __init__(self, inputs: Sequence[Node], target: Target, any_layout: bool) -> None:
-        self._target, self._any_layout = target, any_layout
-        self._values = {node: number for number, node in enumerate(inputs)}
-        self.sources: dict[str, int] = {}
-        self.labels: list[Label] = []
+    graph: Graph
+    target: Target
+    any_layout: bool
+    sources: dict[str, int] = field(default_factory=dict)
+    labels: list[Label] = field(default_factory=list)
+    host_ops: list[str] = field(default_factory=list)
+    flows: Flows = field(default_factory=Flows)
+
+
+class _Builder:
+    """Numbers the values of a graph or a body, as each stage is added."""
+
+    def __init__(self, whole: _Whole, graph: Graph) -> None:
+        self._whole, self._graph, self._fixed = whole, graph, FixedValues()
+        self._target, self._any_layout = whole.target, whole.any_layout
+        self._values = {node: number for number, node in enumerate(graph.inputs)}
+
+    def body(self, checked: tuple[Node, ...]) -> Body:
+        """``checked`` has the guards of the user's nodes that the graph stands for."""
+        built = tuple(map(self._stage, stages(self._graph)))
+        if any(isinstance(stage, FlowStage) for stage in built):
+            checked += self._graph.guarded  # part of a body's composite op may run ahead of it
+        return Body(checked, built, self.numbers(self._graph.outputs))
 
     def numbers(self, nodes: Sequence[Node]) -> tuple[int, ...]:
         return tuple(self._values.setdefault(node, len(self._values)) for node in nodes)
+
+    def _stage(self, part: Region | Node) -> Stage:
+        if isinstance(part, Region):
+            return self.native(part)
+        if part.op is call_bodies:
+            return self.flow(part)
+        if part.op not in _NO_WORK and not self._fixed.is_fixed(part):
+            self._whole.host_ops.append(part.op_name)
+        return self.host(part)
+
+    def flow(self, call: Node) -> FlowStage:
+        bodies, whole = call.attrs["bodies"], self._whole
+        assert call.origin.position is not None
+        flow = whole.flows[whole.graph.nodes[call.origin.position]]
+        built = tuple(
+            _Builder(whole, graph).body(guarded([*flow.carried, *block.nodes]))
+            for graph, block in zip(bodies.graphs, flow.blocks, strict=True)
+        )
+        node = replace(bodies.node, inputs=())
+        return FlowStage(
+            self.numbers(call.inputs), self.numbers([call]), node, bodies.symbols, built
+        )
 
     def host(self, node: Node) -> HostStage:
         """An operand that no stage has given depends on no data, and is worked out here."""
@@ -70,7 +115,9 @@ class _Builder:
 
     def native(self, region: Region) -> NativeStage:
         fusions, inputs, outputs = fused(region.graph, self._any_layout)
-        self.labels += [Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions]
+        self._whole.labels += [
+            Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions
+        ]
         kernels = [generated(fusion, self._target) for fusion in fusions]
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]
@@ -82,12 +129,12 @@ class _Builder:
         for position, view in enumerate([*inputs, *outputs], len(Call)):
             words[view.buffer] = position, 0
 
-        steps = []
+        steps, sources = [], self._whole.sources
         for fusion, kernel in zip(fusions, kernels, strict=True):
             arguments: list[Dim | Offset] = []
             for argument in kernel.arguments:
                 arguments += words[argument] if isinstance(argument, Buffer) else [argument]
-            number = self.sources.setdefault(kernel.source, len(self.sources))
+            number = sources.setdefault(kernel.source, len(sources))
             scratch, results = kernel.scratch_bytes, product(fusion.result_shape)
             steps.append(Step(number, kernel.grid, tuple(arguments), scratch, results))
 

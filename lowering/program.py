@@ -11,7 +11,7 @@ from graphq.caching import cached_property
 from graphq.errors import explains_no_memory
 from graphq.forking import NO_FORK
 from graphq.ir import Array, Dim, Graph, Node, ops
-from graphq.ir.size import evaluate, product
+from graphq.ir.size import evaluate, product, symbols
 from graphq.lowering.runtime.arena import require_headroom
 from graphq.lowering.runtime.executable import Executable, Label
 from graphq.lowering.runtime.executor import Executor
@@ -76,7 +76,9 @@ class Program(Executor):
     def profile(self, arrays: Sequence[Array]) -> list[Timing]:
         """One run, with each kernel timed on its own."""
         seconds: list[float] = []
-        known = dict(self.run(arrays, seconds)[1])
+        known = self.run(arrays, seconds)[1]
+        work = (_multiply_adds(x) for kernel in self.kernels for x in kernel.nodes)
+        known = {name: 1 for size in work for name in symbols(size)} | known  # those of a body
         return [
             Timing(kernel, time, sum(evaluate(_multiply_adds(x), known) for x in kernel.nodes))
             for kernel, time in zip(self.kernels, seconds, strict=True)

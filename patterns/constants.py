@@ -29,6 +29,8 @@ _CANDIDATE = op.any(const._) | op.any(const._, const._, ...) | op.arange(...) | 
 def fold_constants(node: Node) -> Array:
     """An op on constants becomes a constant."""
     require(node.op.name != "host", "a host op may be random")
+    require(not node.op.has_items, "it has several results")
+    require(node.op.name not in ("carried", "captured"), "it marks a body")
     require(node.op.name != "dequantize", "int8 weights stay int8")
     values = [x.value for x in node.inputs]
     most = max(_LARGEST_GROWN, sum(value.size for value in values))

@@ -9,7 +9,8 @@ from graphq.ir.size import symbols
 def continuous_outputs(graph: Graph) -> tuple[Node, ...]:
     """The outputs, but for labels, masks and chosen boxes: for those, the last floats before them.
 
-    Only what comes after the last layers counts, so a choice among experts replaces nothing.
+    Only what comes after the last layers counts, so a choice among experts replaces nothing. A
+    loop that feeds its choices back is judged by its first pass.
     """
     learned: set[Node] = set()
     discrete: set[Node] = set()
@@ -19,7 +20,7 @@ def continuous_outputs(graph: Graph) -> tuple[Node, ...]:
         elif not learned.isdisjoint(node.inputs):
             learned.add(node)
             # A condition only picks among values, as in an activation that is spelled out.
-            operands = node.inputs[1:] if node.op is ops.where else node.inputs
+            operands = node.inputs[1:] if node.op in (ops.where, ops.branch) else node.inputs
             if _decides(node) or not discrete.isdisjoint(operands):
                 discrete.add(node)
     continuous = learned - discrete
@@ -32,7 +33,9 @@ def continuous_outputs(graph: Graph) -> tuple[Node, ...]:
 
 def _decides(node: Node) -> bool:
     """Whether values decide an integer here, or how many results there are."""
-    if node.op is not ops.host:
+    if node.op in ops.FLOW_OPS:
+        return False
+    if not node.op.has_items:
         return node.dtype.kind in "biu" and node.op is not ops.quantize
     given = {name for x in node.inputs for size in x.shape for name in symbols(size)}
     return any(

@@ -21,7 +21,8 @@ _WARM_UP = 3
 
 
 def op_counts(graph: Graph) -> dict[str, int]:
-    work = (n for n in graph.nodes if not n.is_const and n.op not in (ops.input_, ops.item))
+    plumbing = (ops.input_, ops.item, *ops.ARGUMENT_OPS)
+    work = (n for n in graph.nodes if not n.is_const and n.op not in plumbing)
     return dict(Counter(node.op.name for node in work).most_common())
 
 

@@ -100,7 +100,8 @@ def _wide_nodes(graph: Graph) -> set[Node]:
     for node in filter(_has_doubles, reversed(graph.nodes)):
         is_rounded = exactness[node] == _Exactness.ROUNDED
         is_wanted = node in wanted and node.dtype == DOUBLE and not is_rounded
-        if is_wanted or node.op in (ops.host, ops.item) or _is_sensitive(node, exactness):
+        is_typed = node.op.has_items or node.op in (ops.item, ops.carried)
+        if is_wanted or is_typed or _is_sensitive(node, exactness):
             wide.add(node)
             wanted.update(node.inputs)
     return wide
@@ -111,7 +112,7 @@ def _exactness(node: Node, exactness: Mapping[Node, _Exactness]) -> _Exactness:
         return _Exactness.EXACT if node.dtype == DOUBLE and _is_large(node) else _Exactness.SMALL
     if _is_product(node, exactness):
         return _Exactness.ROUNDED
-    carried = {exactness[x] for x in node.inputs if x.dtype.kind in "fc" or x.op is ops.host}
+    carried = {exactness[x] for x in node.inputs if x.dtype.kind in "fc" or x.op.has_items}
     if all(exactness[x] in (_Exactness.SMALL, _Exactness.EXACT) for x in node.inputs):
         is_flag = node.op is ops.cast and node.inputs[0].dtype == BOOL
         is_small = is_flag or (_selects(node) and carried == {_Exactness.SMALL})

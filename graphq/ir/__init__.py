@@ -2,7 +2,7 @@
 
 from graphq.ir import ops
 from graphq.ir.encoding import ACTIVATION, WEIGHT, Encoding, encoding_of, encodings
-from graphq.ir.graph import Graph, ancestors, expanded, located, rewired
+from graphq.ir.graph import Graph, expanded, located, rewired
 from graphq.ir.node import (
     BOOL,
     DOUBLE,
@@ -19,6 +19,7 @@ from graphq.ir.node import (
     Node,
     Op,
     TensorType,
+    ancestors,
     const,
 )
 from graphq.ir.origin import Origin

@@ -51,10 +51,10 @@ def _input_sizes(graph: Graph, arrays: Sequence[Array]) -> dict[str, int]:
     return known
 
 
-def bind_results(host: Node, arrays: Sequence[Array], known: dict[str, int]) -> None:
-    """The same for the results of a host op, whose sizes are added to ``known``."""
-    types = host.attrs["results"]
-    bind([f"A result of {host.attrs['call'].name}"] * len(types), types, arrays, known)
+def bind_results(node: Node, arrays: Sequence[Array], known: dict[str, int]) -> None:
+    """The same for the results of an op that has items, whose sizes are added to ``known``."""
+    types = node.attrs["results"]
+    bind([f"A result of {node.op_name}"] * len(types), types, arrays, known)
 
 
 def bind(

@@ -22,7 +22,7 @@ _COLOURS = {
     "host": ("#fdf3ea", "#c2570c"),
     "marked": ("#ffe9a8", "#a87900"),
 }
-_KINDS = {"input": "source", "host": "host", "item": "host"}
+_KINDS = {"input": "source", "host": "host"}
 _KINDS |= dict.fromkeys(["conv", "conv_transpose", "linear"], "weights")
 
 _Network: TypeAlias = "nx.DiGraph[Hashable]"
@@ -52,16 +52,17 @@ def graph_svg(nodes: Sequence[Node], marked: Collection[Node] = ()) -> str:
 
 
 def _box(node: Node, is_marked: bool) -> Box:
-    name = node.attrs["call"].name if node.op.name == "host" else node.op.name
+    name = node.op_name
     layer = node.attrs["name"] if name == "input" else node.layer
-    hidden = ("call", "results", "type", "name", "value")
+    hidden = ("call", "results", "state", "type", "name", "value")
     hint = [
         f"{name}({', '.join(str(x.type) for x in node.inputs)})",
         *(f"{key}={value}" for key, value in node.attrs.items() if key not in hidden),
-        f"gives {node.type}" if node.op.name != "host" else "",
+        "" if node.op.has_items else f"gives {node.type}",
         " + ".join(filter(None, (layer, *node.origin.fused))),
     ]
-    kind = "marked" if is_marked else _KINDS.get(node.op.name, "plain")
+    source = node.inputs[0] if node.op.name == "item" else node
+    kind = "marked" if is_marked else _KINDS.get(source.op.name, "plain")
     return Box(name, layer or str(node.type), "\n".join(filter(None, hint)), kind)
 
 

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.forking import NO_FORK
-from graphq.ir.node import Array, Node, const
+from graphq.ir.blocks import Flows
+from graphq.ir.node import Array, Node, ancestors, const
+from graphq.ir.ops.control import FLOW_OPS
 from graphq.ir.origin import NOWHERE, Origin
 from graphq.ir.size import Guard
 from graphq.ir.text import graph_text
-from graphq.ir.walk import Walk, ancestors
+from graphq.ir.walk import Walk
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -46,7 +48,9 @@ class Graph:
 
     @cached_property
     def guarded(self) -> tuple[Node, ...]:
-        return guarded(self.nodes)
+        """Outside all bodies: a guard in one is checked only when that runs."""
+        has_bodies = any(node.op in FLOW_OPS for node in self.nodes)
+        return guarded(Flows().order(self.outputs) if has_bodies else self.nodes)
 
     @cached_property
     def walk(self) -> Walk:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from graphq.errors import GraphqError
 from graphq.ir.origin import NOWHERE, Origin
-from graphq.ir.size import Dim, Guard, Shape, Size, never_negative
+from graphq.ir.size import Dim, Guard, Shape, Size, never_negative, symbols
 
 Array: TypeAlias = NDArray[Any]
 Operand: TypeAlias = "Node | Array | np.generic | float | Size"
@@ -89,7 +90,9 @@ class Op:
     """One operation, defined once.
 
     ``infer(needs, *operand_types, **attrs)`` gives the result's type. The meaning is either
-    ``compute(*arrays, **attrs)`` in NumPy, or ``expand(*nodes, **attrs)`` in simpler ops.
+    ``compute(*arrays, **attrs)`` in NumPy, or ``expand(*nodes, **attrs)`` in simpler ops. An op
+    that ``has_items`` gives the tensors in its attribute ``results``, which only ``item`` reads. A
+    new symbol among those is fixed when the op has run.
     """
 
     name: str
@@ -99,6 +102,7 @@ class Op:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     elementwise: bool = False
     commutative: bool = False
+    has_items: bool = False
 
     def __call__(self, *operands: Operand, **attrs: Any) -> Node:
         """A new node. Arrays become constants; plain numbers take their neighbours' dtype."""
@@ -147,6 +151,12 @@ class Node:
     @property
     def layer(self) -> str:
         return self.origin.layer
+
+    @property
+    def op_name(self) -> str:
+        """For a host op, its framework's name for it."""
+        name: str = self.attrs["call"].name if self.op.name == "host" else self.op.name
+        return name
 
     @property
     def shape(self) -> Shape:
@@ -233,12 +243,16 @@ def keyword_defaults(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def primitive(compute: Callable[..., Any] | None) -> Callable[[Callable[..., TensorType]], Op]:
+def primitive(
+    compute: Callable[..., Any] | None, has_items: bool = False
+) -> Callable[[Callable[..., TensorType]], Op]:
     """Define an op from its shape rule and its NumPy meaning."""
 
     def define(infer: Callable[..., TensorType]) -> Op:
         name = infer.__name__.rstrip("_")
-        return register(Op(name, infer, compute, defaults=keyword_defaults(infer)))
+        return register(
+            Op(name, infer, compute, defaults=keyword_defaults(infer), has_items=has_items)
+        )
 
     return define
 
@@ -263,6 +277,42 @@ def const(value: Any, dtype: np.dtype[Any] | None = None) -> Node:
         array = array.astype(dtype)
         array.flags.writeable = False
     return OPS["const"](value=array)
+
+
+def ancestors(
+    roots: Sequence[Node],
+    stop: Container[Node] = (),
+    operands: Callable[[Node], Sequence[Node]] = attrgetter("inputs"),
+) -> list[Node]:
+    """``roots`` and all that they need, operands first, leaving out ``stop`` and what is behind."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(operands(node)))
+    return order
+
+
+def symbols_of(node: Node) -> set[str]:
+    """The run-time sizes in a node's shape and attributes."""
+    sizes = _sizes_in((node.shape, *node.attrs.values()))
+    return {name for size in sizes for name in symbols(size)}
+
+
+def _sizes_in(value: Any) -> Iterator[Size]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _sizes_in(item)
+    elif isinstance(value, TensorType):
+        yield from _sizes_in(value.shape)
+    elif isinstance(value, Size):
+        yield value
 
 
 def _as_nodes(operands: Sequence[Operand]) -> tuple[Node, ...]:

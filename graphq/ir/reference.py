@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from graphq.ir import ops
 from graphq.ir.binding import bind_inputs, bind_results, check_guards
+from graphq.ir.flow import interpreted
 from graphq.ir.graph import Graph, expanded
 from graphq.ir.node import Array, Node
-from graphq.ir.size import resolve
+from graphq.ir.size import resolve, symbol_name
 from graphq.ir.walk import Walk
 
 # A stored graph may declare single precision for an op that always gives double, as float_power.
@@ -36,8 +39,13 @@ def each_value(
 
 
 def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:
-    """One node's value. A host op gives a list of arrays, and may add sizes to ``known``."""
+    """One node's value. An op that has items gives a list, and may add sizes to ``known``."""
     check_guards(node, known)
+    if node.op in ops.FLOW_OPS:
+        return interpreted(node, operands, known, lambda sizes: partial(compute, known=sizes))
+    if node.op is ops.carried:  # outside its loop
+        sizes = zip(map(symbol_name, node.shape), operands[0].shape, strict=True)
+        known.update({name: size for name, size in sizes if name})
     if node.op.name == "host":
         call, types = node.attrs["call"], node.attrs["results"]
         results = call(operands)
@@ -50,4 +58,8 @@ def compute(node: Node, operands: Sequence[Any], known: dict[str, int]) -> Any:
         return values_of([expanded(node)], dict(zip(node.inputs, operands, strict=True)), known)[0]
     attrs = {key: resolve(value, known) for key, value in node.attrs.items()}
     with np.errstate(all="ignore"):
-        return np.asarray(node.op.compute(*operands, **attrs), node.dtype)
+        result = node.op.compute(*operands, **attrs)
+        if not node.op.has_items:
+            return np.asarray(result, node.dtype)
+    bind_results(node, result, known)
+    return result

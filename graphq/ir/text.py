@@ -31,10 +31,13 @@ def _call(node: Node, names: dict[Node, str]) -> str:
     arguments = [names[operand] for operand in node.inputs]
     if node.op.name == "host":
         return f"host[{node.attrs['call'].name}]({', '.join(arguments)})"
+    if node.op.name in ("loop", "branch"):
+        return f"{node.op.name}({', '.join(arguments)}, depth={node.attrs['depth']})"
     arguments += [
         f"{key}={value}"
         for key, value in node.attrs.items()
         if key not in node.op.defaults or value != node.op.defaults[key]
+        if key != "results" and (key, node.op.name) != ("type", "carried")
     ]
     return f"{node.op.name}({', '.join(arguments)}): {node.type}"
 

@@ -6,35 +6,21 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from graphq.ir.blocks import Flows
 from graphq.ir.node import Node
 
 
-def ancestors(roots: Sequence[Node], stop: Container[Node] = ()) -> list[Node]:
-    """``roots`` and all that they need, operands first, leaving out ``stop`` and what is behind."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(roots)]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen and node not in stop:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.inputs))
-    return order
-
-
 class Walk:
-    """An order in which to work out ``wanted`` from the nodes ``given``, in any kind of value."""
+    """An order in which to work out ``wanted`` from the nodes ``given``, in any kind of value.
+
+    A loop or a branch is one step, which gets the values of its ``Flow``'s operands.
+    """
 
     def __init__(self, wanted: Sequence[Node], given: Container[Node]) -> None:
-        order = ancestors(wanted, stop=given)
-        # Host ops go first, as a node may need a size that one of them finds and none of its data.
-        if hosts := [node for node in order if node.op.name == "host"]:
-            order = ancestors([*hosts, *wanted], stop=given)
-        self._wanted, self._order = wanted, order
-        self._uses = Counter([*wanted, *(operand for node in order for operand in node.inputs)])
+        flows = Flows()
+        self._wanted = wanted
+        self._order = [(node, flows.operands(node)) for node in flows.order(wanted, given)]
+        self._uses = Counter([*wanted, *(x for _, operands in self._order for x in operands)])
 
     def values(
         self, given: Mapping[Node, Any], compute: Callable[[Node, list[Any]], Any]
@@ -48,6 +34,6 @@ class Walk:
 
         for wanted in self._wanted:
             while wanted not in values:
-                node = next(waiting)
-                values[node] = compute(node, [used(operand) for operand in node.inputs])
+                node, operands = next(waiting)
+                values[node] = compute(node, [used(operand) for operand in operands])
             yield used(wanted)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from graphq.check.fidelity import decibels
 from graphq.check.inputs import cropped
+from graphq.errors import GraphqError
 from graphq.ir import Array, Graph, Node, ops, reference
 from graphq.ir.binding import bind_inputs
+from graphq.ir.blocks import inner_nodes
 from graphq.notes import Histogram
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.statistics import Statistics
@@ -25,11 +28,23 @@ def layer_errors(
 ) -> dict[Node, tuple[float | None, float | None]]:
     """Each layer's ratio alone and accumulated. ``images`` maps ``source`` to the int8 graph.
 
-    They are measured on the NumPy reference, which needs nothing compiled.
+    They are measured on the NumPy reference, which needs nothing compiled; in a loop, on its first
+    pass.
     """
     arrays = next(filter(None, (cropped(source, example, limit) for limit in _LIMITS)), None)
     if arrays is None:
         return {}
+    # A body that the example does not reach may not even be defined for it.
+    inner = inner_nodes(source.nodes)
+    errors = _errors(source, images, [x for x in layers if x not in inner], arrays)
+    with contextlib.suppress(GraphqError):
+        errors |= _errors(source, images, [x for x in layers if x in inner], arrays)
+    return errors
+
+
+def _errors(
+    source: Graph, images: Mapping[Node, Node], layers: Sequence[Node], arrays: Sequence[Array]
+) -> dict[Node, tuple[float | None, float | None]]:
     given, known = dict(zip(source.inputs, arrays, strict=True)), bind_inputs(source, arrays)
     operands = {layer: [x for x in layer.inputs if not x.is_const] for layer in layers}
     wanted = [node for layer in layers for node in (*operands[layer], layer)]

@@ -64,7 +64,7 @@ class Placement:
 
 def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] = ()) -> Placement:
     """``layers`` are the user's choices, and ``outputs`` the layers whose result is quantized."""
-    varying = _reached(graph.inputs, graph)
+    varying = _reached([*graph.inputs, *(x for x in graph.nodes if x.op is ops.carried)], graph)
     choices = {
         node: _choice(node, layers[node.layer])
         for node in graph.nodes

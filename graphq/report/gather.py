@@ -72,7 +72,7 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
     seconds = _times(program, shapes) if program and notes.shapes else {}
     kernels = program.kernels if program else ()
     kernel_of = {node: kernel for kernel in kernels for node in kernel.nodes}
-    known = _sizes(graph, shapes)
+    known, passes = _sizes(graph, shapes), _passes(program, shapes)
     waiting: dict[str, deque[LayerNote]] = defaultdict(deque)
     for note in notes.layers:
         waiting[note.name].append(note)
@@ -82,7 +82,9 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
             queue, kernel = waiting[node.layer], kernel_of.get(node)
             note = queue.popleft() if queue else LayerNote(node.layer, "")
             time = seconds.get(kernel) if kernel and kernel not in shown else None
-            layers += _rows(_layer(node, note, kernel, time, known), note.merged)
+            layer = _layer(node, note, kernel, time, known)
+            work = layer.multiply_adds * passes.get(kernel, 1)
+            layers += _rows(replace(layer, multiply_adds=work), note.merged)
             shown.add(kernel)
         elif node.op is ops.host and (work := _host_work(node, known)):
             name, why = node.attrs["call"].name, "it runs in its framework, as a host op"
@@ -124,6 +126,15 @@ def _times(program: Program, shapes: Shapes) -> dict[KernelInfo, float]:
         timings[0].kernel: min(timing.seconds for timing in timings)
         for timings in zip(*runs, strict=True)
     }
+
+
+def _passes(program: Program | None, shapes: Shapes) -> dict[KernelInfo | None, int]:
+    """How often each kernel in a loop runs on a made-up input. One that does not counts once."""
+    if program and any(node.op is ops.loop for node in program.graph.nodes):
+        with contextlib.suppress(GraphqError, MemoryError, ValueError):
+            counts = program.launches(stand_ins(program.graph, shapes))
+            return {kernel: n for kernel, n in zip(program.kernels, counts, strict=True) if n}
+    return {}
 
 
 def _sizes(graph: Graph, shapes: Shapes) -> dict[str, int]:

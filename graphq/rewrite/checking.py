@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import Array, Graph, Node, ancestors, reference
+from graphq.ir import Array, Graph, Node, ancestors, ops, reference
 from graphq.ir.binding import bind_inputs
+from graphq.ir.blocks import Flows
 from graphq.rewrite.matches import Match
 from graphq.rewrite.workspace import location
 
@@ -26,8 +27,13 @@ class Checker:
 
     def compare(self, match: Match, replacements: Sequence[Node]) -> None:
         for old, new in zip(match.outputs, replacements, strict=True):
-            before, after = self._value(old), self._value(new)
-            if difference := _difference(before, after):
+            try:
+                before = self._value(old)
+            except GraphqError:
+                if any(node.op in ops.ARGUMENT_OPS for node in ancestors([old])):
+                    continue  # it is in a body that this input does not reach
+                raise
+            if difference := _difference(before, self._value(new)):
                 raise GraphqError(
                     f"Rule {match.rule.name!r} changed the numbers in {location(old)}: "
                     f"{difference}. Mend its replacement, or rule this case out with require(...)."
@@ -38,8 +44,9 @@ class Checker:
             self._values.pop(node, None)
 
     def _value(self, root: Node) -> Array:
-        for node in ancestors([root], stop=self._values):
-            operands = [self._values[operand] for operand in node.inputs]
+        flows = Flows()
+        for node in flows.order([root], self._values):
+            operands = [self._values[operand] for operand in flows.operands(node)]
             self._values[node] = reference.compute(node, operands, self._sizes)
         return np.asarray(self._values[root])
 

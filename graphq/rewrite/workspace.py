@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from graphq.ir import BOOL, Dim, Graph, Guard, Node, Op, TensorType, ops
+from graphq.ir import BOOL, Dim, Graph, Guard, Node, Op, TensorType, ancestors, ops
 from graphq.ir.size import symbol_name, symbols
 from graphq.rewrite.sizes import resized, resized_fields
 
@@ -37,13 +37,14 @@ class Workspace:
         self._keys: dict[Node, Hashable] = {}
         self._matrices: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
         self._lost_guards: dict[Guard, str] = {}
+        self.fixers: dict[str, Node] = {}
+        self._has_bodies = any(node.op in ops.FLOW_OPS for node in graph.nodes)
         copies: dict[Node, Node] = {}
         for node in graph.nodes:
             copies[node] = self.add(node, tuple(copies[operand] for operand in node.inputs))
             self.originals.setdefault(copies[node], node)
-        self.fixers: dict[str, Node] = {}
         for node in self.readers:
-            if node.op is ops.input_ or node.op is ops.item:
+            if node.op in (ops.input_, ops.item, ops.carried):
                 for name in filter(None, map(symbol_name, node.shape)):
                     self.fixers.setdefault(name, node)
         self._return = _RETURN(*(copies[node] for node in graph.outputs))
@@ -141,7 +142,7 @@ class Workspace:
 
         def ready(nodes: Iterable[Node]) -> tuple[Guard, ...]:
             known.update(name for node in nodes for size in node.shape for name in symbols(size))
-            keys = [k for k, g in waiting.items() if symbols(g.left) | symbols(g.right) <= known]
+            keys = [k for k, g in waiting.items() if g.symbols <= known]
             return tuple(map(waiting.pop, keys))
 
         early = ready(graph.inputs)
@@ -167,7 +168,25 @@ class Workspace:
         if node in self._keys:
             del self._known[self._keys.pop(node)]
 
+    def _entry(self, node: Node) -> Node | None:
+        """An argument of the innermost body that ``node`` is in, if it is in any."""
+
+        def operands(x: Node) -> Sequence[Node]:
+            return () if x.op in (*ops.FLOW_OPS, *ops.ARGUMENT_OPS) else x.inputs
+
+        behind = ancestors(node.inputs, (), operands) if self._has_bodies else ()
+        arguments = (x for x in behind if x.op in ops.ARGUMENT_OPS)
+        return max(arguments, key=lambda x: x.attrs["depth"], default=None)
+
     def _keep_guards(self, node: Node) -> None:
+        fixers = (self.fixers.get(name, node) for guard in node.guards for name in guard.symbols)
+        if (
+            node.guards
+            and (entry := self._entry(node))
+            and all(x.op is not ops.item for x in fixers)
+        ):
+            edit(entry, guards=tuple(dict.fromkeys((*entry.guards, *node.guards))))
+            return
         for guard in node.guards:
             if node.layer or guard not in self._lost_guards:
                 self._lost_guards[guard] = location(node)

@@ -14,6 +14,7 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.ir import OPS, Graph, Guard, Node, Op, Origin, Shape, Size, TensorType, expanded, ops
+from graphq.ir.blocks import Flows
 from graphq.ir.size import symbol_name, symbols
 from graphq.store import limits
 from graphq.store.limits import at_most, require
@@ -26,6 +27,7 @@ def write_graph(graph: Graph, writer: Writer) -> dict[str, Any]:
     if not all(map(_is_builtin, graph.nodes)):
         graph = graph.rebuild(lambda _, node: expanded(node, keep=_is_builtin))
     at_most(len(graph.nodes), limits.NODES, "The number of nodes")
+    _check_bodies(graph)
     places = {node: place for place, node in enumerate(graph.nodes)}
 
     def entry(node: Node) -> dict[str, Any]:
@@ -102,8 +104,8 @@ def _node(entry: Any, nodes: list[Node], reader: Reader) -> Node:
     for operand in operands:
         reader.sizes.admit(operand.shape)
     node = op(*operands, **attrs)
-    _check_host_links(node)
-    for type_ in (node.type, *attrs.get("results", ())):
+    _check_items(node)
+    for type_ in (node.type, *_declared(node)):
         _check_type(type_, reader)
     layer = reader.read(entry.get("layer", ""), str)
     return node.at(Origin(layer, reader.read(entry.get("fused", []), _NAMES)))
@@ -129,8 +131,8 @@ def _check_type(type_: TensorType, reader: Reader) -> None:
     reader.sizes.admit(type_.shape)
 
 
-def _check_host_links(node: Node) -> None:
-    reads_host = [operand.op is ops.host for operand in node.inputs]
+def _check_items(node: Node) -> None:
+    reads_host = [operand.op.has_items for operand in node.inputs]
     require(node.op is ops.item or not any(reads_host), "Only an item can read a host op")
     if node.op is ops.item:
         require(all(reads_host), "An item must read a host op")
@@ -141,16 +143,39 @@ def _check_host_links(node: Node) -> None:
 
 def _check_graph(graph: Graph) -> None:
     require(graph.outputs, "The graph has no output")
-    require(all(node.op is not ops.host for node in graph.outputs), "A host op is no output")
+    require(not any(node.op.has_items for node in graph.outputs), "A host op is no output")
     require(len(graph.output_names) in (0, len(graph.outputs)), "Each output needs one name")
     names = [node.attrs["name"] for node in graph.inputs]
     require(len(set(names)) == len(names), "Two inputs have one name")
     require(all(g.relation in ("==", "!=", ">=") for g in graph.guards), "A guard is not known")
     fixed = [node.type for node in graph.inputs]
-    fixed += [type_ for node in graph.nodes for type_ in node.attrs.get("results", ())]
+    fixed += [type_ for node in graph.nodes for type_ in _declared(node)]
     used = {size for guard in graph.guards for size in (guard.left, guard.right)}
     for node in graph.nodes:
         used.update(size for shape in _shapes(tuple(node.attrs.values())) for size in shape)
     free = set().union(*map(symbols, used))
     free -= {symbol_name(size) for type_ in fixed for size in type_.shape}
     require(not free, f"No input fixes the size {min(free, default='')[:40]}")
+    _check_bodies(graph)
+
+
+def _declared(node: Node) -> tuple[TensorType, ...]:
+    return (*node.attrs.get("state", ()), *node.attrs.get("results", ()))
+
+
+def _check_bodies(graph: Graph) -> None:
+    """Bodies may share nodes, and each is compiled by itself, so each counts towards the limit."""
+    count = sum(node.op in ops.FLOW_OPS for node in graph.nodes)
+    if not count and not any(node.op in ops.ARGUMENT_OPS for node in graph.nodes):
+        return
+    at_most(count * len(graph.nodes), limits.FLOW_WORK, "The loops and branches times the nodes")
+    flows, total = Flows(), 0
+    waiting = [(node, -1) for node in flows.order(graph.outputs)]
+    while waiting:
+        node, depth = waiting.pop()
+        at_most(total := total + 1, limits.NODES, "The number of nodes in all bodies")
+        if node.op in ops.ARGUMENT_OPS:
+            require(node.attrs["depth"] == depth, "A body's value is read outside it")
+        elif node.op in ops.FLOW_OPS:
+            inner = (x for block in flows[node].blocks for x in block.nodes)
+            waiting += [(x, node.attrs["depth"]) for x in inner]

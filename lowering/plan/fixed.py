@@ -2,25 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
-from graphq.ir import Array, Node, ancestors, reference
-from graphq.ir.size import Size, symbols
-
-
-def _sizes_in(value: Any) -> Iterator[Size]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _sizes_in(item)
-    elif isinstance(value, Size):
-        yield value
-
-
-def symbols_of(node: Node) -> set[str]:
-    """The run-time sizes in a node's shape and attributes."""
-    sizes = _sizes_in((node.shape, *node.attrs.values()))
-    return {name for size in sizes for name in symbols(size)}
+from graphq.ir import Array, Node, ancestors, ops, reference
+from graphq.ir.node import symbols_of
 
 
 class FixedValues:
@@ -31,7 +14,7 @@ class FixedValues:
         """0 for a constant, 1 for a value that sizes fix, and 2 for data."""
         for part in ancestors([node], stop=self._kinds):
             kind = max((self._kinds[operand] for operand in part.inputs), default=0)
-            if part.op.name in ("input", "host"):
+            if part.op.has_items or part.op in (ops.input_, *ops.ARGUMENT_OPS):
                 kind = 2
             self._kinds[part] = kind or int(bool(symbols_of(part)))
         return self._kinds[node]

@@ -20,10 +20,12 @@ from graphq.ir import (
     ops,
     rewired,
 )
+from graphq.ir.node import symbols_of
 from graphq.lowering.jit.elementwise import VECTOR_FORMS
-from graphq.lowering.plan.fixed import FixedValues, symbols_of
+from graphq.lowering.plan.fixed import FixedValues
 
 _KERNEL_DTYPES = (FLOAT, DOUBLE, INT64, INT32, *LEVEL_DTYPES, BOOL)
+_FIXERS = (ops.item, ops.carried)
 _FLOAT32_ONLY = (ops.matmul, ops.attention, ops.avg_pool, ops.adaptive_avg_pool)
 
 
@@ -37,7 +39,9 @@ class Region:
 
 
 def _has_kernel(node: Node) -> bool:
-    if node.op in (ops.host, ops.item, ops.recurrent, *ops.WEIGHT_OPS):
+    if node.op.has_items or node.op in (ops.item, *ops.ARGUMENT_OPS):
+        return False
+    if node.op in (ops.recurrent, *ops.WEIGHT_OPS):
         return False
     if node.dtype == DOUBLE and not _takes_doubles(node.op):
         return False
@@ -86,14 +90,14 @@ def _levels(graph: Graph, fixed: FixedValues) -> dict[Node, int]:
     levels = dict.fromkeys(graph.inputs, 0)
     bound = {name: 0 for node in graph.inputs for name in symbols_of(node)}
     # Host ops go first, since a node may need a size that one of them finds and none of its data.
-    items = [node for node in graph.nodes if node.op is ops.item]
+    items = [node for node in graph.nodes if node.op in _FIXERS]
     for node in ancestors([*items, *graph.nodes], stop=graph.inputs):
         sizes = symbols_of(node)
         level = max([0, *(levels[x] for x in node.inputs), *(bound.get(s, 0) for s in sizes)])
         native = fixed.is_fixed(node) or _has_kernel(node)
         fits = not _is_host(level) if native else _is_host(level)
         levels[node] = level if fits else level + 1
-        if node.op is ops.item:
+        if node.op in _FIXERS:
             for name in sizes:
                 bound.setdefault(name, levels[node])
     return levels

@@ -6,6 +6,7 @@ The values of a call are numbered: first the inputs, then what each stage writes
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from graphq.ir import Array, Dim, Graph, Node, TensorType
 from graphq.lowering.runtime.code import MachineCode
@@ -68,6 +69,32 @@ class HostStage:
     graph: Graph
 
 
+@dataclass(frozen=True, eq=False)
+class FlowStage:
+    """A loop or a branch, as a ``node`` without operands. ``symbols`` are fixed in its ``bodies``.
+
+    It ``reads`` the condition, and then the first inputs of a body.
+    """
+
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    node: Node
+    symbols: frozenset[str]
+    bodies: tuple[Body, ...]
+
+
+Stage: TypeAlias = NativeStage | HostStage | FlowStage
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """As in an ``Executable``, with values that are numbered afresh."""
+
+    guarded: tuple[Node, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Label:
     """What a step computes: the nodes at ``origins`` in the graph, of which one may be ``main``."""
@@ -83,12 +110,13 @@ class Executable:
     """``interface`` has the graph's inputs and guards, and nothing else of it.
 
     ``guarded`` has a node without operands for each set of guards within the graph. ``labels`` has
-    one for each step of each native stage, and ``host_ops`` names the host stages that read data.
+    one for each step of each native stage, and ``host_ops`` names the host stages that read data,
+    both in order and with those of bodies.
     """
 
     interface: Graph
     guarded: tuple[Node, ...]
-    stages: tuple[NativeStage | HostStage, ...]
+    stages: tuple[Stage, ...]
     outputs: tuple[int, ...]
     kernels: MachineCode
     scheduler: MachineCode

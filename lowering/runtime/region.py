@@ -70,9 +70,9 @@ class NativeRegion:
         return region_schedule(self._stage, self._kernels.addresses, known, threads)
 
     def run(
-        self, schedule: RegionSchedule, arrays: Sequence[Array], seconds: list[float] | None = None
+        self, schedule: RegionSchedule, arrays: Sequence[Array], seconds: Array | None = None
     ) -> list[Array]:
-        """``arrays`` are contiguous and suit ``schedule``. ``seconds`` gets each step's time."""
+        """``arrays`` are contiguous and suit ``schedule``. Each step adds to its ``seconds``."""
         try:
             space = self._idle.pop()
         except IndexError:
@@ -107,13 +107,13 @@ class NativeRegion:
             if not table[_PAUSED]:
                 return faults
 
-    def _timed(self, schedule: RegionSchedule, space: _Workspace, seconds: list[float]) -> int:
+    def _timed(self, schedule: RegionSchedule, space: _Workspace, seconds: Array) -> int:
         head, steps = schedule.table[1 : Schedule.KERNEL], schedule.table[Schedule.KERNEL :]
         singles = [np.concatenate([[1], head, step]) for step in steps.reshape(-1, STEP_WORDS)]
         POOL.workers.wake(schedule.threads - 1, self._scheduler)  # waking is no kernel's time
         faults = 0
-        for address in [single.ctypes.data for single in singles]:
+        for step, address in enumerate([single.ctypes.data for single in singles]):
             start = time.perf_counter()
             faults |= self._finish(space, address, schedule.threads)
-            seconds.append(time.perf_counter() - start)
+            seconds[step] += time.perf_counter() - start
         return faults

@@ -113,7 +113,7 @@ def test_a_call_that_pauses_at_every_chance_gives_the_same_bits():
         scheduler._NANOSECONDS_BETWEEN_PAUSES, tasks._LONGEST_TASK = 0, 3000
         scheduler.scheduler_code.cache_clear()
         program = Program(linear(factor=0.01, depth=6))
-        region = program._stages[0]
+        [(_, (region, _), _)] = program._top.stages
         region._run = mock.Mock(wraps=region._run)
         for threads in [1, 2, 5] * 10:
             graphq.set_num_threads(threads)

@@ -4,6 +4,7 @@ python -m tests.store.fuzz COUNT [FIRST_SEED]
 """
 
 import collections
+import contextlib
 import copy
 import functools
 import json
@@ -143,6 +144,22 @@ def inputs(graph: Graph, rng):
     return [array(node) for node in graph.inputs]
 
 
+@contextlib.contextmanager
+def interrupted_if_endless(graph):
+    """A damaged loop may be valid and never end. Then a signal must end it."""
+
+    def interrupt(*_):
+        raise graphq.GraphqError("It has not ended.")
+
+    if any(node.op.name == "loop" for node in graph.nodes):
+        signal.signal(signal.SIGVTALRM, interrupt)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.5)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
 def outcome(seed, folder):
     path = Path(folder, "damaged.graphq")
     path.write_bytes(damaged(seed))
@@ -150,7 +167,8 @@ def outcome(seed, folder):
     try:
         model = graphq.load(path)
         stage = "refused at run"
-        model(*inputs(model._compiled.graph, Random(seed)))
+        with interrupted_if_endless(model._compiled.graph):
+            model(*inputs(model._compiled.graph, Random(seed)))
     except graphq.GraphqError:
         return stage
     except Exception as error:

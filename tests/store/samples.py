@@ -1,9 +1,12 @@
 """Small graphs, built without a framework, that between them use every op."""
 
+import itertools
+
 import numpy as np
 
 from graphq.errors import GraphqError
 from graphq.ir import FLOAT, INT64, OPS, Graph, Origin, TensorType, const, ops, symbol
+from graphq.ir.flow import Pass, branch_results, loop_results
 from graphq.ir.size import resolve
 from graphq.model import Compiled
 from graphq.notes import Histogram, LayerNote, Notes
@@ -149,6 +152,27 @@ def _takes_floats(op, count):
         return False
 
 
+def fresh_sizes():
+    return (symbol(f"found{count}") for count in itertools.count())
+
+
+def looped(x):
+    """A pass for each three lines of ``x``, with the last result and all of them."""
+
+    def body(state):
+        count, y = state[0] + 3, ops.tanh(state[1] / 2 + x)
+        return Pass(ops.less(count, H), [count, y], [y])
+
+    _, last, every = loop_results(const(True), [const(0), x], body, 0, fresh_sizes())
+    return last + ops.reshaped(ops.reduce_sum(every, axes=(0,)), x.shape)
+
+
+def branched(x):
+    yes, no = (ops.captured(x, depth=0, body=body) for body in range(2))
+    is_tall = ops.less(ops.size(value=W), H)
+    return branch_results(is_tall, [ops.softmax(yes, axis=1)], [no * 2], 0, fresh_sizes())[0]
+
+
 def _cases():
     x = given("x", N, 4, H, W)
     positive, whole = ops.absolute(x) + 0.5, ops.cast(x * 4, dtype=INT64)
@@ -233,6 +257,8 @@ def _cases():
         "recurrent": recurrent(x, "lstm", "both", projected=2),
         "reduce_segments": ops.reduce_segments(table, bounds, reduction="sum"),
         "segments' largest": ops.relu(ops.reduce_segments(table, bounds, reduction="max")),
+        "loop": looped(x),
+        "branch": branched(x),
         "causal attention": ops.attention(row, row, row, scale=0.5, causal=True),
         "per-channel scales": conv(rounded(x, scales, scales * 3000), 4, groups=4),
     }

@@ -36,7 +36,7 @@ def reloaded(model, folder):
 
 def test_the_samples_use_every_op():
     used = {node.op.name for graph in CASES.values() for node in graph.nodes}
-    assert set(OPS) - used == {"host", "item"}
+    assert set(OPS) - used == {"host"}
 
 
 @pytest.mark.parametrize("name", CASES)

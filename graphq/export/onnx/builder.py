@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -39,9 +40,28 @@ class Builder:
         return self.const(node.value) if node.is_const else self.values[node]
 
     def __call__(self, op: str, *inputs: str, output: str = "", **attrs: Any) -> str:
-        name = self._name(f"{self.layer}/{op}")
+        name = self.name(f"{self.layer}/{op}")
         self.nodes.append(helper.make_node(op, inputs, [output or name], name, **attrs))
         return output or name
+
+    def note(self, node: Node, value: str) -> None:
+        """Of a node that fixes the sizes in its shape."""
+        self.values[node] = value
+        for axis, size in enumerate(node.shape):
+            self._symbols.setdefault(symbol_name(size), (node, axis))
+
+    @contextmanager
+    def nested(self) -> Iterator[list[onnx.NodeProto]]:
+        """The nodes of a body, whose values are not seen after it."""
+        outer = self.nodes, self.values, self._sizes, self._symbols
+        self.nodes, self.values, self._sizes, self._symbols = (
+            [],
+            {**outer[1]},
+            {**outer[2]},
+            {**outer[3]},
+        )
+        yield self.nodes
+        self.nodes, self.values, self._sizes, self._symbols = outer
 
     def const(self, value: Any, dtype: Any = None) -> str:
         array = np.asarray(value, dtype)
@@ -52,7 +72,7 @@ class Builder:
 
     def own_const(self, value: Any) -> str:
         """A constant that no other node will share."""
-        name = self._name(f"{self.layer}/const")
+        name = self.name(f"{self.layer}/const")
         self.initializers.append(numpy_helper.from_array(np.asarray(value), name))
         return name
 
@@ -85,7 +105,7 @@ class Builder:
         self.layer = ""
         return zero
 
-    def _name(self, stem: str) -> str:
+    def name(self, stem: str) -> str:
         names = (f"{stem.lstrip('/')}_{number}" for number in self._numbers)
         return next(name for name in names if name not in self._reserved)
 

@@ -1,6 +1,7 @@
 """The op vocabulary. Calling an op builds a node: ``ops.relu(ops.linear(x, weight, bias))``."""
 
 from graphq.ir.ops.activations import *  # noqa: F403
+from graphq.ir.ops.control import ARGUMENT_OPS, FLOW_OPS, branch, captured, carried, loop
 from graphq.ir.ops.elementwise import *  # noqa: F403
 from graphq.ir.ops.movement import (
     bordered,
@@ -33,5 +34,5 @@ from graphq.ir.ops.recurrence import recurrent, recurrent_weights, recurrent_wor
 from graphq.ir.ops.reductions import argmax, cumsum, mean, reduce_max, reduce_min, reduce_sum
 from graphq.ir.ops.scores import attention, spelled_attention
 from graphq.ir.ops.segments import reduce_segments, spelled_segments
-from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, size
+from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, items, size
 from graphq.ir.ops.spellings import spelled_max_pool, whole_factors

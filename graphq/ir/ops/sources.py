@@ -55,11 +55,10 @@ def arange(needs: Needs, *, count: Dim) -> TensorType:
     return TensorType(INT64, (count,))
 
 
-@primitive(None)
+@primitive(None, has_items=True)
 def host(
     needs: Needs, *operands: TensorType, call: HostCall, results: tuple[TensorType, ...]
 ) -> TensorType:
-    """Only ``item`` reads this node. A new symbol in ``results`` is fixed when the op has run."""
     return TensorType(BOOL, ())
 
 
@@ -72,5 +71,10 @@ def host_results(
     call: HostCall, operands: Sequence[Node], results: Sequence[TensorType], layer: str = ""
 ) -> list[Node]:
     """A node for each result of a host op."""
-    node = host(*operands, call=call, results=tuple(results)).named(layer)
-    return [item(node, index=i, type=result).named(layer) for i, result in enumerate(results)]
+    return items(host(*operands, call=call, results=tuple(results)).named(layer))
+
+
+def items(node: Node) -> list[Node]:
+    """A node for each result of an op that has items."""
+    results = enumerate(node.attrs["results"])
+    return [item(node, index=i, type=result).named(node.layer) for i, result in results]

@@ -5,11 +5,10 @@ Nothing is timed, so that the same model climbs in the same way on every machine
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from graphq.ir import Dim, Graph, Node, ops
-from graphq.ir.size import evaluate, product
+from graphq.ir.size import evaluate, product, symbols
 from graphq.quant.placement import MOVES
 from graphq.quant.weights import is_depthwise
 
@@ -25,7 +24,7 @@ class Costs:
     """At the sizes ``known``. Widths are in bytes: 1, 2, or ``FLOAT_BYTES``."""
 
     def __init__(self, known: Mapping[str, int], calls: int) -> None:
-        self._known = defaultdict(lambda: 1, known)  # for the sizes that a host op decides
+        self._known = dict(known)
         self._calls = calls
 
     def of_layer(self, layer: Node, input_width: int, weight_width: int) -> int:
@@ -42,9 +41,10 @@ class Costs:
 
     def of_rest(self, graph: Graph) -> int:
         """At least: the results of norms, pools and attention. Elementwise ops are fused."""
-        free = (*ops.WEIGHT_OPS, *MOVES, ops.take, ops.host)
+        free = (*ops.WEIGHT_OPS, *MOVES, ops.take, ops.host, *ops.ARGUMENT_OPS)
         nodes = (x for x in graph.nodes if x.inputs and not x.op.elementwise and x.op not in free)
         return sum(self.of_tensor(node, FLOAT_BYTES) for node in nodes)
 
     def _count(self, size: Dim) -> int:
-        return evaluate(size, self._known) * self._calls
+        found_later = dict.fromkeys(symbols(size), 1)  # by a host op or a loop
+        return evaluate(size, found_later | self._known) * self._calls

@@ -88,9 +88,9 @@ class Calibrator:
 
     @cached_property
     def _watch(self) -> Watch:
-        return Watch(
-            self.graph, [*(site.tensor for site in self.placement.sites), *self.portable_convs]
-        )
+        sites, convs = self.placement.sites, self.portable_convs
+        axes = [*(site.axis for site in sites), *[1] * len(convs)]
+        return Watch(self.graph, [*(site.tensor for site in sites), *convs], axes)
 
     @cached_property
     def _visibilities(self) -> dict[Shape, Node]:
@@ -259,7 +259,8 @@ class Calibrator:
             if into is not self:
                 check_finite(site, values)
             positions = site.tensor.shape[:-1] if site.axis == site.tensor.rank - 1 else ()
-            mask = real[positions].ravel() if positions in real else None
+            is_masked = positions in real and real[positions].shape == values.shape[:-1]
+            mask = real[positions].ravel() if is_masked else None
             return into.statistics[index].observe(site_rows(site, values), _rows(arrays), mask)
 
         if self._watch.is_large(arrays):

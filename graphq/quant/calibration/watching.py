@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -12,8 +12,10 @@ import numpy as np
 from graphq.caching import cached_property
 from graphq.ir import Array, Graph, Node, ops
 from graphq.ir.binding import bind_inputs
+from graphq.ir.blocks import inner_nodes
 from graphq.ir.size import evaluate, symbols
 from graphq.lowering import Program
+from graphq.quant.calibration.passes import Passes
 
 Listener: TypeAlias = Callable[[int, Array], object]
 """Is given a tensor's position among those watched, and its values."""
@@ -22,10 +24,15 @@ _MOST_HELD = 2**25  # values
 
 
 class Watch:
-    """The ``tensors`` of a small input are all held at once, and a large one's one at a time."""
+    """The ``tensors`` of a small input are all held at once, and a large one's one at a time.
 
-    def __init__(self, graph: Graph, tensors: Sequence[Node]) -> None:
+    One that lies in a body is seen in each pass, or in all as ``Passes`` along its axis.
+    """
+
+    def __init__(self, graph: Graph, tensors: Sequence[Node], axes: Sequence[int | None]) -> None:
         self.graph, self.tensors = graph, tensors
+        inner = inner_nodes(graph.nodes)
+        self._inner = {at: axes[at] for at, tensor in enumerate(tensors) if tensor in inner}
         self._listeners: list[Listener] = []
 
     def values(self, arrays: Sequence[Array]) -> int:
@@ -39,30 +46,43 @@ class Watch:
 
     def at_once(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         """The graph's outputs, and the tensors."""
-        results, count = self._at_once(arrays), len(self.graph.outputs)
+        passes, count = (
+            {at: Passes(axis) for at, axis in self._inner.items()},
+            len(self.graph.outputs),
+        )
+        results = self._heard(self._at_once, arrays, lambda at, values: passes[at].add(values))
+        for at, seen in passes.items():
+            results.insert(count + at, seen.joined())
         return [np.require(y, requirements="C") for y in results[:count]], results[count:]
 
     def in_turn(self, arrays: Sequence[Array], listener: Listener) -> list[Array]:
         """The graph's outputs. Each tensor is dropped once ``listener`` and the graph are done."""
+        return self._heard(self._in_turn, arrays, listener)
+
+    def _heard(self, program: Program, arrays: Sequence[Array], listener: Listener) -> list[Array]:
         self._listeners.append(listener)
         try:
-            return self._in_turn(arrays)
+            return program(arrays)
         finally:
             self._listeners.pop()
 
     @cached_property
     def _at_once(self) -> Program:
-        graph = self.graph.with_outputs([*self.graph.outputs, *self.tensors])
-        return Program(graph, any_layout=True)
+        outer = (x for at, x in enumerate(self.tensors) if at not in self._inner)
+        graph = self.graph.with_outputs([*self.graph.outputs, *outer])
+        return Program(self._tapped(graph, self._inner), any_layout=True)
 
     @cached_property
     def _in_turn(self) -> Program:
+        return Program(self._tapped(self.graph, range(len(self.tensors))))
+
+    def _tapped(self, graph: Graph, watched: Collection[int]) -> Graph:
         def tapped(old: Node, new: Node) -> Node:
-            positions = tuple(i for i, tensor in enumerate(self.tensors) if tensor is old)
+            positions = tuple(at for at in watched if self.tensors[at] is old)
             tap = _Tap(positions, self._listeners)
             return ops.host_results(tap, [new], [new.type])[0] if positions else new
 
-        return Program(self.graph.rebuild(tapped))
+        return graph.rebuild(tapped)
 
 
 @dataclass(frozen=True, eq=False)

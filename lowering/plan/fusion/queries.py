@@ -8,6 +8,7 @@ from graphq.ir import Graph, Node, ops
 from graphq.lowering.plan.expressions import Expr
 from graphq.lowering.plan.fusion.fuser import Fuser
 from graphq.lowering.plan.fusion.fusions import Fusion
+from graphq.lowering.plan.outlining import call_bodies, outlined
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
 from graphq.lowering.plan.views import same_points
@@ -15,8 +16,17 @@ from graphq.lowering.plan.views import same_points
 
 def passed_between_kernels(graph: Graph) -> set[Node]:
     """The nodes that one kernel computes for another to read. It fuses ``graph`` to find them."""
-    regions = (stage for stage in stages(simplified(graph)) if isinstance(stage, Region))
-    return {graph.nodes[at] for region in regions for at in _passed_positions(region.graph)}
+    regions = _regions(outlined(simplified(graph)))
+    return {graph.nodes[at] for region in regions for at in _passed_positions(region)}
+
+
+def _regions(graph: Graph) -> Iterator[Graph]:
+    for stage in stages(graph):
+        if isinstance(stage, Region):
+            yield stage.graph
+        elif stage.op is call_bodies:
+            for body in stage.attrs["bodies"].graphs:
+                yield from _regions(body)
 
 
 def _passed_positions(region: Graph) -> Iterator[int]:

@@ -24,6 +24,7 @@ from graphq.frontends.torch.tensors import (
 from graphq.frontends.torch.wrapper import StandIn
 from graphq.ir import FLOAT, OPS, Array, Graph, Node, expanded, ops
 from graphq.ir.binding import admit, bind_results, check_guards
+from graphq.ir.flow import interpreted
 from graphq.ir.size import resolve
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import filled, write_back
@@ -125,6 +126,11 @@ def _is_kept(node: Node) -> bool:
 def _compute(known: dict[str, int], device: torch.device, node: Node, operands: list[Any]) -> Any:
     if node.guards:
         check_guards(node, known)
+    if node.op in ops.FLOW_OPS:
+        makers = torch.stack, lambda array: to_tensor(array).to(device)
+        return interpreted(node, operands, known, lambda x: partial(_compute, x, device), *makers)
+    if node.op is ops.captured:
+        return operands[0]
     if node.op is ops.host:
         call, types = node.attrs["call"], node.attrs["results"]
         results = call.on_tensors(operands)
