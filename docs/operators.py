@@ -34,7 +34,7 @@ torch: {torch}
 
 Paddle: {paddle}
 """
-PLUMBING = ("input", "const", "host", "item", "carried", "captured")
+PLUMBING = ("input", "const", "host", "item", "carried", "captured", "count_to")
 STORED = ("reshape", "transpose", "expand", "slice", "concat", "take", "pad", "max_pool")
 
 

@@ -232,7 +232,8 @@ def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
     if kind is Fields:
         return fields(children)
     if isinstance(container, (tuple, list)):
-        return kind(*children.values()) if hasattr(kind, "_make") else kind([*children.values()])
+        # A named tuple's own constructor may look into its fields, as a packed sequence's does.
+        return getattr(kind, "_make", kind)([*children.values()])
     if not isinstance(container, Mapping):
         instance = copy.copy(container)
         for name, child in children.items():

@@ -35,7 +35,7 @@ from graphq.lowering.runtime.executable import (
 )
 from graphq.lowering.runtime.scheduler import Call
 
-_NO_WORK = (ops.item, *ops.ARGUMENT_OPS)
+_NO_WORK = (ops.item, ops.count_to, *ops.ARGUMENT_OPS)
 
 
 def compile(graph: Graph, target: Target, any_layout: bool = False) -> Executable:

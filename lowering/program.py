@@ -93,10 +93,8 @@ class Program(Executor):
 
 
 def _multiply_adds(node: Node) -> Dim:
-    if node.op in ops.WEIGHT_OPS:
+    if node.op in (*ops.WEIGHT_OPS, ops.recurrent):
         return ops.multiply_adds(node)
-    if node.op is ops.recurrent:
-        return ops.recurrent_work(node)
     if node.op is ops.matmul:
         return product(node.shape) * node.inputs[0].shape[-1]
     if node.op is ops.attention:

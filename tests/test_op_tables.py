@@ -23,7 +23,7 @@ from tests.store.samples import CASES, inputs_for, model_of
 from tests.support.paddle_models import predict, predictor
 
 DOCS = Path(__file__).parents[1] / "docs"
-PLUMBING = ("input", "const", "host", "item", "carried", "captured", "loop", "branch")
+PLUMBING = ("input", "const", "host", "item", "carried", "captured", "loop", "branch", "count_to")
 PRIMITIVES = [name for name, op in OPS.items() if op.expand is None and name not in PLUMBING]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from graphq.check.bounds import bounding_inputs
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph, Node, ops
 from graphq.ir.binding import bind_inputs, check_decided
@@ -111,6 +112,8 @@ def _are_data(arrays: Sequence[Array]) -> list[bool]:
 
 def has_free_integers(graph: Graph) -> bool:
     """A host op may take integers for lengths or offsets, and Paddle's do not check them."""
+    if bounding_inputs(graph):
+        return False
     return all(node.op is not ops.host for node in graph.nodes) or all(
         node.dtype.kind not in "iu" for node in graph.inputs
     )

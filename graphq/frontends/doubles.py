@@ -134,7 +134,7 @@ def _is_product(node: Node, exactness: Mapping[Node, _Exactness]) -> bool:
     if node.op is ops.take and (table := node.inputs[0]).is_const:
         is_wide = table.rank == 2 and min(table.value.shape) >= _SMALLEST_EMBEDDING
         return is_wide and table.dtype.kind == "f" and exactness[table] == _Exactness.SMALL
-    return node.op in (*ops.WEIGHT_OPS, ops.attention)
+    return node.op in (*ops.WEIGHT_OPS, ops.attention, ops.recurrent)
 
 
 def _selects(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -126,11 +126,16 @@ def rewired(node: Node, replacements: Mapping[Node, Node]) -> Node:
 
 def located(result: Node, old: Container[Node], origin: Origin) -> Node:
     """``result``, with ``origin`` for the nodes that have none between it and the ``old`` ones."""
+    return all_located([result], old, origin)[0]
+
+
+def all_located(results: Sequence[Node], old: Container[Node], origin: Origin) -> list[Node]:
+    """The same for several, which go on sharing what they share."""
     done: dict[Node, Node] = {}
-    for node in ancestors([result], stop=old):
+    for node in ancestors(results, stop=old):
         new = rewired(node, done)
         done[node] = new if node.origin != NOWHERE or node.op.name == "input" else new.at(origin)
-    return done.get(result, result)
+    return [done.get(result, result) for result in results]
 
 
 def expanded(node: Node, keep: Callable[[Node], bool] = lambda node: False) -> Node:

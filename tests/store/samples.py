@@ -202,6 +202,9 @@ def _cases():
             cases[f"avg_pool {ceil} {count}"] = pooled
     same = ((H % 2, 1), (W % 2, 1))
     uneven = {"window": (3, 3), "stride": (2, 2), "padding": same}
+    count = ops.reshaped(ops.reduce_max(ops.argmax(x, axis=2), axes=(0, 1, 3)), ()) + 1
+    counted = ops.count_to(count, most=H, results=[TensorType(INT64, (symbol("counted"),))])
+    cases["count_to"] = ops.take(x, *ops.items(counted), axis=2) * symbol("counted")
     table, bounds = ops.reshaped(x, (-1, W)), np.int64([1, 4, 4, 9])
     cases |= {f"recurrent {cell}": recurrent(x, cell, "both") for cell in ("gru", "relu")}
     steps = {"stride": (2, 1), "dilation": (1, 2), "groups": 2}

@@ -48,4 +48,4 @@ def assert_near(model, other, /, *inputs, decibels=22, **keywords):
     results = (tree_leaves(each(*inputs, **keywords)) for each in (model, other))
     for expected, got in zip(*results, strict=True):
         assert got.shape == expected.shape
-        assert (got - expected).norm() <= expected.norm() * 10 ** (-decibels / 20)
+        assert (got - expected).double().norm() <= expected.double().norm() * 10 ** (-decibels / 20)

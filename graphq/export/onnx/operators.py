@@ -166,6 +166,7 @@ WRITERS: dict[str, Callable[[Builder, Node], str]] = {
     "clip": _clip,
     "conv": _conv,
     "conv_transpose": _windowed("ConvTranspose"),
+    "count_to": sequences.count_to,
     "cumsum": _cumsum,
     "dequantize": qdq.dequantize,
     "expand": lambda b, node: b("Expand", b[node.inputs[0]], b.shape(node.shape)),

@@ -20,7 +20,7 @@ _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "relu": ("RNN", [0], {}),
 }
 _IDLE_CLIP = 1e38
-"""At free sizes OpenVINO's own kernel ignores the lengths. It is not used for a layer that clips."""
+"""At free sizes OpenVINO's own kernel ignores the lengths. A layer that clips gets another."""
 
 
 def whole_layer(b: Builder, node: Node) -> str:
@@ -50,6 +50,10 @@ def whole_layer(b: Builder, node: Node) -> str:
     b.nodes[-1].output.extend(finals)
     steps = b("Concat", y, *(b("Unsqueeze", x, b.shape([0])) for x in finals), axis=0)
     return b("Reshape", b("Transpose", steps, perm=(0, 2, 1, 3)), b.shape([0, 0, node.shape[2]]))
+
+
+def count_to(b: Builder, node: Node) -> str:
+    return b("Range", b.const(0, INT64), b[node.inputs[0]], b.const(1, INT64))
 
 
 def reduce_segments(b: Builder, node: Node) -> str:

@@ -35,6 +35,7 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 """The dictionaries in ``vars(module)``."""
 
 check = torch._check
+pack_padded_sequence, pad_packed_sequence = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 # torch's attention hands itself to a mode whole, and so hides its projections. This copy does not.
 _ATTENTION = nn.functional.multi_head_attention_forward

@@ -30,9 +30,9 @@ from graphq.ir.ops.products import (
     multiply_adds,
 )
 from graphq.ir.ops.quantization import dequantize, quantize, row_scale
-from graphq.ir.ops.recurrence import recurrent, recurrent_weights, recurrent_work
+from graphq.ir.ops.recurrence import recurrent, recurrent_weights
 from graphq.ir.ops.reductions import argmax, cumsum, mean, reduce_max, reduce_min, reduce_sum
 from graphq.ir.ops.scores import attention, spelled_attention
-from graphq.ir.ops.segments import reduce_segments, spelled_segments
+from graphq.ir.ops.segments import count_to, reduce_segments
 from graphq.ir.ops.sources import HostCall, arange, host, host_results, input_, item, items, size
-from graphq.ir.ops.spellings import spelled_max_pool, whole_factors
+from graphq.ir.ops.spellings import spelled_max_pool, spelled_segments, whole_factors

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphq.ir.node import Array, Needs, Node, TensorType, primitive
 from graphq.ir.ops.movement import Padding
+from graphq.ir.ops.recurrence import recurrent, recurrent_weights
 from graphq.ir.ops.windows import Ints, check_window, taps, trailing, window_counts
 from graphq.ir.size import Dim, product
 
@@ -147,6 +148,9 @@ WEIGHT_OPS = (conv, conv_transpose, linear)
 
 
 def multiply_adds(node: Node) -> Dim:
-    """The work of a weight op."""
+    """The work of a weight op, or of a recurrent one."""
+    if node.op is recurrent:
+        weights = sum(product(weight.shape) for weight in recurrent_weights(node))
+        return product(node.inputs[0].shape[:2]) * weights
     x, weight, _ = node.inputs
     return product((x if node.op is conv_transpose else node).shape) * product(weight.shape[1:])

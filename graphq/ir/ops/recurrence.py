@@ -13,7 +13,7 @@ from graphq.ir.encoding import Encoding
 from graphq.ir.node import INT64, Array, Needs, Node, TensorType, primitive
 from graphq.ir.ops.quantization import SMALLEST_SCALE
 from graphq.ir.ops.segments import BOUNDS_OUT_OF_RANGE
-from graphq.ir.size import Dim, ceil_div, product
+from graphq.ir.size import ceil_div
 
 GATES = {"lstm": 4, "gru": 3, "gru_reset_first": 3, "tanh": 1, "relu": 1}
 """In torch's order: input, forget, cell and output; or reset, update and new."""
@@ -169,9 +169,3 @@ def recurrent(
 def recurrent_weights(layer: Node) -> tuple[Node, ...]:
     """The weight, and the projection if there is one."""
     return layer.inputs[1], *layer.inputs[5:]
-
-
-def recurrent_work(layer: Node) -> Dim:
-    """Its multiply-adds, if every row has the full length."""
-    size = sum(product(weight.shape) for weight in recurrent_weights(layer))
-    return product(layer.inputs[0].shape[:2]) * size

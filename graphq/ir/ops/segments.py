@@ -1,4 +1,4 @@
-"""Reductions over runs of rows, as an embedding bag has."""
+"""Runs of rows whose lengths are data: an embedding bag's, or a packed sequence's."""
 
 from __future__ import annotations
 
@@ -7,17 +7,30 @@ import itertools
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir.node import DOUBLE, INT64, Array, Needs, Node, TensorType, const, primitive
-from graphq.ir.ops.elementwise import cast, less, less_equal, logical_and, where
-from graphq.ir.ops.movement import reshaped, slice_
-from graphq.ir.ops.products import matmul
-from graphq.ir.ops.reductions import reduce_max
-from graphq.ir.ops.sources import arange
+from graphq.ir.node import BOOL, DOUBLE, INT64, Array, Needs, TensorType, primitive
+from graphq.ir.size import Dim, symbol_name
 
 BOUNDS_OUT_OF_RANGE = (
     "A sequence's length or a bag's offset is out of range; each must lie within its input, and "
     "offsets must not fall."
 )
+
+
+def _count_to(count: Array, *, most: int, results: object) -> list[Array]:
+    if not 0 <= count <= most:
+        raise GraphqError(BOUNDS_OUT_OF_RANGE)
+    return [np.arange(int(count), dtype=INT64)]
+
+
+@primitive(_count_to, has_items=True)
+def count_to(
+    needs: Needs, count: TensorType, *, most: Dim, results: tuple[TensorType, ...]
+) -> TensorType:
+    """``arange`` of a count that is data, and so makes a size of it."""
+    needs.that(count == TensorType(INT64, ()), "the count must be one int64")
+    is_vector = [(x.dtype, x.rank) for x in results] == [(INT64, 1)]
+    needs.that(is_vector and bool(symbol_name(results[0].shape[0])), "it gives one new size")
+    return TensorType(BOOL, ())
 
 
 def _reduce_segments(x: Array, bounds: Array, *, reduction: str) -> Array:
@@ -39,17 +52,3 @@ def reduce_segments(
     needs.that((bounds.dtype, bounds.rank) == (INT64, 1), "the bounds must be a vector of int64")
     needs.at_least(bounds.shape[0], 1, "it needs a bound")
     return TensorType(x.dtype, (bounds.shape[0] - 1, x.shape[1]))
-
-
-def spelled_segments(node: Node) -> Node:
-    """In simpler ops, with work for every pair of a segment and a row."""
-    (x, bounds), count = node.inputs, node.shape[0]
-    starts, stops = (
-        reshaped(slice_(bounds, axis=0, start=at, stop=at + count), (count, 1)) for at in (0, 1)
-    )
-    rows = arange(count=x.shape[0])
-    inside = logical_and(less_equal(starts, rows), less(rows, stops))
-    if node.attrs["reduction"] == "sum":
-        return matmul(cast(inside, dtype=x.dtype), x)
-    spread = where(reshaped(inside, (*inside.shape, 1)), x, const(-np.inf, x.dtype))
-    return reshaped(reduce_max(spread, axes=(1,)), node.shape)

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from graphq.ir.node import Node, const
-from graphq.ir.ops.elementwise import maximum
+from graphq.ir.ops.elementwise import cast, less, less_equal, logical_and, maximum, where
 from graphq.ir.ops.movement import expand, pad, reshaped, slice_
 from graphq.ir.ops.pooling import avg_pool, max_pool
-from graphq.ir.ops.products import conv, conv_transpose
+from graphq.ir.ops.products import conv, conv_transpose, matmul
 from graphq.ir.ops.quantization import dequantize, quantize
+from graphq.ir.ops.reductions import reduce_max
+from graphq.ir.ops.sources import arange
 from graphq.ir.ops.windows import floor_padding
 from graphq.ir.size import Dim, Size
 
@@ -123,3 +125,17 @@ def whole_factors(node: Node) -> list[int] | None:
             return None
         factors.append(factor)
     return factors if node.attrs["factors"] in (None, tuple(factors)) else None
+
+
+def spelled_segments(node: Node) -> Node:
+    """In simpler ops, with work for every pair of a segment and a row."""
+    (x, bounds), count = node.inputs, node.shape[0]
+    starts, stops = (
+        reshaped(slice_(bounds, axis=0, start=at, stop=at + count), (count, 1)) for at in (0, 1)
+    )
+    rows = arange(count=x.shape[0])
+    inside = logical_and(less_equal(starts, rows), less(rows, stops))
+    if node.attrs["reduction"] == "sum":
+        return matmul(cast(inside, dtype=x.dtype), x)
+    spread = where(reshaped(inside, (*inside.shape, 1)), x, const(-np.inf, x.dtype))
+    return reshaped(reduce_max(spread, axes=(1,)), node.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,9 @@ whole_layer = Op("whole_layer", _layer_type)
 the initial output, and an LSTM's cell state; and any lengths. It gives what ``recurrent`` does."""
 
 
-def with_whole_layers(graph: Graph) -> Graph:
+def with_whole_layers(graph: Graph, wanted: Callable[[Node], bool] = bool) -> Graph:
     def change(_: Node, node: Node) -> Node:
-        if node.op is not recurrent:
+        if node.op is not recurrent or not wanted(node):
             return node
         inputs = node.inputs[0]
         product = inputs.inputs if inputs.op is linear else ()
@@ -54,7 +55,7 @@ def as_whole_layer(node: Node, *product: Node) -> Node:
     states = [sliced(state, 2, 0, width), sliced(state, 2, width, None)][: 1 + (cell == "lstm")]
 
     def layer(*operands: Node) -> Node:
-        if _are_full(lengths, time):
+        if has_full_lengths(node):
             return whole_layer(product[0], *operands, cell=cell, direction=direction)
         # Runtimes disagree on a row of no length.
         y = whole_layer(product[0], *operands, maximum(lengths, 1), cell=cell, direction=direction)
@@ -72,7 +73,8 @@ def _unpacked(weight: Node) -> Node:
     return expanded(weight) if weight.op.name == "dequantize" else weight
 
 
-def _are_full(lengths: Node, time: Any) -> bool:
+def has_full_lengths(layer: Node) -> bool:
+    lengths, time = layer.inputs[4], layer.inputs[0].shape[0]
     each = lengths.inputs[0] if lengths.op is expand else lengths
     if each.is_const:
         return isinstance(time, int) and bool((each.value == time).all())
@@ -81,7 +83,7 @@ def _are_full(lengths: Node, time: Any) -> bool:
 
 def _projected(
     node: Node,
-    layer: Any,
+    layer: Callable[..., Node],
     matrix: Node,
     weights: list[Node],
     biases: list[Node],

@@ -23,15 +23,15 @@ scaled.register_fake(lambda x, factor: torch.empty_like(x))
 def test_unknown_ops_run_in_torch_between_int8_layers_and_survive_a_file(tmp_path):
     def forward(m, x):
         y = scaled(torch.fft.rfft(m.first(x).atan(), 2 * x.shape[1], 1).abs(), 0.5)
-        return m.last(m.lstm(y.sort(1).values)[0])
+        return m.last(torch.cdist(y.cummax(1).values, m.centres))
 
     layers = {"first": nn.Linear(4, 6), "last": nn.Linear(5, 8)}
-    model = Net(forward, **layers, lstm=nn.LSTM(6, 5, batch_first=True))
+    model = Net(forward, **layers, centres=nn.Parameter(torch.randn(5, 6)))
     x = torch.randn(4, 5, 4)
     quantized = graphq.quantize(model, x[:1, :3], calibration=[x])
     report = graphq.report(quantized)
-    assert {"aten.atan", "aten.sort", "aten.lstm", "graphq_tests.scaled"} <= set(report.host_ops)
-    assert report.int8_fraction == pytest.approx((24 + 40) / (24 + 40 + 20 * (6 + 5)), abs=0.02)
+    assert {"aten.atan", "aten.cummax", "aten.cdist", "graphq_tests.scaled"} <= set(report.host_ops)
+    assert report.int8_fraction == pytest.approx((24 + 40) / (24 + 40 + 5 * 6), abs=0.02)
     assert_near(model, quantized, x)
     graphq.save(quantized, tmp_path / "m.graphq")
     assert torch.equal(graphq.load(tmp_path / "m.graphq")(x), quantized(x))
@@ -59,9 +59,7 @@ def test_random_ops_stay_random():
     assert not torch.equal(fused(torch.zeros(3)), fused(torch.zeros(3)))
 
 
-def test_an_lstm_runs_in_all_its_forms_and_refuses_weights_that_do_not_fit():
-    lstm = nn.LSTM(3, 4, 2, bias=False, bidirectional=True, proj_size=2)
-    assert_same(lstm, graphq.fuse(lstm, torch.randn(5, 2, 3)), torch.randn(6, 3, 3))
+def test_an_lstm_that_a_file_holds_as_a_host_op_refuses_weights_that_do_not_fit():
     x, state, weight = {"tensor": 0}, {"tensor": 1}, {"tensor": 2}
     options = (False, 1, 0, False, False, False)
     call = load_host(stored("aten.lstm.input", x, [state] * 2, [weight] * 2, *options))

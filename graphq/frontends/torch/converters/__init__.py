@@ -9,5 +9,6 @@ from graphq.frontends.torch.converters import (
     products,
     quantization,
     reductions,
+    sequences,
 )
 from graphq.frontends.torch.converters.table import CONVERTERS, SPELLINGS, converts

@@ -111,7 +111,7 @@ def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 _IN_TORCH = (*ops.elementwise_primitives(), "ceil", "rsqrt", "expm1", "log1p", "sigmoid", "matmul")
 _IN_FUNCTIONAL = ("relu", "silu", "mish", "gelu", "hardswish", "softplus", "linear")
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _IN_TORCH if hasattr(torch, name)},
     **{name: getattr(F, name) for name in _IN_FUNCTIONAL},
     **{op.name: op.compute for op in (ops.item, ops.reshape, ops.slice_) if op.compute},
@@ -154,7 +154,9 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "adaptive_avg_pool": lambda x, *, size: _layer("adaptive_avg_pool", x)(x, size),
     "adaptive_max_pool": lambda x, *, size: _layer("adaptive_max_pool", x)(x, size),
     "quantize": _quantize,
+    "count_to": sequences.count_to,
     "recurrent": sequences.recurrent,
     "reduce_segments": sequences.reduce_segments,
+    "whole_layer": sequences.whole_layer,
 }
 """By op name. ``size`` and ``arange`` have no operand to take a device from, and are given one."""

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from graphq.frontends.calls import Interface
 from graphq.frontends.torch.eager import inference
 from graphq.frontends.torch.emitting.functions import FUNCTIONS
+from graphq.frontends.torch.emitting.sequences import has_torch_operator
 from graphq.frontends.torch.private import BUFFERS, CHILDREN, PARAMETERS
 from graphq.frontends.torch.tensors import (
     NUMPY_DTYPES,
@@ -25,11 +27,15 @@ from graphq.frontends.torch.wrapper import StandIn
 from graphq.ir import FLOAT, OPS, Array, Graph, Node, expanded, ops
 from graphq.ir.binding import admit, bind_results, check_guards
 from graphq.ir.flow import interpreted
+from graphq.ir.ops.whole_layers import with_whole_layers
 from graphq.ir.size import resolve
+from graphq.ir.walk import Walk
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import filled, write_back
 
 _WITH_PARAMETERS = (*ops.WEIGHT_OPS, ops.batch_norm, ops.layer_norm, ops.rms_norm, ops.group_norm)
+_WALKS: WeakKeyDictionary[Graph, Walk] = WeakKeyDictionary()
+"""Each is over its graph's own constants, and so cannot be pickled apart from it."""
 
 
 class FloatModule(StandIn, FloatWrapper):
@@ -61,7 +67,13 @@ class FloatModule(StandIn, FloatWrapper):
         known = admit(graph, described(inputs, graph.inputs))
         given = dict(zip(graph.inputs, inputs, strict=True))
         given.update(zip(graph.constants, map(self.tensor_named, self._names), strict=True))
-        return list(graph.walk.values(given, partial(_compute, known, inputs[0].device)))
+        return list(self._walk.values(given, partial(_compute, known, inputs[0].device)))
+
+    @property
+    def _walk(self) -> Walk:
+        if (walk := _WALKS.get(self._graph)) is None:
+            walk = _WALKS[self._graph] = with_whole_layers(self._graph, has_torch_operator).walk
+        return walk
 
     def _runner(self, arrays: Sequence[Array]) -> list[Array]:
         with inference():
@@ -98,6 +110,7 @@ class FloatModule(StandIn, FloatWrapper):
         position = user.inputs.index(node) if user is not node else 0
         is_table = user.op is ops.take and position == 0 and node.dtype == FLOAT
         trained = is_table or (user.op in _WITH_PARAMETERS and position > 0)
+        trained |= user.op is ops.recurrent and position in (1, 2, 5)
         role = ("bias" if position == 2 else "weight") if trained else "constant"
         owner, path = self, []
         for part in filter(None, user.layer.split(".")):
@@ -139,4 +152,7 @@ def _compute(known: dict[str, int], device: torch.device, node: Node, operands: 
     attrs = {key: resolve(value, known) for key, value in node.attrs.items()}
     if not operands:
         attrs["device"] = device
-    return FUNCTIONS[node.op.name](*operands, **attrs)
+    result = FUNCTIONS[node.op.name](*operands, **attrs)
+    if node.op.has_items:
+        bind_results(node, described(result, node.attrs["results"]), known)
+    return result

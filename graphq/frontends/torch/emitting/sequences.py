@@ -8,12 +8,38 @@ import torch
 from torch import Tensor
 
 from graphq.errors import GraphqError
+from graphq.frontends.torch.converters.sequences import CELLS
+from graphq.ir import Node, ops
 from graphq.ir.ops.recurrence import Arrays
 from graphq.ir.ops.segments import BOUNDS_OUT_OF_RANGE
+from graphq.ir.ops.whole_layers import has_full_lengths
+
+_OPERATORS = {cell: getattr(torch, name) for name, cell in CELLS.items()}
 
 recurrent = Arrays(
     torch.sigmoid, torch.tanh, torch.relu, torch, torch.cat, lambda x: x.amax(-1, keepdim=True)
 ).recurrent
+
+
+def has_torch_operator(layer: Node) -> bool:
+    """Whether ``whole_layer``, which is far quicker than going step by step, takes it."""
+    is_known = layer.attrs["cell"] in _OPERATORS and layer.attrs["direction"] != "reverse"
+    is_plain = has_full_lengths(layer) and not layer.inputs[5:] and not layer.attrs["state_bits"]
+    return is_known and is_plain and layer.inputs[0].op is ops.linear
+
+
+def whole_layer(x: Tensor, *operands: Tensor, cell: str, direction: str) -> Tensor:
+    parameters = [each[at] for at in range(len(operands[0])) for each in operands[:4]]
+    states = [state.contiguous() for state in operands[4:]]
+    settings = True, 1, 0.0, torch.is_grad_enabled(), direction == "both", False
+    y, *finals = _OPERATORS[cell](x, states if states[1:] else states[0], parameters, *settings)
+    return torch.cat([y, *(final.transpose(0, 1).flatten(1)[None] for final in finals)])
+
+
+def count_to(count: Tensor, *, most: int, results: object) -> list[Tensor]:
+    if not 0 <= count <= most:
+        raise GraphqError(BOUNDS_OUT_OF_RANGE)
+    return [torch.arange(int(count), device=count.device)]
 
 
 def reduce_segments(x: Tensor, bounds: Tensor, *, reduction: str) -> Tensor:

@@ -21,6 +21,7 @@ from graphq.frontends.calls import Call
 from graphq.frontends.torch import private
 from graphq.frontends.torch.tracing.fast_paths import follow_fast_paths
 from graphq.frontends.torch.tracing.mutation import functional
+from graphq.frontends.torch.tracing.packing import packed_sequences
 from graphq.frontends.torch.tracing.sizes import Inexpressible, is_shortcut
 from graphq.frontends.torch.tracing.symbolic import symbolic_sizes
 from graphq.isolation import quiet
@@ -62,7 +63,11 @@ class _Flat(nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         try:
-            with _recording(tensors) as branches, symbolic_sizes(self.model):
+            with (
+                _recording(tensors) as branches,
+                symbolic_sizes(self.model),
+                packed_sequences(self.model),
+            ):
                 result, outputs = split(self.bound(self.model, tensors)(), self.framework.tensors)
             self.notes(mapped(result, self._checked), branches)
         except RuntimeError as error:

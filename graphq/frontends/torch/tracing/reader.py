@@ -22,6 +22,7 @@ from graphq.frontends.torch.tracing.parameters import ParameterPaths, tensors_in
 from graphq.frontends.torch.tracing.sizes import Inexpressible, Sizes
 from graphq.frontends.torch.tracing.symbolic import STANDS_FOR
 from graphq.ir import Guard, Node, Origin, Size, TensorType, ancestors, const, located, ops
+from graphq.ir.graph import all_located
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # How many arguments come before the body, in the operators that only set a mode around it.
@@ -104,7 +105,8 @@ class Reader:
         results = self._converted(node, target, args, kwargs) or self._host(
             node, target, args, kwargs
         )
-        results = [result and located(result, self.built, origin) for result in results]
+        placed = iter(all_located([result for result in results if result], self.built, origin))
+        results = [result and next(placed) for result in results]
         self.built.update(ancestors([result for result in results if result], stop=self.built))
         if table_name(target) == "squeeze":
             self._guard_squeeze(node, *args)
@@ -115,6 +117,8 @@ class Reader:
         converter, example = CONVERTERS.get(table_name(target)), node.meta["val"]
         if converter is None or self.hosted(table_name(target), self._layer(node)):
             return []
+        if table_name(target) == "graphq.count_to":
+            self.sizes.declare_results([example])
         try:
             types = [self.sizes.type_of(tensor) for tensor in tensors_in(example)]
             operands = [x for x in tree_leaves(args) if isinstance(x, Node)]

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from graphq.frontends.torch import private
+from graphq.frontends.torch.converters.sequences import CELLS
 from graphq.frontends.torch.tracing.sizes import Inexpressible
 from graphq.ir.ops.windows import window_count
 
@@ -41,11 +42,9 @@ def _opaque(real: Any, results: Callable[..., Any]) -> Any:
     return opaque
 
 
-def _recurrent(name: str) -> Callable[..., Any]:
-    """Export would unroll the layer over its length."""
-    opaque = _opaque(getattr(torch.ops.aten, name).input, _recurrent_results)
-    # A packed sequence comes as a matrix, and takes another overload.
-    return lambda x, *args: (opaque if x.ndim == 3 else getattr(torch, name))(x, *args)
+def _recurrent(name: str) -> Any:
+    """Export would unroll the layer over its length. A packed sequence never comes this far."""
+    return _opaque(getattr(torch.ops.aten, name).input, _recurrent_results)
 
 
 def _batch_norm_result(x: torch.Tensor, weight: Any, bias: Any, mean: Any, *_: Any) -> torch.Tensor:
@@ -115,7 +114,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **{real: _dividing(real) for real in _DIVISIONS},
     **{getattr(F, name): pool for name, pool in _POOLING.items()},
     **{getattr(torch, name): pool for name, pool in _POOLING.items() if hasattr(torch, name)},
-    **{getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+    **{getattr(torch, name): _recurrent(name) for name in CELLS},
 }
 
 
