@@ -13,7 +13,7 @@ from graphq import frontend
 from graphq.check.stand_ins import Shapes, stand_ins, usual_shapes
 from graphq.check.work import weight_work
 from graphq.errors import GraphqError, explains_no_memory
-from graphq.ir import INT8, INT16, Encoding, Graph, Node, encodings, ops, reference
+from graphq.ir import INT8, INT16, Encoding, Graph, Node, encoding_of, encodings, ops, reference
 from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 from graphq.lowering import KernelInfo, Program
 from graphq.model import Compiled, FloatWrapper, compiled_of
@@ -24,6 +24,8 @@ from graphq.report.views import Report
 
 _TIMED_RUNS = 5
 _TABLE_DTYPES = (INT8, INT16)
+_PRODUCTS = (*ops.WEIGHT_OPS, ops.recurrent)
+_CELLS = {"lstm": "lstm", "gru": "gru", "gru_reset_first": "gru", "tanh": "rnn", "relu": "rnn"}
 _UNSHOWN = (ops.input_, ops.dequantize)
 
 
@@ -78,7 +80,7 @@ def describe(graph: Graph, notes: Notes | None = None, program: Program | None =
         waiting[note.name].append(note)
     layers, shown = [], set()
     for node in graph.nodes:
-        if node.op in ops.WEIGHT_OPS or (_is_lookup(node) and waiting[node.layer]):
+        if node.op in _PRODUCTS or (_is_lookup(node) and waiting[node.layer]):
             queue, kernel = waiting[node.layer], kernel_of.get(node)
             note = queue.popleft() if queue else LayerNote(node.layer, "")
             time = seconds.get(kernel) if kernel and kernel not in shown else None
@@ -145,7 +147,7 @@ def _sizes(graph: Graph, shapes: Shapes) -> dict[str, int]:
         for size, actual in zip(node.shape, shape, strict=True)
         if (name := symbol_name(size))
     }
-    work = [ops.multiply_adds(node) for node in graph.nodes if node.op in ops.WEIGHT_OPS]
+    work = [ops.multiply_adds(node) for node in graph.nodes if node.op in _PRODUCTS]
     needed = set().union(*map(symbols, work))
     if not needed <= known.keys():
         given = dict(zip(graph.inputs, stand_ins(graph, shapes), strict=True))
@@ -214,7 +216,9 @@ def _layer(
             activation_bits = weight_bits = None
     return Layer(
         name=node.layer,
-        op="embedding" if node.op is ops.take else node.op.name,
+        op="embedding"
+        if node.op is ops.take
+        else _CELLS.get(node.attrs.get("cell", ""), node.op.name),
         precision=_precision(activation_bits, weight_bits),
         reason=reason or ("quantized" if weight_bits else "not quantized"),
         scales=note.scales,
@@ -236,6 +240,9 @@ def _widths(node: Node) -> tuple[int | None, int | None]:
     if node.op is ops.take:
         dtype = node.inputs[0].dtype
         return None, Encoding.of_dtype(dtype).bits if dtype in _TABLE_DTYPES else None
+    if node.op is ops.recurrent:
+        weight, bits = encoding_of(node.inputs[1]), node.attrs["state_bits"]
+        return (bits, weight.bits) if weight and bits else (None, None)
     if found := encodings(node):
         return found[0].bits, found[1].bits
     return None, None

@@ -91,7 +91,7 @@ def deployed(
     rules -= [rule for rule in unwanted if rule in rules]
     result = rewrite(graph, rules, inputs=arrays, group=group)
     placement = place(result.graph, choices, outputs)
-    found = {node: products(node) for node in int8_nodes(placement) if node.op in ops.WEIGHT_OPS}
+    found = {node: products(node) for node in int8_nodes(placement) if node.op is not ops.take}
     placement = placement.without({node: UNSIMULATED for node in found if not found[node]})
     return Deployed(placement, found, result.counts)
 

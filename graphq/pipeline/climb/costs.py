@@ -17,6 +17,7 @@ FLOAT_BYTES = 4
 _SLOWDOWN = {1: 1, 2: 2, 4: 5, FLOAT_BYTES**2: 4}
 _BYTE = 8  # read or written
 _RESULT = 16  # scaling a sum, and its activation
+_GATE = 100  # the same for a recurrent layer, with its exponential
 _DEPTHWISE_PRODUCT = 4  # no operand is used twice
 
 
@@ -31,6 +32,9 @@ class Costs:
         if layer.op is ops.take:
             return self.of_tensor(layer, weight_width)
         slowdown = _SLOWDOWN[input_width * weight_width]
+        if layer.op is ops.recurrent:
+            gates = product(layer.inputs[0].shape) * _GATE
+            return self._count(ops.multiply_adds(layer) * slowdown + gates)
         slowdown *= _DEPTHWISE_PRODUCT if is_depthwise(layer) else 1
         work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
         return self._count(work + product(layer.inputs[1].shape) * weight_width * _BYTE)

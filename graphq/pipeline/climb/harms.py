@@ -18,7 +18,10 @@ from graphq.quant.placement import Site
 from graphq.quant.rungs import Step, climbed
 
 Operand: TypeAlias = tuple[Site | Node, bool]
-"""A site, or a layer for its weight; and whether the site has climbed to 16 bits."""
+"""A site, or a layer for its weight; and whether the site has climbed to 16 bits.
+
+A recurrent op stands for its weight and its state together, and may have climbed like a site.
+"""
 
 _WORTH_A_LOOK = 0.03  # of all the harm
 
@@ -43,8 +46,10 @@ def harms(
 
     total = pooled(found, False)
     least = _WORTH_A_LOOK * sum(total.values())
-    if worst := [site for site in sites if total[site, False] > least]:
-        wide = _Probe(conversion, worst, (), is_wide=True)
+    worst = [site for site in sites if total[site, False] > least]
+    loops = [x for x in tables if x.op is ops.recurrent and total[x, False] > least]
+    if worst or loops:
+        wide = _Probe(conversion, worst, loops, is_wide=True)
         total |= pooled(list(map(wide.harms, examples)), True)
     return total
 
@@ -88,6 +93,7 @@ class _Probe:
 
     def _switched(self, conversion: Conversion, is_wide: bool) -> tuple[Node, ...]:
         steps = {Step("input", site.layers, site): "" for site in self._sites if is_wide}
+        steps |= {Step("input", (layer,)): "" for layer in self._tables if is_wide}
         operands = conversion.operands(climbed(conversion.placement, steps))
         done: dict[Node, Node] = {}
         copies: dict[tuple[Node, Node], Node] = {}  # by tensor and reader
@@ -95,7 +101,7 @@ class _Probe:
         for node in self._graph.nodes:
             new = rewired(node, {x: copies.get((x, node), done[x]) for x in node.inputs})
             if node in self._switches:
-                if node.op is ops.take:
+                if node.op not in ops.WEIGHT_OPS:
                     rounded = operands.tables[node].apply(new)
                 else:
                     rounded = operands.layers[node].apply(new, levels[node])

@@ -78,6 +78,31 @@ class Unit:
         return Estimate(left, cost)
 
 
+class RecurrentUnit(Unit):
+    """A recurrent op, whose input is its own state."""
+
+    @property
+    def steps(self) -> list[Step]:
+        [(layer, config)] = self.configs.items()
+        is_state_free = config.activation_bits is None
+        is_weight_free = _is_free(config.weight_bits, config.weight_observer)
+        found = [Step("input", (layer,))] * is_state_free + [
+            Step("weight", (layer,))
+        ] * is_weight_free
+        return found + [Step("float", (layer,))] * (is_state_free and is_weight_free)
+
+    def estimate(self, taken: Collection[Step], harm: Mapping[Operand, float]) -> Estimate:
+        [(layer, config)], kinds = self.configs.items(), {step.kind for step in taken}
+        if "float" in kinds:
+            return Estimate(0, self.costs.of_layer(layer, FLOAT_BYTES, FLOAT_BYTES))
+        whole = harm.get((layer, False), 0)
+        of_weight = min(harm.get((layer, True), whole / 2), whole)
+        left = (whole - of_weight) * ("input" not in kinds) + of_weight * ("weight" not in kinds)
+        given = {"input": config.activation_encoding, "weight": config.weight_encoding}
+        widths = (2 if kind in kinds else own.dtype.itemsize for kind, own in given.items())
+        return Estimate(left, self.costs.of_layer(layer, *widths))
+
+
 class Ladder:
     """The steps of all of a model's graphs."""
 
@@ -148,4 +173,7 @@ def _units(conversion: Conversion, costs: Costs) -> list[Unit]:
         Unit(site, {layer: configs.pop(layer) for layer in site.layers}, costs)
         for site in placement.sites
     ]
-    return units + [Unit(None, {layer: config}, costs) for layer, config in configs.items()]
+    for layer, config in configs.items():
+        kind = RecurrentUnit if layer.op is ops.recurrent else Unit
+        units.append(kind(None, {layer: config}, costs))
+    return units

@@ -105,7 +105,8 @@ def _constants(graph: Graph) -> Iterator[tuple[Node, str, bool]]:
     for index, node in enumerate(graph.constants):
         name, learned = f"constant_{index}", False
         for user in graph.users(node):
-            if user.op in _LEARNED and node in user.inputs[1:]:
+            own = (*user.inputs[1:3], *user.inputs[5:]) if user.op is ops.recurrent else ()
+            if node in own or (user.op in _LEARNED and node in user.inputs[1:]):
                 role = "weight" if node is user.inputs[1] else "bias"
                 name, learned = f"{user.layer or user.op.name}_{role}".replace(".", "_"), True
             elif user.op is ops.take and node is user.inputs[0] and node.dtype == FLOAT:
