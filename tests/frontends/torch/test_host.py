@@ -31,7 +31,8 @@ def test_unknown_ops_run_in_torch_between_int8_layers_and_survive_a_file(tmp_pat
     quantized = graphq.quantize(model, x[:1, :3], calibration=[x])
     report = graphq.report(quantized)
     assert {"aten.atan", "aten.cummax", "aten.cdist", "graphq_tests.scaled"} <= set(report.host_ops)
-    assert report.int8_fraction == pytest.approx((24 + 40) / (24 + 40 + 5 * 6), abs=0.02)
+    in_int8, in_torch = 3 * 24 + 4 * 40, 4 * 30  # the transform makes four rows of three
+    assert report.int8_fraction == pytest.approx(in_int8 / (in_int8 + in_torch))
     assert_near(model, quantized, x)
     graphq.save(quantized, tmp_path / "m.graphq")
     assert torch.equal(graphq.load(tmp_path / "m.graphq")(x), quantized(x))
