@@ -18,6 +18,7 @@ from graphq.pipeline.climb.ladder import Ladder
 from graphq.pipeline.preparation import Preparation
 from graphq.quant.calibration.calibrator import Calibrator
 from graphq.quant.conversion import Conversion, Converted
+from graphq.quant.guard.assembly import guard_of
 from graphq.quant.rungs import Steps
 
 
@@ -54,8 +55,11 @@ class Candidates:
     def after(self, steps: Steps) -> Candidate:
         if self._latest is None or self._latest[0] != steps:
             converted = [conversion.after(steps) for conversion in self.conversions]
-            pairs = zip(self.pieces, converted, strict=True)
-            results = [piece.compiled(each.graph) for piece, each in pairs]
+            guards = map(guard_of, self.conversions, converted)
+            results = [
+                replace(piece.compiled(each.graph), range_guard=guard, warning=None)
+                for piece, each, guard in zip(self.pieces, converted, guards, strict=True)
+            ]
             self._latest = steps, Candidate(converted, results, self.preparation.model(results))
         return self._latest[1]
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from graphq.frontend import Traced
+from graphq.guard.rerouting import Once
 from graphq.ir import Graph, Node, ops
-from graphq.model import Compiled, FloatWrapper, Runner
+from graphq.model import FloatWrapper, Runner
 from graphq.notes import LayerNote, Notes
 from graphq.pipeline.assessment import with_fidelity, with_speed
 from graphq.pipeline.candidates import Candidates
@@ -17,6 +18,7 @@ from graphq.pipeline.climb.search import climb
 from graphq.pipeline.preparation import Preparation, rewrite_notes
 from graphq.pipeline.tuning import tune
 from graphq.pipeline.verification import verified
+from graphq.quant.guard.assembly import with_repairs
 from graphq.quant.rungs import Steps
 from graphq.rewrite import RuleSet
 
@@ -67,7 +69,10 @@ def converted(
     notes[0] = _assessed(notes[0], candidates, steps)
     for message in dict.fromkeys(message for own in notes for message in own.messages):
         _log.log(logging.INFO if message in tuned else logging.WARNING, "graphq: %s", message)
-    return preparation.model(map(Compiled.with_notes, final.results, notes))
+    guards = (result.range_guard for result in final.results)
+    guards = map(with_repairs, guards, candidates.conversions, final.converted)
+    finals, warning = zip(final.results, notes, guards, strict=True), Once()
+    return preparation.model(result.finished(own, guard, warning) for result, own, guard in finals)
 
 
 def _assessed(notes: Notes, candidates: Candidates, steps: Steps) -> Notes:

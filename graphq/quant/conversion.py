@@ -72,6 +72,9 @@ class Conversion:
             self._schemes[key] = choose_scheme(replace(whole, config=config), seen, is_few)
         return self._schemes[key]
 
+    def seen(self, site: Site) -> Statistics:
+        return self._sites[_key(site)][1]
+
     def operands(self, placement: Placement) -> Operands:
         sites = {layer: site for site in placement.sites for layer in site.layers}
         schemes = {_key(site): self.scheme(site) for site in placement.sites}

@@ -16,6 +16,7 @@ from graphq.notes import Notes
 from graphq.store import container
 from graphq.store.graphs import read_graph, write_graph
 from graphq.store.limits import require
+from graphq.store.range_guards import read_range_guard
 from graphq.store.signatures import read_signature, write_signature
 from graphq.store.sizes import SizeReader
 from graphq.store.values import Reader, Writer
@@ -30,6 +31,7 @@ def pieces(model: Compiled, aside: list[HostCall] | None = None) -> list[bytes |
         **write_graph(model.graph, writer),
         "signature": model.signature and write_signature(model.signature),
         "notes": writer.write(model.notes and replace(model.notes, before=None, speed=None)),
+        **({"range_guard": writer.write(model.range_guard)} if model.range_guard else {}),
         "sizes": writer.sizes.entries,
     }
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
@@ -61,12 +63,13 @@ def _parse(text: str, tensors: Mapping[str, Array], aside: Sequence[HostCall]) -
         notes = data["notes"] and reader.read(
             {**data["notes"], "before": None, "speed": None}, Notes
         )
+        guard = data.get("range_guard") and read_range_guard(data["range_guard"], graph, reader)
     except _MALFORMED as error:
         raise GraphqError(f"Its graph is malformed ({type(error).__name__}: {error}).") from error
     if notes and notes.shapes:
         ranks = [node.rank for node in graph.inputs]
         require([*map(len, notes.shapes)] == ranks, "Its example's shapes do not suit its inputs")
-    return Compiled(graph, signature or None, notes or None)
+    return Compiled(graph, signature or None, notes or None, range_guard=guard or None)
 
 
 def _unpickle_graph(data: bytes, aside: Sequence[HostCall]) -> Graph:
@@ -78,7 +81,7 @@ def _pickle_graph(graph: Graph) -> tuple[Any, ...]:
 
 
 def _pickle_compiled(model: Compiled) -> tuple[Any, ...]:
-    return from_bytes, pickled(model), {"sources": model.sources}
+    return from_bytes, pickled(model), {"sources": model.sources, "warning": model.warning}
 
 
 def _pickle_notes(notes: Notes) -> tuple[Any, ...]:

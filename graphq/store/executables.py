@@ -27,10 +27,14 @@ from graphq.signature import Signature
 
 @dataclass(frozen=True)
 class Entry:
-    """``file`` is the whole .graphq file, as the one on disk may change or go."""
+    """``file`` is the whole .graphq file, as the one on disk may change or go.
+
+    The last so many outputs of ``executable`` are the range guard's ``verdicts``.
+    """
 
     executable: Executable
     signature: Signature
+    verdicts: int
     file: bytes | memoryview
 
 
@@ -39,8 +43,8 @@ def cached(digest: str) -> Entry | None:
     if (parts := Cache("models").get(_key(digest))) is None:
         return None
     pickled, *arrays, file = parts
-    executable, signature = pickle.loads(pickled, buffers=arrays)
-    return Entry(executable, signature, file)
+    executable, signature, verdicts = pickle.loads(pickled, buffers=arrays)
+    return Entry(executable, signature, verdicts, file)
 
 
 def kept(entry: Entry) -> Entry:
@@ -50,7 +54,7 @@ def kept(entry: Entry) -> Entry:
     arrays: list[pickle.PickleBuffer] = []
     with contextlib.suppress(pickle.PicklingError, RecursionError):
         pickler = _Pickler(pickled, 5, buffer_callback=arrays.append)
-        pickler.dump((entry.executable, entry.signature))
+        pickler.dump((entry.executable, entry.signature, entry.verdicts))
         # If the source has changed under this process, it may have run some of each version.
         if fingerprint.source_digest() == fingerprint.IMPORTED_SOURCE:
             cache.put(_key(digest), [pickled.getvalue(), *(x.raw() for x in arrays), entry.file])

@@ -7,7 +7,7 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from graphq import lowering
 from graphq.caching import cached_property
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.forking import NO_FORK
+from graphq.guard.rerouting import is_inside
+from graphq.ir import Array
 from graphq.model import Compiled
 from graphq.plain import Plain
 from graphq.signature import flat_signature
@@ -22,18 +24,33 @@ from graphq.store import container, executables
 from graphq.store.executables import Entry
 
 
-class Loaded(Plain):
+class _EntryRunner:
     """Its graph is parsed only if something asks for it, from the entry's own copy of the file."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._executor = entry, lowering.Executor(entry.executable)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        results, verdicts = self._executor(arrays), self._entry.verdicts
+        return results if not verdicts or is_inside(results, verdicts) else self.compiled(arrays)
+
+    @cached_property
+    def compiled(self) -> Compiled:
+        model = _parsed(bytes(self._entry.file))
+        return model.running(lowering.Program(model.watched, executable=self._entry.executable))
+
+
+class Loaded(Plain):
+    _runner: _EntryRunner
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
         dtypes = [node.dtype for node in entry.executable.interface.inputs]
-        super().__init__(entry.signature, dtypes, lowering.Executor(entry.executable))
+        super().__init__(entry.signature, dtypes, _EntryRunner(entry))
 
-    @cached_property
+    @property
     def _compiled(self) -> Compiled:
-        model = _parsed(bytes(self._entry.file))
-        return model.running(lowering.Program(model.graph, executable=self._entry.executable))
+        return self._runner.compiled
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds the same entry, and so shares the weights."""
@@ -87,7 +104,8 @@ def _from_bytes(data: bytes) -> Loaded:
 def _built(data: bytes) -> Entry:
     model = _parsed(data)
     signature = model.signature or flat_signature(model.graph)
-    return executables.kept(Entry(lowering.Program(model.graph).executable, signature, data))
+    verdicts = len(model.range_guard.bounds) if model.range_guard else 0
+    return executables.kept(Entry(model.program.executable, signature, verdicts, data))
 
 
 def _parsed(data: bytes) -> Compiled:

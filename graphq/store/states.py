@@ -23,4 +23,5 @@ def restored(model: Compiled, state: bytes) -> Compiled:
         found = document.from_bytes(state, document.pickled(Compiled(model.graph))[1])
     except GraphqError as error:
         raise GraphqError(f"Cannot load this state dict. {error}") from error
-    return replace(model, graph=fitted(found, model), notes=found.notes).ready()
+    graph = fitted(found, model)
+    return replace(model, graph=graph, notes=found.notes, range_guard=found.range_guard).ready()

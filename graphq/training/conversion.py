@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from graphq.guard.ranges import RangeGuard
 from graphq.ir import Graph, Node, ops
 from graphq.notes import LayerNote
 from graphq.quant.choice.schemes import Scheme
 from graphq.quant.config import QConfig
+from graphq.quant.conversion import Converted
+from graphq.quant.guard.assembly import trained_guard
 from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
 from graphq.quant.placement import Placement, Site
 from graphq.quant.tables import int8_table
@@ -17,7 +20,9 @@ from graphq.training.quantizers import ActivationQuantizer
 from graphq.training.simulation import Simulation
 
 
-def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[LayerNote, ...]]:
+def converted(
+    simulation: Simulation, deployed: Deployed
+) -> tuple[Graph, tuple[LayerNote, ...], RangeGuard | None]:
     """``deployed`` holds the weights as training rounded them."""
     placement = deployed.placement.without(dict(_left_in_float(simulation, deployed)))
     sites = dict(_sites(simulation, deployed, placement))
@@ -32,7 +37,9 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
         for node, config in int8_nodes(placement).items()
         if node.op is ops.take
     }
-    graph, _ = insert(replace(placement, sites=tuple(sites)), Operands(schemes, layers, tables))
+    trained, operands = replace(placement, sites=tuple(sites)), Operands(schemes, layers, tables)
+    graph, images = insert(trained, operands)
+    guard = trained_guard(Converted(graph, images, trained, operands, {}))
 
     def note(node: Node) -> LayerNote:
         if isinstance(choice := placement.choices[node], str):
@@ -46,7 +53,7 @@ def converted(simulation: Simulation, deployed: Deployed) -> tuple[Graph, tuple[
             why += ", at the widths that qconfig sets"
         return LayerNote(node.layer, why, f"per {unit}", merged=merged)
 
-    return graph, tuple(map(note, placement.choices))
+    return graph, tuple(map(note, placement.choices)), guard
 
 
 def _on_grid(config: QConfig) -> QConfig:

@@ -14,6 +14,7 @@ from graphq import frontend
 from graphq.check.fidelity import decibels
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontend import Marks, Traced
+from graphq.guard.rerouting import Once
 from graphq.ir import Array, ops
 from graphq.model import Compiled
 from graphq.notes import Notes, outline
@@ -185,19 +186,20 @@ def converted(training: Training) -> Any:
     simulation.backend.make_standalone(copy)
     traces = _Traces.of(copy, settings.example)
     recording = simulation.record(settings.example, traces.arrays)
-    wrapped = {}
+    wrapped, warning = {}, Once()
     for path, traced in traces.traced.items():
         found = traces.deployed(path, standalone, recording, settings)
-        graph, layers = conversion.converted(simulation, found)
+        graph, layers, guard = conversion.converted(simulation, found)
         shapes = () if traces.parts else tuple(x.shape for x in traced.arrays(settings.example))
         messages = (traces.parts.reason,) if traces.parts else ()
         notes = Notes(layers, dict(found.counts), shapes, None, messages, outline(traced.graph))
-        compiled = Compiled(graph, traced.signature, notes).ready()
+        compiled = Compiled(graph, traced.signature, notes, (), guard, warning).ready()
         wrapped[path] = traced.wrap(compiled)
     if traces.arrays is None:
         _log.warning("graphq: %s", traces.parts.reason)
         return traces.parts.assemble(wrapped)
-    _check_match(recording.results, compiled(traces.arrays))
+    # The example may be noise, which training clips and the range guard does not.
+    _check_match(recording.results, compiled.program(traces.arrays)[: len(graph.outputs)])
     return wrapped[""]
 
 

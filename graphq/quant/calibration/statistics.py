@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import zlib
+from collections import Counter
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Statistics:
         self.count = 0
         self.examples = 0  # the different ones, up to a limit
         self.positions = 0  # the most rows in one example
+        self.sizes: Counter[int] = Counter()  # examples, by the octave of their largest value
         self.finite = True
         self._peaks = np.zeros((2, 2, channels), FLOAT)  # below and above zero; second and first
         self.sample = np.empty((0, channels), FLOAT)
@@ -56,6 +58,8 @@ class Statistics:
             self.finite = False
             return
         self.positions = max(self.positions, each.shape[1])
+        largest = peaks.max((0, 2))
+        self.sizes.update((np.frexp(largest[largest > 0])[1] - 1).tolist())
         self._keep_peaks(peaks[:, ~self._repeats(each, peaks)])
         if real is not None and real.any():
             rows = rows[real]
@@ -74,6 +78,7 @@ class Statistics:
     def merge(self, other: Statistics) -> None:
         self.count += other.count
         self.positions = max(self.positions, other.positions)
+        self.sizes += other.sizes
         self.finite &= other.finite
         self._keep_peaks(other._peaks)
         for fingerprint in other._fingerprints[: other.examples]:

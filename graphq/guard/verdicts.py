@@ -1,0 +1,82 @@
+"""A verdict on each example, as more outputs of the graph, which the same native call computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphq.guard.ranges import Bounds, RangeGuard, Verdict, keyed_layers
+from graphq.ir import FLOAT, Array, Dim, Graph, Node, Origin, ancestors, const, located, ops
+from graphq.ir.ops.movement import reshaped
+from graphq.ir.size import product, symbol_name, symbols
+
+NAME = "range guard"
+
+# One sum tells all: no count of quiet values adds up to a loud one, nor of loud ones to an excess.
+_QUIET, _LOUD = 2.0**-64, 2.0**-32
+
+
+def with_verdicts(graph: Graph, guard: RangeGuard) -> Graph:
+    """Each verdict has a value for each example, or one for the whole call."""
+    layers, known = keyed_layers(graph), set(graph.nodes)
+    verdicts = (_verdict(bounds, layers[bounds.layer]) for bounds in guard.bounds)
+    return graph.with_outputs(
+        [*graph.outputs, *(located(x, known, Origin(NAME)) for x in verdicts)]
+    )
+
+
+def batch_axis(node: Node) -> int:
+    names = (symbol_name(size) or "" for size in node.shape)
+    return next((axis for axis, name in enumerate(names) if name.startswith("batch")), 0)
+
+
+def _verdict(bounds: Bounds, layer: Node) -> Node:
+    x = bounds.tensor(layer)
+    is_linear = layer.op is ops.linear
+    x = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
+    axis, batch = _examples(x, range(x.rank - 1) if is_linear else [0])
+    # A line is a row of features, or one channel of a feature map.
+    x = x if is_linear else reshaped(x, (*x.shape[:2], product(x.shape[2:])))
+    positions = product(x.shape[:-1]) if is_linear else x.shape[0] * x.shape[2]
+
+    def by_channel(values: Array) -> Node:
+        return const(values if is_linear else values[:, None], FLOAT)
+
+    low, high = by_channel(bounds.low), by_channel(bounds.high)
+    excess = _choice(ops.less(x, low), x - low, _choice(ops.less(high, x), x - high, 0))
+    excess *= by_channel(bounds.gain)
+    terms = excess * excess
+    if bounds.floor:
+        is_quiet = ops.less(ops.absolute(x), bounds.floor)
+        terms += _choice(is_quiet, ops.absolute(x) * (_QUIET / bounds.floor), _LOUD)
+    score = ops.reduce_sum(terms, axes=(x.rank - 1,))
+    if axis is not None and score.shape[axis] != batch:
+        score = reshaped(score, (batch, score.shape[0] // batch, *score.shape[1:]))
+    if others := tuple(i for i, size in enumerate(score.shape) if i != axis and size != 1):
+        score = ops.reduce_sum(score, axes=others)
+    is_quiet = ops.logical_and(ops.less(0, score), ops.less(score, _LOUD if bounds.floor else 0))
+    verdict = _choice(is_quiet, Verdict.SMALLER, Verdict.INSIDE)
+    return _choice(ops.less_equal(score * batch, positions), verdict, Verdict.LARGER)
+
+
+def _choice(condition: Node, *choices: Node | float) -> Node:
+    return ops.where(condition, *(x if isinstance(x, Node) else const(x, FLOAT) for x in choices))
+
+
+def _examples(x: Node, axes: Iterable[int]) -> tuple[int | None, Dim]:
+    """Which of ``axes`` runs over the examples, if any does, and their number.
+
+    Axis 0 may hold several positions of each in turn, as where a clip's frames make a batch.
+    """
+    before = ancestors([x])
+    batches = [
+        node.shape[batch_axis(node)] for node in before if node.op is ops.input_ and node.rank
+    ]
+    for axis in axes:
+        if x.shape[axis] in batches and (axis == 0 or symbols(x.shape[axis])):
+            return axis, x.shape[axis]
+    for batch in batches:
+        name, rest = symbol_name(batch), (size for node in before for size in node.shape[1:])
+        is_multiple = name and x.shape[0] // batch * batch == x.shape[0]
+        if is_multiple and not any(name in symbols(size) for size in rest):
+            return 0, batch
+    return None, batches[0] if batches else 1

@@ -1,0 +1,166 @@
+"""Making a model's range guard: which tensors it watches, and between what bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.guard.ranges import Bounds, LayerKey, RangeGuard, layer_keys
+from graphq.ir import FLOAT, Array, Graph, Node, ancestors, encoding_of, ops
+from graphq.quant.calibration.batches import is_separable
+from graphq.quant.calibration.profiles import Profile
+from graphq.quant.calibration.sites import channel_count
+from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.choice.schemes import Scheme, Static
+from graphq.quant.placement import Site
+from graphq.quant.weights import grouped
+
+_BOUNDED = (ops.layer_norm, ops.rms_norm, ops.softmax, ops.tanh, ops.sigmoid, ops.sin, ops.cos)
+_MANY_POSITIONS = 16
+# Times the range. A lone row's tail is no rarity, and a feature inside a model has a long one.
+_MARGIN, _ROW_MARGIN, _INNER_MARGIN, _UNCLIPPED_MARGIN = 1.25, 2.5, 8, 1.5
+_SLACK = 4  # more of it, where no 8-bit range lies further on
+_GUESSED_HEADROOM = 2
+# Of a layer's typical result: the power that clipping may cost, and that an excess may add.
+_MOST_LOST, _MOST_ADDED = 0.03, 2
+_SPREADS_IN_RANGE = 8
+_BELOW_QUIETEST, _BELOW_LOUDEST, _BELOW_TRAINED = 4, 8, 32
+_RARITY = 1e6  # of an ordinary example whose few values all happen to be small
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A site with its ``scheme``, unless it has gone to float, and what calibration has ``seen``.
+
+    That ``is_guessed`` if it was too little to trust. The weights of the ``poor`` channels are
+    right only for the values seen.
+    """
+
+    site: Site
+    scheme: Scheme | None
+    seen: Statistics | None = None
+    is_guessed: bool = False
+    poor: Array | bool = False
+
+
+def first_sites(graph: Graph, sites: tuple[Site, ...]) -> list[Site]:
+    """Those that see the inputs' values before any other site does, and one for each input."""
+    if any(node.op is ops.quantize for node in graph.nodes):
+        return []  # the user's own model clips, and so gives the answer that is wanted
+    by_tensor = {site.tensor: site for site in reversed(sites) if site.layers}
+    readers = {layer for site in sites for layer in site.layers}
+    sources: dict[Node, set[Node]] = {}
+    behind: set[Node] = set()
+    covered: set[Node] = set()
+    found = []
+    for node in graph.nodes:
+        reached = (sources[x] for x in _carried(node) if node not in readers)
+        sources[node] = {node} if node.op is ops.input_ else set().union(*reached)
+        if node in readers or not behind.isdisjoint(node.inputs):
+            behind.add(node)
+        if node in by_tensor and (sources[node] - covered if node in behind else sources[node]):
+            found.append(by_tensor[node])
+            covered |= sources[node]
+    return found
+
+
+def _carried(node: Node) -> tuple[Node, ...]:
+    """The operands whose size shows in ``node``. That of an index, a mask or a norm's does not."""
+    if node.op in _BOUNDED or node.dtype.kind == "b":
+        return ()
+    if node.op is ops.attention:
+        return node.inputs[2:3]
+    return node.inputs[:1] if node.op is ops.take else node.inputs
+
+
+def range_guard(
+    source: Graph, graph: Graph, images: Mapping[Node, Node], watched: list[Watched]
+) -> RangeGuard | None:
+    """For ``graph``, which has the ``images`` of the nodes of the float ``source``."""
+    keys, bounds = layer_keys(graph), []
+    for each in watched:
+        layer, tensor = images[each.site.layers[0]], images[each.site.tensor]
+        bits = _narrowest_range(graph, layer)
+        # Scales that are taken at run time suit any size, and few examples say nothing of it.
+        if bits or isinstance(each.scheme, Static) or not (each.is_guessed or each.seen is None):
+            hops, node = 0, layer
+            while node is not tensor:
+                hops, node = hops + 1, node.inputs[0]
+            bounds += _bounds(each, keys[layer], hops, 1 if bits == 8 else _SLACK)
+    return RangeGuard(tuple(bounds), is_separable(source)) if bounds else None
+
+
+def _narrowest_range(graph: Graph, start: Node) -> int:
+    """The fewest bits of any fixed range that the size of ``start`` shows in; 0 for none."""
+    reached, bits = {start}, []
+    for node in graph.nodes:
+        if not reached.isdisjoint(_carried(node)):
+            reached.add(node)
+            if (encoding := encoding_of(node)) and encoding.sharing != "row":
+                bits.append(encoding.bits)
+    return min(bits, default=0)
+
+
+def _bounds(watched: Watched, key: LayerKey, hops: int, slack: float) -> list[Bounds]:
+    """A range has two rows here: how far each channel reaches below zero, and above."""
+    site, scheme, seen = watched.site, watched.scheme, watched.seen
+    profile = seen and Profile.of(seen)
+    limits = None
+    if isinstance(scheme, Static):
+        limits = np.broadcast_to(np.abs(scheme.limits).reshape(2, -1), (2, channel_count(site)))
+    if profile is not None:
+        reach = np.stack([-profile.low, profile.high]).astype(np.float64)
+    elif limits is not None:
+        reach = limits
+    else:
+        return []
+    is_known = profile is not None and not watched.is_guessed
+    widest = float((reach if limits is None else limits).max()) or 1
+    variance = profile.variance if profile and is_known else np.zeros(reach.shape[1])
+    gain = _gain(site, variance, widest / _SPREADS_IN_RANGE)
+    is_inner = any(node.op in ops.WEIGHT_OPS for node in ancestors([site.tensor]))
+    has_rows = seen.positions < _MANY_POSITIONS if seen else site.tensor.rank <= 2
+    margin = _INNER_MARGIN if is_inner else _ROW_MARGIN if has_rows else _MARGIN
+    if not is_known:
+        reach = reach * _GUESSED_HEADROOM
+    if limits is None:
+        is_tight = watched.poor
+        ends = reach * np.where(is_tight, 1, slack * max(_UNCLIPPED_MARGIN, is_inner * margin))
+    else:
+        is_tight = True
+        # What never varied in calibration has no tail to allow for.
+        is_constant = is_known and not is_inner and variance == 0
+        margin = np.where(is_constant, 1, margin) * (_GUESSED_HEADROOM if seen is None else 1)
+        ends = np.maximum(limits, reach if is_known else 0) * margin
+        if is_known or (scheme and scheme.encoding.is_wide and reach.any()):
+            # A range may be far wider than its channel needs, and the next layer's is not.
+            ends = np.minimum(ends, slack * (reach * margin + np.sqrt(_MOST_ADDED / gain)))
+    gain = np.sqrt(gain / np.where(is_tight, _MOST_LOST, _MOST_ADDED))
+    low, high, gain = (x.clip(-1e37, 1e37).astype(FLOAT) for x in (-ends[0], ends[1], gain))
+    return [Bounds(key, hops, low, high, gain, 0 if is_inner else _floor(watched, widest))]
+
+
+def _gain(site: Site, variance: Array, guessed_spread: float) -> Array:
+    """What a change of one in each channel adds to the power of the readers' typical results."""
+    gains = []
+    for weight in map(grouped, site.layers):
+        power = np.square(weight, dtype=np.float64).sum((1, 3)).ravel()
+        gains.append(power / (power @ variance or power.sum() * guessed_spread**2 or 1))
+    return np.asarray(np.maximum(np.max(gains, 0), 1e-60))
+
+
+def _floor(watched: Watched, widest: float) -> float:
+    """A power of two, so that it tells no more of an example than its rough size."""
+    seen, channels = watched.seen, channel_count(watched.site)
+    if seen is None:
+        values = channels if watched.site.tensor.rank <= 2 else _RARITY
+        floor = widest / max(_BELOW_TRAINED, _RARITY ** (1 / values))
+    elif sizes := seen.sizes:
+        chance = _RARITY ** (1 / (seen.positions * channels))
+        quietest, loudest = 2.0 ** min(sizes), 2.0 ** max(sizes)
+        floor = min(quietest / max(_BELOW_QUIETEST, chance), loudest / _BELOW_LOUDEST)
+    else:
+        floor = widest / _BELOW_TRAINED
+    return float(2 ** np.floor(np.log2(floor)))

@@ -1,0 +1,117 @@
+"""What the range guard's slow path needs besides the quantized weights.
+
+Rounding suits the calibration data: a channel that was quiet there keeps few bits of its weights,
+and the bias makes up for errors on the mean input. Neither holds for an example far outside.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.guard.fallback import weight_of
+from graphq.guard.ranges import Columns, LayerKey, Repair, column_axis
+from graphq.ir import FLOAT, INT32, WEIGHT, Array, Node, ops
+from graphq.quant.calibration.profiles import Profile
+from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.choice.schemes import Scheme, Static
+from graphq.quant.ranges import symmetric_step
+from graphq.quant.weights import grouped, ungrouped
+
+_POOR_AT_INPUT, _POOR_INSIDE = 10 ** (-30 / 10), 10 ** (-24 / 10)
+# The most that is stored: a share of a weight's columns, but at the input at least so many bytes.
+_SHARE_AT_INPUT, _SHARE_INSIDE, _BYTES_AT_INPUT = 1 / 16, 1 / 32, 4096
+_NEGLIGIBLE_SHIFT = 0.01  # of the bias
+
+
+def poor_channels(layer: Node, image: Node, step: Array) -> Array:
+    """Which input channels of a first ``layer`` have lost their weights in its ``image``."""
+    exact = grouped(layer) * _by_input(layer, step)
+    return np.asarray(_power(exact - grouped(image)) > _POOR_AT_INPUT * _power(exact)).ravel()
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A float ``layer`` and its quantized ``image``, which has ``step`` folded into its weight.
+
+    Its bias is corrected for the mean of what was ``seen``, if that is given.
+    """
+
+    layer: Node
+    image: Node
+    scheme: Scheme
+    step: Array
+    seen: Statistics | None
+
+    def repair(self, key: LayerKey, is_first: bool) -> Repair | None:
+        columns = None
+        if is_first or (isinstance(self.scheme, Static) and self.step.min() < self.step.max()):
+            columns = _poor_columns(self.layer, self.image, self.step, is_first)
+        smaller = self._shift(columns, np.zeros(1))
+        if columns is None:
+            return None if smaller is None else Repair(key, smaller=smaller)
+        larger = self._shift(columns, Profile.of(self.seen).mean) if self.seen else smaller
+        return Repair(key, columns, larger, smaller)
+
+    def _shift(self, columns: Columns | None, inputs: Array) -> Array | None:
+        """What the bias lacks to give the float layer's result for ``inputs``."""
+        layer, image = self.layer, self.image
+        if not layer.inputs[2].is_const:
+            return None
+        if columns is not None:
+            image = image.with_inputs(image.inputs[0], weight_of(image, columns), image.inputs[2])
+        bias, level = layer.inputs[2].value, (inputs - self.scheme.centre) / self.step
+        change = bias + _through(layer, inputs) - _through(image, level) - image.inputs[2].value
+        is_felt = np.linalg.norm(change) > _NEGLIGIBLE_SHIFT * np.linalg.norm(bias) * (
+            columns is None
+        )
+        return change.astype(FLOAT) if is_felt else None
+
+
+def _poor_columns(layer: Node, image: Node, step: Array, is_first: bool) -> Columns | None:
+    """An input's channels have units of their own. Further in, one is as large as another."""
+    steps, weight = _by_input(layer, step), grouped(layer)
+    error = weight * steps - grouped(image)
+
+    def columns(values: Array) -> Array:
+        by_column = ungrouped(layer, values).swapaxes(0, column_axis(layer))
+        return by_column.reshape(len(by_column), -1)
+
+    def by_column(power: Array) -> Array:
+        return np.asarray(power.ravel() if layer.op is ops.conv_transpose else power.sum(0))
+
+    lost, power = by_column(_power(error) / steps[:, 0, :, 0] ** 2), by_column(_power(weight))
+    if is_first:
+        harm = lost / np.where(power, power, np.median(power) or 1) / _POOR_AT_INPUT
+        most = max(len(harm) * _SHARE_AT_INPUT, _BYTES_AT_INPUT * len(harm) / weight.size, 1)
+    else:
+        harm, most = lost / (power.mean() or 1) / _POOR_INSIDE, len(power) * _SHARE_INSIDE
+    indices = np.sort(np.argsort(-harm)[: min(int(most), int((harm > 1).sum()))])
+    if not len(indices):
+        return None
+    errors = columns(error)[indices].astype(np.float64)
+    scales = symmetric_step(WEIGHT, abs(errors).max(1))
+    levels = np.rint(errors / scales[:, None]).astype(WEIGHT.dtype)
+    return Columns(indices.astype(INT32), levels, scales.astype(FLOAT))
+
+
+def _power(weight: Array) -> Array:
+    """Of a ``grouped`` weight, by group and input."""
+    return np.asarray(np.einsum("goit,goit->gi", weight, weight, dtype=np.float64))
+
+
+def _by_input(layer: Node, values: Array) -> Array:
+    groups, _, inputs, _ = grouped(layer).shape
+    return np.broadcast_to(values, groups * inputs).reshape(groups, 1, inputs, 1)
+
+
+def _through(layer: Node, inputs: Array) -> Array | float:
+    """The mean result without the bias, if each channel holds its value of ``inputs`` all over."""
+    if not inputs.any():
+        return 0
+    weight = grouped(layer)
+    inputs = np.broadcast_to(inputs, len(weight) * weight.shape[2]).reshape(len(weight), -1)
+    strides = math.prod(layer.attrs["stride"]) if layer.op is ops.conv_transpose else 1
+    return np.asarray(np.einsum("goit,gi->go", weight, inputs, dtype=np.float64).ravel() / strides)
