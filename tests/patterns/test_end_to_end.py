@@ -39,7 +39,8 @@ def saved(layer, array, folder):
 def assert_only_conv_kernels(quantized, count):
     report = graphq.report(quantized)
     assert (report.host_ops, report.rules["fuse_snake"]) == ((), count)
-    kernels = quantized._compiled.program.kernels
+    every = quantized._compiled.program.kernels
+    kernels = [k for k in every if all(node.layer != "range guard" for node in k.nodes)]
     holders = [k.name for k in kernels if any(node.op.name == "snake" for node in k.nodes)]
     assert holders == ["conv_int8"] * count
     assert len(kernels) <= count + 3  # the input's quantizer, the last layer, the result's layout

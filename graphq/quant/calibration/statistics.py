@@ -58,11 +58,12 @@ class Statistics:
             self.finite = False
             return
         self.positions = max(self.positions, each.shape[1])
-        largest = peaks.max((0, 2))
-        self.sizes.update((np.frexp(largest[largest > 0])[1] - 1).tolist())
         self._keep_peaks(peaks[:, ~self._repeats(each, peaks)])
+        largest = peaks.max((0, 2))
         if real is not None and real.any():
+            largest = abs(each).max((1, 2), where=real.reshape(len(each), -1, 1), initial=0)
             rows = rows[real]
+        self.sizes.update((np.frexp(largest[largest > 0])[1] - 1).tolist())
         self.count += len(rows)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.einsum("rc,rc->c", rows, rows)

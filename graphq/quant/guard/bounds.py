@@ -159,7 +159,8 @@ def _floor(watched: Watched, widest: float) -> float:
         floor = widest / max(_BELOW_TRAINED, _RARITY ** (1 / values))
     elif sizes := seen.sizes:
         chance = _RARITY ** (1 / (seen.positions * channels))
-        quietest, loudest = 2.0 ** min(sizes), 2.0 ** max(sizes)
+        quietest = 2.0 ** min(sizes)
+        loudest = 2.0 ** max(sizes) / (_GUESSED_HEADROOM if watched.is_guessed else 1)
         floor = min(quietest / max(_BELOW_QUIETEST, chance), loudest / _BELOW_LOUDEST)
     else:
         floor = widest / _BELOW_TRAINED
