@@ -30,7 +30,7 @@ def without_ranges(graph: Graph, guard: RangeGuard, verdict: Verdict) -> Graph:
 
 def weight_of(layer: Node, columns: Columns | None = None) -> Array:
     """In floats, with the errors of ``columns`` made good."""
-    weight = reference.values_of([layer.inputs[1]], {}, {})[0]
+    weight: Array = reference.values_of([layer.inputs[1]], {}, {})[0]
     if columns is not None:
         weight = np.array(weight, FLOAT)
         by_column = weight.swapaxes(0, column_axis(layer))

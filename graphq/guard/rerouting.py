@@ -135,5 +135,5 @@ def _axis_of(node: Node, x: Array, examples: int) -> int | None:
 
 def _with_rows(x: Array, rows: Array, chosen: Array, axis: int) -> Array:
     x = x.copy()
-    x[(*[slice(None)] * axis, chosen)] = rows
+    x.swapaxes(0, axis)[chosen] = rows.swapaxes(0, axis)
     return x

@@ -69,8 +69,8 @@ def converted(
     notes[0] = _assessed(notes[0], candidates, steps)
     for message in dict.fromkeys(message for own in notes for message in own.messages):
         _log.log(logging.INFO if message in tuned else logging.WARNING, "graphq: %s", message)
-    guards = (result.range_guard for result in final.results)
-    guards = map(with_repairs, guards, candidates.conversions, final.converted)
+    bounded = (result.range_guard for result in final.results)
+    guards = map(with_repairs, bounded, candidates.conversions, final.converted)
     finals, warning = zip(final.results, notes, guards, strict=True), Once()
     return preparation.model(result.finished(own, guard, warning) for result, own, guard in finals)
 

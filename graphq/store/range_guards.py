@@ -20,7 +20,7 @@ _MOST_HOPS = 8
 def read_range_guard(data: Any, graph: Graph, reader: Reader) -> RangeGuard:
     guard: RangeGuard = reader.read(data, RangeGuard)
     layers = keyed_layers(graph)
-    named = [each.layer for each in (*guard.bounds, *guard.repairs)]
+    named = [x.layer for x in guard.bounds] + [x.layer for x in guard.repairs]
     require(guard.bounds and set(named) <= layers.keys(), "Its range guard names no layer of it")
     for bounds in guard.bounds:
         require(_suits(bounds, layers[bounds.layer]), "Its range guard has bounds for no tensor")

@@ -122,7 +122,7 @@ def _bounds(watched: Watched, key: LayerKey, hops: int, slack: float) -> list[Bo
     gain = _gain(site, variance, widest / _SPREADS_IN_RANGE)
     is_inner = any(node.op in ops.WEIGHT_OPS for node in ancestors([site.tensor]))
     has_rows = seen.positions < _MANY_POSITIONS if seen else site.tensor.rank <= 2
-    margin = _INNER_MARGIN if is_inner else _ROW_MARGIN if has_rows else _MARGIN
+    margin: Array | float = _INNER_MARGIN if is_inner else _ROW_MARGIN if has_rows else _MARGIN
     if not is_known:
         reach = reach * _GUESSED_HEADROOM
     if limits is None:
