@@ -62,6 +62,7 @@ class Traced(ABC):
 
     ``layers`` has the class of each layer by its dotted path, and ``quantized_outputs`` those whose
     results the model marks for quantization. ``sources`` are the files that it was read from.
+    ``declared_sizes`` has what those say of a symbol, though they take other sizes too.
     """
 
     graph: Graph
@@ -71,6 +72,7 @@ class Traced(ABC):
     marks: Marks = field(default_factory=dict)
     quantized_outputs: Collection[str] = ()
     sources: tuple[Path, ...] = ()
+    declared_sizes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     @abstractmethod

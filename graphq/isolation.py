@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import logging
 import os
 import random
+import re
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,6 +19,36 @@ import numpy as np
 TURN = threading.RLock()
 """Held to trace a model or to run it for comparison: tracing sets flags for the whole process."""
 os.register_at_fork(after_in_child=TURN._at_fork_reinit)  # type: ignore[attr-defined]
+_REHEARSAL = contextvars.ContextVar("rehearsal", default=False)
+_NATIVE_LOG = re.compile(rb"^([IW]\d{4} [\d:.]+ +\d+ \S+\] |WARNING: Logging before ).*\n", re.M)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """This thread's inputs are made up, so a host op that may crash on them runs elsewhere."""
+    token = _REHEARSAL.set(True)
+    try:
+        yield
+    finally:
+        _REHEARSAL.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _REHEARSAL.get()
+
+
+@contextlib.contextmanager
+def without_native_log() -> Iterator[None]:
+    """Drop glog's lines from standard error. Whatever else is written there arrives afterwards."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a daemon may have closed it
+            real = stack.enter_context(open(os.dup(2), "wb"))
+            held = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            stack.callback(lambda: real.write(_NATIVE_LOG.sub(b"", held.read())))
+            stack.callback(held.seek, 0)
+            stack.callback(os.dup2, real.fileno(), 2)
+            os.dup2(held.fileno(), 2)
+        yield
 
 
 class _ThisThread:

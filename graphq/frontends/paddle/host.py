@@ -3,54 +3,112 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import paddle
 from paddle.base import core
 
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
-from graphq.forking import NO_FORK, innermost_lock
+from graphq.forking import NO_FORK
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.child import Failure, apart
+from graphq.frontends.paddle.executors import LegacyExecutor, PirExecutor
+from graphq.frontends.paddle.saved.fragments import body
+from graphq.frontends.paddle.saved.legacy import parsed
 from graphq.frontends.paddle.saved.source import from_json
+from graphq.frontends.paddle.saved.steps import SCHEMAS
+from graphq.frontends.paddle.saved.translation import translation
 from graphq.ir import Array, TensorType
+from graphq.isolation import is_rehearsal, without_native_log
+from graphq.model import Runner
 
 # A host op may come from a file, so it may only compute: none of these words is in its name.
 _REACHING_OUT = {
     *("save", "load", "read_file", "py_func", "pylayer", "run_program", "engine", "kernel"),
     *("send_v2", "recv_v2", "p_send", "p_recv", "partial_send", "partial_recv", "send_and_recv"),
     *("listen", "pull", "push", "distributed", "comm", "nccl", "barrier", "c"),
-    *("parameter", "feed"),
+    *("parameter", "feed", "reader"),
 }
 _DIALECTS = {"pd_op", "builtin", "cf", "custom_op"}
+_NOT_SETTINGS = ("sub_block", "with_quant_attr")
 
 
 @dataclass(frozen=True, eq=False)
-class SubProgram:
-    """A ``HostCall``: a PIR program in JSON, with a ``data`` op for each operand."""
+class PaddleCall(ABC):
+    """A ``HostCall``: a small program, whose file is ``data``."""
 
     name: str
-    json: bytes
+    data: bytes
     framework = "paddle"
+
+    @property
+    @abstractmethod
+    def attrs(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def checked(self) -> Self:
+        """Once it is known to be whole, and to do nothing but compute."""
+
+    @abstractmethod
+    def executor(self) -> Runner: ...
+
+    @abstractmethod
+    def splice(self, operands: Sequence[Any]) -> list[Any]:
+        """The op's results, with the op added to the PIR program that Paddle is building."""
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        """In this process, and with Paddle's own errors."""
+        if (executor := _EXECUTORS.get(self)) is None:
+            with NO_FORK:
+                executor = _EXECUTORS.setdefault(self, self.executor())
+        if type(self) in _INTRODUCED:
+            return executor(arrays)
+        with NO_FORK, without_native_log():
+            _INTRODUCED.add(type(self))
+            return executor(arrays)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return apart(_run, self.dump(), list(arrays)) if is_rehearsal() else self.run(arrays)
+        except Exception as error:
+            raise GraphqError(
+                f"Paddle could not run its op {self.name!r} on this input: {pir.summary(error)}."
+            ) from error
+
+    def dump(self) -> bytes:
+        return self.name.encode() + b"\n" + self.data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_host, (self.dump(),)
+
+
+def _check_computes(name: str, is_known: bool = True) -> None:
+    if not is_known or any(f"_{word}_" in f"_{name.rpartition('.')[2]}_" for word in _REACHING_OUT):
+        raise GraphqError(
+            f"graphq does not run {name}, which does more than compute; take it out of the model."
+        )
+
+
+class SubProgram(PaddleCall):
+    """A PIR program in JSON, with a ``data`` op for each operand."""
 
     @cached_property
     def program(self) -> Any:
         with NO_FORK:
-            program = from_json(self.json, f"The host op {self.name!r}")
-        for op in itertools.chain(*map(pir.nested, program.global_block().ops)):
-            dialect, _, name = op.name().partition(".")
-            if dialect not in _DIALECTS or any(f"_{w}_" in f"_{name}_" for w in _REACHING_OUT):
-                raise GraphqError(
-                    f"graphq does not run {op.name()}, which does more than compute; take it "
-                    "out of the model."
-                )
-        return program
+            return from_json(self.data, f"The host op {self.name!r}")
+
+    def checked(self) -> Self:
+        for op in itertools.chain(*map(pir.nested, self.program.global_block().ops)):
+            _check_computes(op.name(), op.name().partition(".")[0] in _DIALECTS)
+        return self
 
     @cached_property
     def attrs(self) -> Mapping[str, Any]:
@@ -60,69 +118,73 @@ class SubProgram:
     def _ops(self, name: str) -> list[Any]:
         return [op for op in self.program.global_block().ops if op.name() == name]
 
-    @property
-    def _runner(self) -> _Runner:
-        if (runner := _RUNNERS.get(self)) is None:
-            inputs = [op.attrs()["name"] for op in self._ops("pd_op.data")]
-            with NO_FORK:
-                runner = _RUNNERS.setdefault(self, _Runner(self.program, inputs))
-        return runner
-
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        try:
-            return self._runner(arrays)
-        except GraphqError:
-            raise
-        except Exception as error:
-            raise GraphqError(
-                f"Paddle could not run its op {self.name!r} on this input: {pir.summary(error)}."
-            ) from error
+    def executor(self) -> Runner:
+        return PirExecutor(self.program, [op.attrs()["name"] for op in self._ops("pd_op.data")])
 
     def splice(self, operands: Sequence[Any]) -> list[Any]:
-        """The op's results, with the op added to the program that Paddle is building."""
         mapping = core.pir.IrMapping()
-        for op, operand in zip(self._ops("pd_op.data"), operands, strict=True):
+        inputs = pir.in_order(self.program.global_block().ops, "data", "feed")
+        for op, operand in zip(inputs, operands, strict=True):
             mapping.add(op.result(0), paddle.assign(operand))  # the op may work in place
         for op in self.program.global_block().ops:
-            if op.name() not in ("pd_op.data", "pd_op.fetch"):
+            if op.name() not in ("pd_op.data", "pd_op.feed", "pd_op.fetch"):
                 _copy(op, mapping)
         return [mapping.look_up(op.operand_source(0)) for op in self._ops("pd_op.fetch")]
 
-    def dump(self) -> bytes:
-        return self.name.encode() + b"\n" + self.json
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_host, (self.dump(),)
+class LegacyOps(PaddleCall):
+    """Legacy ops as they were written, with a ``feed`` op for each operand."""
+
+    @cached_property
+    def program(self) -> Any:
+        if (program := parsed(self.data)) is None:
+            raise GraphqError(f"The host op {self.name!r} is damaged; save the model again.")
+        return program
+
+    def checked(self) -> Self:
+        for op in itertools.chain(body(self.program), *(b.ops for b in self.program.blocks[1:])):
+            if op.type not in SCHEMAS:
+                raise GraphqError(
+                    f"This Paddle has no op {op.type!r}; load any custom ops first, or save the "
+                    "model again with a later Paddle."
+                )
+            _check_computes(op.type)
+        return self
+
+    @cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        block = (program := core.ProgramDesc(self.data)).block(0)
+        found = [op for op in map(block.op, range(block.op_size())) if op.type() == self.name]
+        names = [name for op in found[-1:] for name in op.attr_names()]
+        attrs = {name: found[-1].attr(name) for name in names if name not in _NOT_SETTINGS}
+        del program  # which owns the ops
+        return attrs
+
+    def executor(self) -> Runner:
+        return LegacyExecutor(self.program)
+
+    def splice(self, operands: Sequence[Any]) -> list[Any]:
+        try:
+            return SubProgram(self.name, translation(self.data)).splice(operands)
+        except Failure as error:
+            raise GraphqError(
+                f"Paddle cannot put its legacy op {self.name!r} in the new format ({error}); "
+                "export to a .pdmodel file instead."
+            ) from error
 
 
-class _Runner:
-    """Paddle's executor without its Python front, which works only in static mode."""
-
-    def __init__(self, program: Any, inputs: list[str]) -> None:
-        self.scope, self.place = core.Scope(), core.Place()
-        self.place.set_place(paddle.CPUPlace())
-        self.plan = core.Plan([core.Job("default")], {"default": program.clone()})
-        self.executor = core.StandaloneExecutor(self.place, self.plan, self.scope)
-        self.inputs, self.lock = inputs, innermost_lock()
-
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        with self.lock:
-            for name, array in zip(self.inputs, arrays, strict=True):
-                tensor = self.scope.var(name).get_tensor()
-                tensor.set(np.asarray(array, order="C"), paddle.CPUPlace())
-            return [np.array(y) for y in self.executor.run(self.inputs, False)._move_to_list()]
+_EXECUTORS: weakref.WeakKeyDictionary[PaddleCall, Runner] = weakref.WeakKeyDictionary()
+_INTRODUCED: set[type] = set()
+"""Each kind of executor logs that it is running, the first time."""
 
 
-_RUNNERS: weakref.WeakKeyDictionary[SubProgram, _Runner] = weakref.WeakKeyDictionary()
-
-
-def _abandon_runners() -> None:
+def _abandon_executors() -> None:
     """An executor's threads stay in the parent. Running or freeing it here would wait for them."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_RUNNERS.values()]))
-    _RUNNERS.clear()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_EXECUTORS.values()]))
+    _EXECUTORS.clear()
 
 
-os.register_at_fork(after_in_child=_abandon_runners)
+os.register_at_fork(after_in_child=_abandon_executors)
 
 
 def _copy(op: Any, mapping: Any) -> None:
@@ -144,11 +206,17 @@ def cut_out(
             _copy(op, mapping)
         for index, value in enumerate(results):
             paddle._C_ops.fetch(mapping.look_up(value), f"result_{index}", index)
-    return load_host(name.encode() + b"\n" + pir.to_json(program))
+    return SubProgram(name, pir.to_json(program)).checked()
 
 
-def load_host(data: bytes) -> SubProgram:
-    name, _, json = data.partition(b"\n")
-    call = SubProgram(name.decode(errors="replace")[:100], json)
-    _ = call.program
-    return call
+def load_host(data: bytes) -> PaddleCall:
+    name, _, program = data.partition(b"\n")
+    kind = SubProgram if program.startswith(b"{") else LegacyOps
+    return kind(name.decode(errors="replace")[:100], program).checked()
+
+
+_loaded = functools.lru_cache(maxsize=64)(load_host)
+
+
+def _run(data: bytes, arrays: Sequence[Array]) -> list[Array]:
+    return _loaded(data).run(arrays)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import inference
 
 from graphq.check.original import Original, Unavailable, fastest, seeding
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.child import apart
 from graphq.frontends.paddle.eager import PADDLE
+from graphq.frontends.paddle.host import LegacyOps
+from graphq.frontends.paddle.predictors import Predictor
+from graphq.frontends.paddle.saved import fragments
 from graphq.frontends.paddle.saved.source import Source
-from graphq.ir import Array, Graph, ops
-from graphq.isolation import quiet
+from graphq.frontends.paddle.saved.steps import Step, ends, variables
+from graphq.ir import Array, Graph, TensorType
+from graphq.isolation import TURN, quiet, rehearsal
 
 
 def of_program(
@@ -26,33 +28,39 @@ def of_program(
 ) -> Original:
     """A saved program runs in Paddle's predictor, which reads the user's files for itself."""
     names = [node.attrs["name"] for node in graph.inputs]
-
-    @functools.cache
-    def predictor() -> Any:
-        return _predictor(source.files, tuned=False)
+    plain = Predictor(source.files, tuned=False)
 
     def answers(arrays: Sequence[Array]) -> list[Array]:
         feed = {name: np.array(x, order="C") for name, x in zip(names, arrays, strict=True)}
         with _stock():
-            if is_pir and "pd_op.dequantize_linear" in kinds:
+            if "pd_op.dequantize_linear" in kinds:
                 raise NotImplementedError("its dequantize_linear is broken in this format")
             if source.files:
-                return _predicted(predictor(), feed)
-            return _executed(source, outputs, feed)
+                return plain(feed)
+            return _ran(source, feed) if source.is_legacy else _executed(source, outputs, feed)
 
     def timed(model: Any, arrays: Sequence[Array]) -> float:
         if model is not None:
             return fastest(partial(model, *arrays))
-        with _stock():
-            feed = dict(zip(names, map(np.ascontiguousarray, arrays), strict=True))
-            return fastest(partial(_predicted, _predictor(source.files, tuned=True), feed))
+        return Predictor(source.files, tuned=True).seconds(dict(zip(names, arrays, strict=True)))
 
-    kinds = {op.name() for op in source.program.global_block().ops}
-    is_pir = not source.files or source.files[0].suffix == ".json"
-    # The predictor's passes crash on some unusual programs, so only plain ones are timed with them.
-    is_plain = source.files and not any(n.op in (ops.host, ops.dequantize) for n in graph.nodes)
-    start, pinned = lambda: answers, seeding(graph, PADDLE.seeded)
-    return Original(source.label, start, arrays, None, pinned, timed=timed if is_plain else None)
+    kinds = () if source.is_legacy else {op.name() for op in source.program.global_block().ops}
+    start, pinned = lambda: answers, seeding(graph, seeded_apart if source.files else PADDLE.seeded)
+    return Original(
+        source.label, start, arrays, None, pinned, timed=timed if source.files else None
+    )
+
+
+@contextlib.contextmanager
+def seeded_apart() -> Iterator[None]:
+    """Host ops run where the predictor does, and draw the numbers that it would."""
+    with TURN, rehearsal():
+        apart(_seed)
+        yield
+
+
+def _seed() -> None:
+    paddle.seed(1)
 
 
 @contextlib.contextmanager
@@ -60,31 +68,17 @@ def _stock() -> Iterator[None]:
     try:
         with quiet():
             yield
-    except Unavailable:
-        raise
     except Exception as error:
         raise Unavailable(f"Paddle itself does not run it ({pir.summary(error)})") from error
 
 
-def _predictor(files: Sequence[Path], tuned: bool) -> Any:
-    """Paddle's passes and oneDNN give wrong answers for some programs, so they are only timed."""
-    config = inference.Config()
-    if len(files) == 1:
-        config.set_model(str(files[0].parent))
-    else:
-        config.set_model(*map(str, files))
-    config.disable_glog_info()
-    if not tuned:
-        config.disable_onednn()
-        config.switch_ir_optim(False)
-    return inference.create_predictor(config)
-
-
-def _predicted(predictor: Any, feed: dict[str, Array]) -> list[Array]:
-    for name, array in feed.items():
-        predictor.get_input_handle(name).copy_from_cpu(array)
-    predictor.run()
-    return [predictor.get_output_handle(x).copy_to_cpu() for x in predictor.get_output_names()]
+def _ran(source: Source, feed: dict[str, Array]) -> list[Array]:
+    """A live legacy program as one step."""
+    program, given = source.program, {**feed, **source.parameters}
+    whole = Step(fragments.body(program), list(given), ends(program, "fetch"))
+    types = [TensorType(x.dtype, x.shape) for x in given.values()]
+    data = fragments.cut(program, variables(program), whole, types).SerializeToString()
+    return LegacyOps("program", data).run(list(given.values()))
 
 
 def _executed(source: Source, outputs: Sequence[Any], feed: dict[str, Array]) -> list[Array]:

@@ -101,6 +101,12 @@ def nested(op: Any) -> Iterator[Any]:
             yield from nested(inner)
 
 
+def in_order(program_ops: Sequence[Any], *names: str) -> list[Any]:
+    """The ops of these names, such as ``fetch``, by their columns."""
+    chosen = [op for op in program_ops if op.name().removeprefix("pd_op.") in names]
+    return sorted(chosen, key=lambda op: op.attrs().get("col", 0))
+
+
 def reads(op: Any) -> list[Any]:
     """The values from outside ``op`` that it, or anything in its sub-blocks, reads."""
     found = core.pir.get_used_external_value(op) if op.num_regions() else []
@@ -120,7 +126,6 @@ def to_json(program: Any) -> bytes:
 
 
 def summary(error: BaseException) -> str:
-    """The gist of one of Paddle's errors, which come with a C++ stack."""
+    """All that one of Paddle's errors says, on one line and without its stack."""
     text = str(error).rpartition("Error Message Summary:")[2].strip(" \n-")
-    line = re.sub(r"\s*\(at /?\S+\)", "", text.split("\n")[0]).strip().rstrip(".")
-    return line[:300] or type(error).__name__
+    return " ".join(re.sub(r"\(at \S+:\d+\)", "", text).split()).rstrip(".") or type(error).__name__

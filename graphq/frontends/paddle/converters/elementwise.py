@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from graphq.frontends import spellings
 from graphq.frontends.paddle.converters.sizes import constant, number, sizes
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import channels_are_last, view
+from graphq.frontends.spellings import typed
 from graphq.ir import BOOL, Node, Op, const, ops
 from graphq.ir.size import never_negative
 
@@ -56,7 +56,7 @@ _EXPRESSIONS: dict[str, Callable[..., Node]] = {
     "hardshrink": lambda x, *, threshold: ops.where(ops.less(ops.absolute(x), threshold), 0, x),
     "log2": lambda x: ops.logarithm(x, base=2),
     "log10": lambda x: ops.logarithm(x, base=10),
-    "logical_xor": lambda a, b: ops.logical_not(ops.equal(cast(a, BOOL), cast(b, BOOL))),
+    "logical_xor": lambda a, b: ops.logical_not(ops.equal(typed(a, BOOL), typed(b, BOOL))),
     "logsigmoid": lambda x: -ops.softplus(-x),
     "not_equal": lambda a, b: ops.logical_not(ops.equal(a, b)),
     "reciprocal": lambda x: 1 / x,
@@ -74,19 +74,13 @@ converts("assign share_data memcpy")(lambda x: x)
 converts("assign_out")(lambda x, target: x)
 converts("greater_than", ops.less)(lambda a, b: ops.less(b, a))
 converts("greater_equal", ops.less_equal)(lambda a, b: ops.less_equal(b, a))
-converts("masked_fill", ops.where)(lambda x, mask, fill: ops.where(mask, cast(fill, x.dtype), x))
+converts("masked_fill", ops.where)(lambda x, mask, fill: ops.where(mask, typed(fill, x.dtype), x))
 converts("relu6", ops.clip)(lambda x: ops.clip(x, low=0.0, high=6.0))
 converts("hardtanh", ops.clip)(lambda x, *, t_min, t_max: ops.clip(x, low=t_min, high=t_max))
 converts("elu", ops.elu)(lambda x, *, alpha: ops.elu(x, alpha=alpha))
 
 
-def cast(x: Node, dtype: np.dtype[Any]) -> Node:
-    if x.dtype == dtype:
-        return x
-    return const(x.value.astype(dtype), dtype) if x.is_const else ops.cast(x, dtype=dtype)
-
-
-converts("cast", ops.cast)(lambda x, *, dtype: cast(x, dtype))
+converts("cast", ops.cast)(lambda x, *, dtype: typed(x, dtype))
 
 
 @converts("divide", ops.div)
@@ -129,7 +123,7 @@ def _scale(x: Node, factor: Node, *, bias: float, bias_after_scale: bool) -> Nod
     def scaled(y: Node) -> Node:
         if constant(factor) is None:
             require(x.dtype.kind == "f" or factor.dtype.kind == "i")
-            return y * view(cast(factor, x.dtype), ())
+            return y * view(typed(factor, x.dtype), ())
         return y if number(factor) == 1 else y * _like(x, number(factor))
 
     return shifted(scaled(x)) if bias_after_scale else scaled(shifted(x))
@@ -148,7 +142,7 @@ def _clip(x: Node, low: Node, high: Node) -> Node:
     if x.dtype.kind == "i" and low.is_const and high.is_const:
         limits = np.iinfo(x.dtype)
         low, high = (const(min(max(int(number(v)), limits.min), limits.max)) for v in (low, high))
-    low, high = (view(cast(bound, x.dtype), ()) for bound in (low, high))
+    low, high = (view(typed(bound, x.dtype), ()) for bound in (low, high))
     return ops.minimum(ops.maximum(x, low), high)
 
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.elementwise import cast
 from graphq.frontends.paddle.converters.sizes import array, constant
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.spellings import typed
 from graphq.ir import ACTIVATION, FLOAT, INT8, Array, Encoding, Node, const, ops
 from graphq.ir.ops.quantization import SMALLEST_SCALE
 
@@ -108,7 +108,7 @@ def _dequantize_linear(
     if (fixed := constant(scale)) is not None:
         return _scaled(x, _step(fixed, qmax, x.rank, quant_axis))
     shape = [-1 if axis == quant_axis else 1 for axis in range(x.rank)]
-    return cast(x, FLOAT) * view(scale / qmax, shape)
+    return typed(x, FLOAT) * view(scale / qmax, shape)
 
 
 def _scaled(x: Node, step: Array) -> Node:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.elementwise import cast
 from graphq.frontends.paddle.converters.sizes import axes_of
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.spellings import typed
 from graphq.ir import BOOL, INT32, INT64, Node, ops
 
 
@@ -24,18 +24,20 @@ def _reduction(reduce: Callable[..., Node]) -> Callable[..., Node]:
         dtype: np.dtype[Any] | None = None,
     ) -> Node:
         chosen = tuple(sorted(axes_of(axes or axis, x.rank) or range(x.rank)))
-        y = reduce(x if dtype is None else cast(x, dtype), axes=chosen)
+        y = reduce(x if dtype is None else typed(x, dtype), axes=chosen)
         return y if keepdim else view(y, [n for i, n in enumerate(y.shape) if i not in chosen])
 
     return convert
 
 
 def _sum(x: Node, *, axes: tuple[int, ...]) -> Node:
-    return ops.reduce_sum(x if x.dtype.kind == "f" else cast(x, INT64), axes=axes)
+    return ops.reduce_sum(x if x.dtype.kind == "f" else typed(x, INT64), axes=axes)
 
 
 def _logical(reduce: Callable[..., Node]) -> Callable[..., Node]:
-    return _reduction(lambda x, *, axes: cast(reduce(cast(cast(x, BOOL), INT32), axes=axes), BOOL))
+    return _reduction(
+        lambda x, *, axes: typed(reduce(typed(typed(x, BOOL), INT32), axes=axes), BOOL)
+    )
 
 
 converts("mean", ops.mean)(_reduction(ops.mean))
@@ -49,7 +51,7 @@ converts("mean_all")(lambda x: _reduction(ops.mean)(x, keepdim=False))
 @converts("sum", ops.reduce_sum)
 def _total(x: Node, axes: Node | list[Node], *, keepdim: bool, dtype: np.dtype[Any] | None) -> Node:
     y = _reduction(_sum)(x, axes, keepdim=keepdim, dtype=dtype)
-    return y if dtype is None else cast(y, dtype)
+    return y if dtype is None else typed(y, dtype)
 
 
 @converts("p_norm")
@@ -68,7 +70,7 @@ def _argmax(x: Node, axis: Node, *, keepdims: bool, flatten: bool, dtype: np.dty
     require(not (flatten and keepdims))
     x = view(x, [-1]) if flatten else x
     (chosen,) = (0,) if flatten else axes_of(axis, x.rank)
-    y = cast(ops.argmax(x, axis=chosen), INT64 if dtype is None else dtype)
+    y = typed(ops.argmax(x, axis=chosen), INT64 if dtype is None else dtype)
     return y if keepdims else view(y, ops.with_size(y.shape, chosen))
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.elementwise import cast
 from graphq.frontends.paddle.converters.sizes import array, constant, number, scalar, sizes
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.spellings import typed
 from graphq.ir import INT32, INT64, Array, Dim, Node, Shape, const, ops
 from graphq.ir.size import ceil_div, larger, product
 
@@ -43,12 +43,12 @@ def _values(*_: Node, shape: Sequence[int], values: Sequence[float], dtype: _DTy
 
 @converts("full_with_tensor")
 def _full_with_tensor(value: Node, shape: Node | list[Node], *, dtype: _DType) -> Node:
-    return _filled(cast(value, dtype), sizes(shape))
+    return _filled(typed(value, dtype), sizes(shape))
 
 
 @converts("full_like fill")
 def _full_like(x: Node, value: Node, *, dtype: _DType | None = None) -> Node:
-    return _filled(cast(value, x.dtype if dtype is None else dtype), x.shape)
+    return _filled(typed(value, x.dtype if dtype is None else dtype), x.shape)
 
 
 @converts("full_batch_size_like")
@@ -69,7 +69,7 @@ def _full_batch_size_like(
 def _shape(x: Node, dtype: _DType) -> Node:
     if all(isinstance(size, int) for size in x.shape):
         return const(np.array(x.shape, dtype), dtype)
-    return cast(ops.concat(*(view(scalar(size), [1]) for size in x.shape), axis=0), dtype)
+    return typed(ops.concat(*(view(scalar(size), [1]) for size in x.shape), axis=0), dtype)
 
 
 converts("shape", ops.size)(lambda x: _shape(x, INT32))
@@ -86,7 +86,7 @@ def _arange(start: Node, end: Node, step: Node, *, dtype: _DType) -> Node:
     span = last - first if number(step) > 0 else first - last
     index = ops.arange(count=larger(ceil_div(span, abs(int(number(step)))), 0))
     index = index if stride == 1 else index * stride
-    return cast(index if first == 0 else index + first, dtype)
+    return typed(index if first == 0 else index + first, dtype)
 
 
 def _steps(start: Any, end: Any, step: Any) -> Array:

@@ -13,8 +13,8 @@ import paddle
 from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
-from graphq.frontends.paddle.host import SubProgram
-from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Op, Size, ops
+from graphq.frontends.paddle.host import PaddleCall
+from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Op, Size, TensorType, ops
 from graphq.ir.binding import admit, bind_results, check_guards
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, unit_axes
 from graphq.ir.ops.whole_layers import as_whole_layer
@@ -140,15 +140,21 @@ class Interpreter:
             arrays = call([tensor.numpy() for tensor in operands])
             bind_results(node, arrays, self.known)
             return [paddle.to_tensor(array) for array in arrays]
-        if not isinstance(call, SubProgram):
+        if not isinstance(call, PaddleCall):
             raise GraphqError(
                 f"The op {call.name} runs only in {call.framework}, so a Paddle program cannot "
                 "hold it; replace it with a rule, or use graphq.save."
             )
-        results = call.splice(operands)
+        results = self.spliced(call, operands, types)
         for tensor_type, tensor in zip(types, results, strict=True):
+            pir.set_shape(tensor, tensor_type.shape)
             self._note_axes(tensor_type.shape, tensor)
         return results
+
+    def spliced(
+        self, call: PaddleCall, operands: list[Tensor], types: Sequence[TensorType]
+    ) -> list[Tensor]:
+        return call.splice(operands)
 
 
 def _has_function(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import itertools
 import json
 import os
@@ -13,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from google.protobuf.message import DecodeError
 from paddle.base import core
-from paddle.base.proto.framework_pb2 import ProgramDesc, VarType
 
 from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.child import apart
 from graphq.frontends.paddle.converters import CONVERTERS
-from graphq.frontends.paddle.saved.parameters import DTYPES, read_bytes, read_parameters
-from graphq.frontends.paddle.saved.translation import translated
+from graphq.frontends.paddle.saved import legacy
+from graphq.frontends.paddle.saved.parameters import read_bytes, read_parameters
 from graphq.ir import Array, TensorType
 
 _SUFFIXES = (".json", ".pdmodel")
@@ -32,12 +32,16 @@ _SAVE_AGAIN = "give a program written by paddle.jit.save or paddle.static.save_i
 
 @dataclass(frozen=True)
 class Source:
-    """A PIR program, the values of its parameters, and what to call it in a message."""
+    """A PIR or a protobuf program, the values of its parameters, and what to call it in a message."""
 
     program: Any
     parameters: Mapping[str, Array]
     label: str
     files: tuple[Path, ...] = ()
+
+    @property
+    def is_legacy(self) -> bool:
+        return not isinstance(self.program, paddle.pir.Program)
 
 
 def program_file(path: str | os.PathLike[str]) -> Path:
@@ -90,10 +94,10 @@ def read_saved(path: str | os.PathLike[str]) -> Source:
     data = read_bytes(file)
     expected: Mapping[str, TensorType | None]
     if file.suffix == ".json":
-        program = from_json(data, str(file))
+        program = from_json(data, str(file), is_foreign=True)
         expected = {name: _declared(value) for name, value in parameter_values(program).items()}
     else:
-        program, expected = from_legacy(data, str(file))
+        expected = legacy.stored_types(program := _from_protobuf(data, str(file)))
     if combined := _parameter_file(file):
         parameters = read_parameters(combined, expected) if expected else {}
         return Source(program, parameters, str(file), (file.resolve(), combined.resolve()))
@@ -120,7 +124,27 @@ def _declared(value: Any) -> TensorType:
     return TensorType(pir.numpy_dtype(value.dtype), tuple(value.shape))
 
 
-def from_json(data: bytes, label: str) -> Any:
+def deserialized(data: bytes) -> Any:
+    program = paddle.pir.Program()
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, "program.json")).write_bytes(data)
+        core.deserialize_pir_program(str(copy), program)
+    return program
+
+
+def _try_reading(data: bytes) -> None:
+    """All that the tracer asks of a program. Any error that is no crash comes up again there."""
+    with contextlib.suppress(Exception):
+        program = deserialized(data)
+        for op in itertools.chain(*map(pir.nested, program.global_block().ops)):
+            if op.name() and not op.num_regions() and not op.name().startswith("cf."):
+                op.attrs()
+            for value in filter(pir.is_given, op.results()):
+                _ = value.is_dense_tensor_type() and value.shape
+
+
+def from_json(data: bytes, label: str, is_foreign: bool = False) -> Any:
+    """A program that ``is_foreign`` is first read in another process."""
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
         document = json.loads(data)
@@ -129,13 +153,12 @@ def from_json(data: bytes, label: str) -> Any:
         is_program = False
     if not is_program:
         raise GraphqError(f"{label} is not a Paddle program, or is damaged; {_SAVE_AGAIN}.")
-    program = paddle.pir.Program()
-    with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, "program.json")).write_bytes(data)
-        try:
-            core.deserialize_pir_program(str(copy), program)
-        except Exception as error:
-            raise GraphqError(f"Paddle cannot read {label}: {pir.summary(error)}.") from error
+    try:
+        if is_foreign:
+            apart(_try_reading, data)
+        program = deserialized(data)
+    except Exception as error:
+        raise GraphqError(f"Paddle cannot read {label}: {pir.summary(error)}.") from error
     for op in itertools.chain(*map(pir.nested, program.global_block().ops)):
         if not op.name():
             raise GraphqError(
@@ -165,34 +188,22 @@ def _is_wired(owner: Any, outer: set[int]) -> bool:
     return True
 
 
-def from_legacy(data: bytes, label: str) -> tuple[Any, dict[str, TensorType | None]]:
-    """A protobuf program in PIR, and the tensors that its parameter file holds."""
-    try:
-        desc = ProgramDesc.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
-        desc = ProgramDesc()
-    if not (desc.IsInitialized() and desc.blocks and desc.blocks[0].ops):
+def _from_protobuf(data: bytes, label: str) -> Any:
+    if (program := legacy.parsed(data)) is None:
         raise GraphqError(f"{label} is not a Paddle program, or is damaged; {_SAVE_AGAIN}.")
-    try:
-        program = translated(data)
-    except Exception as error:
-        raise GraphqError(f"Paddle cannot read {label}: {pir.summary(error)}.") from error
-    expected: dict[str, TensorType | None] = {}
-    for var in (var for block in desc.blocks for var in block.vars):
-        if var.persistable and var.type.type == VarType.DENSE_TENSOR:
-            tensor = var.type.dense_tensor.tensor
-            known = tensor.data_type in DTYPES and tensor.dims
-            declared = TensorType(DTYPES[tensor.data_type], tuple(tensor.dims)) if known else None
-            expected[var.name] = declared
-    return program, expected
+    return program
 
 
 def read_live(program: Any) -> Source:
     """A static Program, with the parameters that the current scope holds for it."""
-    if not isinstance(program, paddle.pir.Program):
-        program, _ = from_legacy(program.desc.serialize_to_string(), "the Program")
+    if isinstance(program, paddle.pir.Program):
+        names = list(parameter_values(program))
+    else:
+        program = _from_protobuf(program.desc.serialize_to_string(), "the Program")
+        legacy.add_ends(program)
+        names = list(legacy.stored_types(program))
     parameters = {}
-    for name in parameter_values(program):
+    for name in names:
         variable = paddle.static.global_scope().find_var(name)
         if variable is None or not variable.get_tensor()._is_initialized():
             raise GraphqError(

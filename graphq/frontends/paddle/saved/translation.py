@@ -14,26 +14,36 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.base import core
+from paddle.base.proto.framework_pb2 import ProgramDesc
 
-# They choose a kernel, and the translator would move the op to a dialect of that kernel's.
-_PLAIN_KERNEL = {"use_mkldnn": False, "use_onednn": False, "mkldnn_data_type": "float32"}
+from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.child import apart
+
 _ARITHMETIC = "add sub mul div max min mod floordiv pow"
 _COMPARISONS = "equal not_equal less_than less_equal greater_than greater_equal"
 _REDUCTIONS = "sum mean max min amax amin prod any all"
 
 
-def translated(data: bytes) -> Any:
-    """The PIR program for a legacy one's bytes."""
-    program = core.ProgramDesc(data)
+def translation(data: bytes, stored: Sequence[str] = ()) -> bytes:
+    """A legacy program's JSON, or a ``Failure``. The inputs that are ``stored`` are parameters."""
+    return apart(_translated, data, stored)
+
+
+def _translated(data: bytes, stored: Sequence[str]) -> bytes:
+    first = (source := ProgramDesc.FromString(data)).blocks[0]
+    for var in first.vars:
+        var.persistable |= var.name in stored
+    for op in list(first.ops):
+        if op.type == "feed" and op.outputs[0].arguments[0] in stored:
+            first.ops.remove(op)
+    program = core.ProgramDesc(source.SerializeToString())
     for block in map(program.block, range(program.num_blocks())):
         for index in reversed(range(block.op_size())):  # an update may insert an op at its index
             op = block.op(index)
             op.check_attrs()  # gives each omitted attribute its default
-            for name in filter(op.has_attr, _PLAIN_KERNEL):
-                op._set_attr(name, _PLAIN_KERNEL[name])
             if op.type() in _UPDATES:
                 _UPDATES[op.type()](op, _Position(block, index))
-    return paddle.pir.translate_to_pir(program)
+    return pir.to_json(paddle.pir.translate_to_pir(program))
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,11 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters import CONVERTERS, Operand
 from graphq.frontends.paddle.converters.sizes import constant
 from graphq.frontends.paddle.converters.views import view, with_bias
-from graphq.frontends.paddle.host import cut_out
-from graphq.ir import Array, Node, Origin, TensorType, const, located, ops, symbol
+from graphq.frontends.paddle.host import PaddleCall, cut_out
+from graphq.frontends.paddle.tracing.results import ResultTypes
+from graphq.ir import Array, Node, Origin, TensorType, const, located, ops
 from graphq.ir.size import evaluate, symbols
+from graphq.isolation import is_rehearsal
 
 _SOURCES = {"data": "name", "feed": "name", "parameter": "parameter_name"}
 _SINKS = {"fetch", "shadow_output", "set_parameter"}
@@ -49,7 +51,15 @@ class Reader:
         self._aliases: dict[int, int] = {}
         self._made: set[Node] = set(inputs)
         self._pending: list[Any] = []
-        self._symbols = (symbol(f"found{count}") for count in itertools.count())
+        self._types = ResultTypes(inputs, known)
+
+    def forget(self) -> None:
+        """Before another program is read, or the same one again."""
+        self._values, self._aliases, self._pending = {}, {}, []
+
+    def parameter(self, name: str) -> Node:
+        array = self.parameters[name]
+        return const(array, array.dtype).at(Origin(parameters=(name,)))
 
     def node(self, value: Any) -> Node:
         found = self._values.get(self._key(value))
@@ -89,10 +99,8 @@ class Reader:
     def _structural(self, op: Any) -> list[Operand]:
         if attribute := _SOURCES.get(pir.short_name(op)):
             name = op.attrs()[attribute]
-            if name in self.parameters:
-                array = self.parameters[name]
-                return [const(array, array.dtype).at(Origin(parameters=(name,)))]
-            return [self.inputs.get(name)]
+            is_stored = name in self.parameters and name not in self.inputs
+            return [self.parameter(name) if is_stored else self.inputs.get(name)]
         if not op.name().startswith("builtin.") or not (operands := self._operands(op)):
             return []
         if op.name() == "builtin.combine":
@@ -121,7 +129,7 @@ class Reader:
         named = [located(node, self._made, Origin(layer)) for node in nodes]
         return [named if isinstance(result, list) else named[0]]
 
-    def _biased(self, op: Any, operands: list[Operand]) -> Node | None:
+    def _biased(self, op: Any, operands: Sequence[Operand]) -> Node | None:
         """Paddle adds a layer's bias in an op of its own."""
         if op.name() != "pd_op.add" or not (product := op.operand_source(0)).has_one_use():
             return None
@@ -203,23 +211,24 @@ class Reader:
         nodes = [self.node(value) for value in operands.values()]
         typed = [(value, x.type) for value, x in zip(operands.values(), nodes, strict=True)]
         call = cut_out(pir.short_name(op), list(body.values()), typed, results)
-        if fixed := _worked_out(call, nodes):
-            return fixed
-        types = [self._result_type(op, value, nodes) for value in results]
-        return ops.host_results(call, nodes, types, layer)
+        declared = [TensorType(pir.numpy_dtype(x.dtype), tuple(x.shape)) for x in results]
+        # A result that its op's shape rule forgets has one of these shapes.
+        is_unset = not op.num_regions() and any(x.shape in ((), (0,)) for x in declared)
+        return self.host_results(call, nodes, declared, layer, not (is_unset or is_rehearsal()))
 
-    def _result_type(self, op: Any, value: Any, operands: list[Node]) -> TensorType:
-        dtype = pir.numpy_dtype(value.dtype)
-        if pir.short_name(op) in _SAME_SHAPE and len(value.shape) == operands[0].rank:
-            return TensorType(dtype, operands[0].shape)
-        return TensorType(dtype, tuple(n if n >= 0 else next(self._symbols) for n in value.shape))
-
-
-_SAME_SHAPE = {
-    *("acos", "acosh", "argsort", "asin", "asinh", "atan", "atanh", "cast", "cosh", "cumprod"),
-    *("digamma", "erfinv", "isfinite", "isinf", "isnan", "lgamma", "logit", "lrn", "pow", "scale"),
-    *("set_value", "set_value_with_tensor", "sinh", "stanh", "tan", "thresholded_relu", "trunc"),
-}
+    def host_results(
+        self,
+        call: PaddleCall,
+        operands: Sequence[Node],
+        declared: Sequence[TensorType],
+        layer: str,
+        is_trusted: bool,
+    ) -> list[Node]:
+        if not (results := _worked_out(call, operands)):
+            types = self._types.of(call, operands, declared, is_trusted)
+            results = ops.host_results(call, operands, types, layer)
+        self._made.update(results)
+        return results
 
 
 def _worked_out(call: ops.HostCall, operands: Sequence[Node]) -> list[Node]:

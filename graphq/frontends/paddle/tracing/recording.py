@@ -28,7 +28,7 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters.sizes import symbolic
 from graphq.frontends.paddle.eager import PADDLE, own_python
 from graphq.frontends.paddle.marks import STUBS, static_forward
-from graphq.frontends.paddle.tracing.programs import layer_of
+from graphq.frontends.paddle.tracing.names import layer_of
 from graphq.frontends.paddle.tracing.reader import Reader
 from graphq.frontends.paddle.tracing.scalars import EXACT_OPS
 from graphq.ir import Array, Dim, Graph, Guard, Node, TensorType, ancestors, ops

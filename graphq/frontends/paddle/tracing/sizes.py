@@ -17,12 +17,12 @@ _AXES = {
 Types = Mapping[str, TensorType]
 
 
-def symbolic_types(declared: Types) -> dict[str, TensorType]:
-    """``declared`` with a symbol in the place of each -1."""
+def symbolic_types(declared: Types, saved: Types | None = None) -> dict[str, TensorType]:
+    """``declared`` with a symbol in the place of each -1. ``saved`` may have had fewer."""
     types = {}
     for index, (name, tensor) in enumerate(declared.items()):
         default = ["batch", *(f"axis{axis}" for axis in range(1, tensor.rank))]
-        first = tensor.rank != 4 or tensor.shape[1] != -1
+        first = tensor.rank != 4 or (saved or declared)[name].shape[1] != -1
         labels = _AXES.get(tensor.rank, default) if first else default
         suffix = f"_{index}" if index else ""
         axes = zip(tensor.shape, labels, strict=False)
