@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,19 +13,24 @@ Shapes = Sequence[tuple[int, ...]]
 _SIDE, _LENGTH = 224, 128
 
 
-def usual_shapes(graph: Graph, side: int | None = None, last: int | None = None) -> Shapes:
+def usual_shapes(
+    graph: Graph,
+    side: int | None = None,
+    last: int | None = None,
+    known: Mapping[str, int] | None = None,
+) -> Shapes:
     """A batch of one, with a common size for any other axis that is free, or the sizes given."""
 
     def usual(node: Node, axis: int) -> int:
         return (axis == node.rank - 1 and last) or side or (_SIDE if node.rank >= 4 else _LENGTH)
 
-    known = {
+    sizes = {
         name: usual(node, axis) if axis else 1
         for node in graph.inputs
         for axis, size in enumerate(node.shape)
         for name in symbols(size)
     }
-    return [resolve(node.shape, known) for node in graph.inputs]
+    return [resolve(node.shape, {**sizes, **(known or {})}) for node in graph.inputs]
 
 
 def stand_ins(graph: Graph, shapes: Shapes) -> list[Array]:

@@ -174,7 +174,10 @@ def quantize(
     rule_set = chosen(rules).checked() if check else chosen(rules)
     source = models.open_source(model)
     models.check_output(output, source, overwrite)
-    batches = Batches(calibration, source.trace().graph.inputs, Images(**images))
+    traced = source.trace()
+    pictures = Images(**images, declared=traced.declared_sizes)
+    batches = Batches(calibration, traced.graph.inputs, pictures)
+    del traced  # it holds the weights, which are read again
     if (example := next(iter(batches), None)) is None:
         raise GraphqError(f"{calibration} holds no samples.")
     before = models.size_of(source.files)

@@ -13,6 +13,7 @@ from graphq.check.stand_ins import Shapes, stand_ins
 from graphq.errors import GraphqError
 from graphq.export.files import output_names
 from graphq.ir import Graph, Node, ops
+from graphq.isolation import rehearsal
 from graphq.lowering import Program
 from graphq.model import Compiled
 from graphq.report import Report
@@ -68,6 +69,8 @@ def latency(graph: Graph, shapes: Shapes, runs: int) -> dict[str, Any]:
     program, times = Program(graph), []
     try:
         arrays = stand_ins(graph, shapes)
+        with rehearsal():
+            program(arrays)
         for _ in range(_WARM_UP + runs):
             start = time.perf_counter()
             program(arrays)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from graphq.errors import GraphqError
-from graphq.ir import Array, Node
+from graphq.ir import Array, Dim, Node
+from graphq.ir.size import symbol_name
 
 # Not all that Pillow opens, which includes videos, HDF5 and PostScript.
 IMAGE_SUFFIXES = (
@@ -41,6 +42,8 @@ class Images:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     bgr: bool = False
+    declared: Mapping[str, int] = field(default_factory=dict)
+    """The sizes that the model's file names, which serve where there is no ``size``."""
 
     def read(self, file: Path, inputs: Sequence[Node]) -> Array:
         node = inputs[0]
@@ -69,8 +72,8 @@ class Images:
                 "values that are on a scale of 255 by 255."
             )
 
-    def _size(self, fixed: Sequence[object]) -> tuple[int, int]:
-        match self.size or fixed:
+    def _size(self, fixed: Sequence[Dim]) -> tuple[int, int]:
+        match self.size or [self.declared.get(symbol_name(size) or "", size) for size in fixed]:
             case [int(side)] if side > 0:
                 return side, side
             case [int(height), int(width)] if min(height, width) > 0:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphq import frontend
+from graphq.check.stand_ins import Shapes, usual_shapes
 from graphq.errors import GraphqError
 from graphq.export import export
 from graphq.ir import Graph
@@ -54,7 +55,14 @@ def open_graph(path: Path) -> tuple[Graph, Notes, Sequence[Path]]:
         document = read(path)
         return document.graph, document.notes or Notes(), [path]
     source = open_source(path)
-    return source.trace().graph, Notes(), source.files
+    traced = source.trace()
+    shapes = tuple(declared_shapes(traced)) if traced.declared_sizes else ()
+    return traced.graph, Notes(shapes=shapes), source.files
+
+
+def declared_shapes(traced: frontend.Traced) -> Shapes:
+    """A usual input, but with the sizes that the model's file declares."""
+    return usual_shapes(traced.graph, known=traced.declared_sizes)
 
 
 def _program_files(path: Path) -> Sequence[Path]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphq import frontend
 from graphq.errors import GraphqError, explains_no_memory
-from graphq.model import Compiled
+from graphq.model import Compiled, FloatWrapper
 from graphq.signature import flat_signature, slots
 from graphq.store import atomic
 from graphq.store.files import PADDLE_SUFFIXES, checked_path, whole
@@ -37,8 +37,14 @@ def export(
         frontend.named("paddle")
         from graphq.export.paddle.writer import export_program
 
-        names, sources = output_names(compiled), compiled.sources
-        files = export_program(compiled.graph, path, names, sources=sources, overwrite=overwrite)
+        files = export_program(
+            compiled.graph,
+            path,
+            output_names(compiled),
+            trained=isinstance(model, FloatWrapper),
+            sources=compiled.sources,
+            overwrite=overwrite,
+        )
         atomic.write({file: [data] for file, data in files.items()})
     else:
         raise GraphqError(

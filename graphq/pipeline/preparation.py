@@ -9,13 +9,13 @@ from typing import Any
 
 from graphq import frontend
 from graphq.check.original import Original
+from graphq.check.trials import Trials
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontend import Marks, Traced
 from graphq.ir import Array, Graph, ops
 from graphq.model import Compiled, Runner
 from graphq.notes import Notes, outline
 from graphq.patterns.loading import RuleSource, chosen
-from graphq.pipeline.trials import Trials
 from graphq.pipeline.verification import Verified, verified
 from graphq.quant.calibration.calibrator import Calibrator
 from graphq.quant.placement import is_imported

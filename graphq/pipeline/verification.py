@@ -14,12 +14,12 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from graphq.check.original import Original, Unavailable
+from graphq.check.trials import Trials
 from graphq.errors import GraphqError
 from graphq.frontend import Traced
 from graphq.ir import Graph, reference
 from graphq.model import Runner
 from graphq.patterns import DEFAULT, PASSES
-from graphq.pipeline.trials import Trials
 from graphq.rewrite import Rewritten, RuleSet, rewrite
 from graphq.rewrite.matches import Group
 

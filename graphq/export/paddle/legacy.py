@@ -11,10 +11,12 @@ from paddle.base import core, framework
 from paddle.base.proto import framework_pb2 as proto
 
 from graphq.errors import GraphqError
+from graphq.export.paddle.legacy_hosts import Placeholders, splice
 from graphq.export.paddle.recurrence import rnn_slots
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.saved.fragments import add_end, empty_program, set_type
 from graphq.frontends.paddle.saved.parameters import CODES
-from graphq.ir import Array, ops
+from graphq.ir import Array, TensorType, ops
 
 
 @dataclass(frozen=True)
@@ -114,9 +116,11 @@ _Slots = Mapping[str, list[str]]
 _INT32 = np.iinfo(np.int32)
 
 
-def to_legacy(program: Any, parameters: Mapping[str, Array]) -> tuple[bytes, dict[str, Array]]:
+def to_legacy(
+    program: Any, parameters: Mapping[str, Array], hosts: Placeholders
+) -> tuple[bytes, dict[str, Array]]:
     """The program's bytes, and the parameters that it reads."""
-    writer = _Writer(program.global_block().ops, parameters)
+    writer = _Writer(program.global_block().ops, parameters, hosts)
     desc = core.ProgramDesc(writer.desc.SerializeToString())
     desc._set_version()
     core.save_op_version_info(desc)
@@ -127,37 +131,44 @@ class _Writer:
     """An op is written when its result is first needed, so a constant that became an attribute
     leaves nothing behind."""
 
-    def __init__(self, pir_ops: list[Any], parameters: Mapping[str, Array]) -> None:
-        self.desc = proto.ProgramDesc()
-        self.block = self.desc.blocks.add(idx=0, parent_idx=-1)
-        self.parameters = parameters
+    def __init__(
+        self, pir_ops: list[Any], parameters: Mapping[str, Array], hosts: Placeholders
+    ) -> None:
+        self.desc = empty_program()
+        self.block = self.desc.blocks[0]
+        self.parameters, self.hosts = parameters, hosts
         self.used: dict[str, Array] = {}
         self.names: dict[int, str] = {}
-        fetches = [op for op in pir_ops if op.name() == "pd_op.fetch"]
+        own = [op for op in pir_ops if not hosts.holds(op)]
+        fetches = [op for op in own if op.name() == "pd_op.fetch"]
         self.wanted = {op.operand_source(0).hash(): op.attrs()["name"] for op in fetches}
-        for name, kind in (("feed", "FEED_MINIBATCH"), ("fetch", "FETCH_LIST")):
-            self.block.vars.add(name=name, persistable=True).type.type = getattr(
-                proto.VarType, kind
-            )
-        for column, op in enumerate(op for op in pir_ops if op.name() == "pd_op.data"):
+        for column, op in enumerate(op for op in own if op.name() == "pd_op.data"):
             name = self.names[op.result(0).hash()] = self.declare(op.attrs()["name"], op.result(0))
             self.block.vars[-1].need_check_feed = True
-            self.add("feed", {"X": ["feed"]}, [name], {"col": column})
-        for op in pir_ops:
-            if pir.short_name(op) not in _ON_DEMAND:
-                self.write(op)
+            add_end(self.desc, "feed", name, column)
+        self.write_all(pir_ops)
+        if not self.used:  # the predictor refuses a program with none
+            self.stored("constant.w_0", np.zeros(1, np.float32))
         for column, op in enumerate(fetches):
             name, wanted = self.name(op.operand_source(0)), op.attrs()["name"]
             if name != wanted:
                 self.add("assign", {"X": [name]}, [self.declare(wanted, op.operand_source(0))], {})
-            self.add("fetch", {"X": [wanted]}, ["fetch"], {"col": column})
+            add_end(self.desc, "fetch", wanted, column)
+
+    def write_all(self, pir_ops: list[Any]) -> None:
+        for op in pir_ops:
+            if pir.short_name(op) not in _ON_DEMAND:
+                self.write(op)
+            elif op.name() == "pd_op.data" and (host := self.hosts.at(op)):
+                call, operands, results = host
+                names = splice(call, list(map(self.name, operands)), self.desc, self.block)
+                declared = {var.name: var for var in self.block.vars}
+                for value, name in zip(results, names, strict=True):
+                    self.names[value.hash()] = name
+                    set_type(declared[name], _type_of(value))
 
     def declare(self, name: str, like: Any, persistable: bool = False) -> str:
-        var = self.block.vars.add(name=name, persistable=persistable)
-        var.type.type = proto.VarType.DENSE_TENSOR
-        dtype = like.dtype if isinstance(like, np.ndarray) else pir.numpy_dtype(like.dtype)
-        var.type.dense_tensor.tensor.data_type = CODES[dtype]
-        var.type.dense_tensor.tensor.dims.extend(like.shape)
+        set_type(self.block.vars.add(name=name, persistable=persistable), _type_of(like))
         return name
 
     def temporary(self, like: Any) -> str:
@@ -268,6 +279,11 @@ class _Writer:
 
 
 _ON_DEMAND = {"data", "fetch", "parameter", "combine", "full", "full_int_array"}
+
+
+def _type_of(like: Any) -> TensorType:
+    dtype = like.dtype if isinstance(like, np.ndarray) else pir.numpy_dtype(like.dtype)
+    return TensorType(dtype, tuple(like.shape))
 
 
 def _is_folded(op: Any) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphq.export.activations import is_per_tensor_rounding
+from graphq.export.paddle.int8_kernels import has_int8_kernel
 from graphq.frontends.paddle.converters.sizes import array
 from graphq.frontends.paddle.converters.views import is_quantized_weight
 from graphq.ir import ACTIVATION, FLOAT, Graph, Node, const, ops
@@ -18,14 +19,13 @@ from graphq.ir import ACTIVATION, FLOAT, Graph, Node, const, ops
 _UNSIGNED_BELOW = ACTIVATION.middle * 3 // 4
 
 
-def has_int8_kernel(node: Node) -> bool:
-    """Paddle's passes leave other convolutions with integer weights, and its int8 ``fc`` is far
-    off even on exact inputs."""
-    return node.op is ops.conv and node.rank == 4
+def without_zero_points(graph: Graph, keeps_symmetric: bool) -> Graph:
+    def is_moved(node: Node) -> bool:
+        if not _is_lopsided(node):
+            return False
+        return not (keeps_symmetric and node.inputs[0].inputs[2].value == ACTIVATION.middle)
 
-
-def without_zero_points(graph: Graph) -> Graph:
-    return graph.rebuild(lambda old, new: _moved(new) if _is_lopsided(new) else new)
+    return graph.rebuild(lambda old, new: _moved(new) if is_moved(new) else new)
 
 
 def _is_lopsided(node: Node) -> bool:

@@ -93,6 +93,11 @@ def set_shape(value: Any, shape: Sequence[Dim]) -> None:
     value.set_type(core.pir.create_shaped_type(value.type(), fixed))
 
 
+def set_type(value: Any, tensor: TensorType) -> None:
+    with building(paddle.pir.Program()):
+        value.set_type(data("like", tensor).type())
+
+
 def nested(op: Any) -> Iterator[Any]:
     """``op`` and every op in its sub-blocks."""
     yield op

@@ -149,6 +149,15 @@ def _strided_slice(
     return x
 
 
+@converts("crop", ops.slice_)
+def _crop(x: Node, shape: _Integers, offsets: _Integers) -> Node:
+    starts = sizes(offsets) or (0,) * x.rank
+    for axis, (start, length) in enumerate(zip(starts, sizes(shape), strict=True)):
+        stop = x.shape[axis] if length == -1 else start + length
+        x = ops.slice_(x, axis=axis, start=start, stop=stop)
+    return x
+
+
 @converts("flip")
 def _flip(x: Node, *, axis: Sequence[int]) -> Node:
     return spellings.flipped(x, axes_of(axis, x.rank))

@@ -15,6 +15,7 @@ from graphq.frontends.paddle.converters.views import (
     permuted,
     unshaped,
     view,
+    with_bias,
 )
 from graphq.ir import FLOAT, Array, Dim, Node, const, ops
 from graphq.ir.size import product, symbol_name
@@ -66,6 +67,23 @@ def _flat_matmul(x: Node, y: Node, *, x_num_col_dims: int, y_num_col_dims: int) 
     return view(_matmul(view(x, (*rows, weight.shape[0])), weight), (*rows, *columns))
 
 
+@converts("fc", ops.linear)
+def _fully_connected(
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    *,
+    in_num_col_dims: int,
+    activation_type: str,
+    padding_weights: bool,
+) -> Node:
+    require(activation_type in ("", "relu") and not padding_weights)
+    y = _flat_matmul(x, weight, x_num_col_dims=in_num_col_dims, y_num_col_dims=1)
+    if bias:
+        y = with_bias(y, row := view(bias, [-1])) or y + row
+    return ops.relu(y) if activation_type else y
+
+
 @converts("addmm", ops.linear)
 def _addmm(addend: Node, x: Node, y: Node, *, beta: float, alpha: float) -> Node:
     return _matmul(x, y) * alpha + addend * beta
@@ -112,6 +130,12 @@ def _batch_norm(
         return view(ops.batch_norm(source, scale, shift), data.shape)
 
     return channels_first(x, data_format, normalise)
+
+
+@converts("affine_channel", ops.batch_norm)
+def _affine_channel(x: Node, scale: Node, shift: Node, *, data_layout: str = "NCHW") -> Node:
+    require(data_layout != "AnyLayout")
+    return channels_first(x, data_layout, lambda y: ops.batch_norm(y, array(scale), array(shift)))
 
 
 def _affine(

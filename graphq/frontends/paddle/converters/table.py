@@ -1,7 +1,7 @@
 """The table from Paddle's ops to graphq's.
 
 A converter takes an op's operands by position (a node, a list of nodes, or None) and the
-attributes that it names as keywords. It returns the op's first result.
+attributes that it names as keywords. It returns the op's first result, or a tuple of the first few.
 """
 
 from __future__ import annotations
@@ -15,16 +15,17 @@ from graphq.errors import GraphqError
 from graphq.ir import Node, Op
 
 Operand: TypeAlias = "Node | list[Node] | None"
-_Function = TypeVar("_Function", bound=Callable[..., "Node | list[Node]"])
+Results: TypeAlias = "Node | list[Node] | tuple[Node | list[Node], ...]"
+_Function = TypeVar("_Function", bound=Callable[..., Results])
 
 
 @dataclass(frozen=True)
 class Converter:
-    function: Callable[..., Node | list[Node]]
+    function: Callable[..., Results]
     keywords: frozenset[str]
     means: tuple[Op, ...]
 
-    def __call__(self, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Node | list[Node]:
+    def __call__(self, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Results:
         names = {keyword: keyword.removesuffix("_") for keyword in self.keywords}  # `lambda_`
         return self.function(*operands, **{k: attrs[n] for k, n in names.items() if n in attrs})
 

@@ -14,6 +14,7 @@ from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import channels_first, spatial, view, windowed
 from graphq.ir import FLOAT, Dim, Node, Op, Shape, ops
 from graphq.ir.ops.movement import Padding
+from graphq.ir.ops.spellings import has_run_time_padding
 from graphq.ir.ops.windows import window_count
 from graphq.ir.size import ceil_div, larger
 
@@ -120,7 +121,10 @@ def _pool(
     pooling_type: str = "indexed",
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
+    may_be_short: bool = False,
 ) -> Node:
+    """Paddle pools an axis that is shorter than the window as one window. Where the axis is free,
+    that takes padding at run time, which only an input that ``may_be_short`` gets."""
     require(pooling_type in ("max", "avg", "indexed"))
     shape, window = spatial(x, data_format), sizes(kernel or kernel_size)
     if global_pooling or adaptive:
@@ -133,12 +137,37 @@ def _pool(
         # Paddle keeps a last window that starts past the input, and graphq does not.
         for n, k, step, (a, b) in zip(shape, window, strides, padding, strict=True):
             require(window_count(n, k, step, (a, b), 1, True) == ceil_div(n + a + b - k, step) + 1)
+    elif exclusive or pooling_type != "avg" or not any(a + b for a, b in padding):
+        exclusive = True
+        axes = zip(shape, window, padding, strict=True)
+        padding = tuple(
+            _reaching(n, k, pair) if may_be_short or isinstance(n, int) else pair
+            for n, k, pair in axes
+        )
     attrs = {"window": window, "stride": tuple(strides), "padding": padding, "ceil_mode": ceil_mode}
     if pooling_type != "avg":
         return windowed(ops.max_pool, x, data_format, **attrs, dilation=(1,) * len(shape))
     require(exclusive or all(before == after for before, after in padding))
     padded = any(widths != (0, 0) for widths in padding)
     return windowed(ops.avg_pool, x, data_format, count_padding=not (exclusive and padded), **attrs)
+
+
+def _reaching(size: Dim, window: Dim, widths: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
+    before, after = widths
+    return before, after + larger(window - size - before - after, 0)
+
+
+def paddles_padding(node: Node) -> Padding | None:
+    """For a pool whose run-time padding Paddle's own op supplies, what to give that op."""
+    if node.op not in (ops.max_pool, ops.avg_pool) or not has_run_time_padding(node):
+        return None
+    shape, attrs = node.inputs[0].shape[2:], node.attrs
+    even = tuple((before, before) for before, _ in attrs["padding"])
+    is_plain = not attrs["ceil_mode"] and not attrs.get("count_padding")
+    is_fixed = all(isinstance(before, int) for before, _ in even)
+    reaching = tuple(map(_reaching, shape, attrs["window"], even))
+    is_dense = set(attrs.get("dilation", (1,))) == {1} and node.dtype == FLOAT
+    return even if is_plain and is_fixed and is_dense and reaching == attrs["padding"] else None
 
 
 def _scaled(size: Dim, factor: float) -> Dim:

@@ -32,7 +32,7 @@ _SAVE_AGAIN = "give a program written by paddle.jit.save or paddle.static.save_i
 
 @dataclass(frozen=True)
 class Source:
-    """A PIR or a protobuf program, the values of its parameters, and what to call it in a message."""
+    """A PIR or a protobuf program, its parameters' values, and what to call it in a message."""
 
     program: Any
     parameters: Mapping[str, Array]

@@ -41,8 +41,9 @@ def _translated(data: bytes, stored: Sequence[str]) -> bytes:
         for index in reversed(range(block.op_size())):  # an update may insert an op at its index
             op = block.op(index)
             op.check_attrs()  # gives each omitted attribute its default
+            added = _one_rank_in_lists(op, _Position(block, index))
             if op.type() in _UPDATES:
-                _UPDATES[op.type()](op, _Position(block, index))
+                _UPDATES[op.type()](op, _Position(block, index + added))
     return pir.to_json(paddle.pir.translate_to_pir(program))
 
 
@@ -56,9 +57,9 @@ class _Position:
     def variable(self, names: Sequence[str]) -> Any:
         return self.block.find_var_recursive(names[0].encode())
 
-    def insert(self, like: Any, shape: Sequence[int], kind: str, **attrs: Any) -> Any:
+    def insert(self, like: Any, shape: Sequence[int], kind: str, /, **attrs: Any) -> Any:
         """A new op in front, whose result has the dtype of the variable ``like``."""
-        result = self.block.var(f"{like.name()}.graphq_{self.block.id}_{self.index}".encode())
+        result = self.block.var(f"graphq_{self.block.id}_{self.block.op_size()}".encode())
         result.set_type(like.type())
         result.set_dtype(like.dtype())
         result.set_shape(list(shape))
@@ -82,6 +83,21 @@ def _becomes(op: Any, kind: str, **attrs: Any) -> None:
     op.set_type(kind)
     _set(op, **attrs)
     op.check_attrs()
+
+
+def _one_rank_in_lists(op: Any, at: _Position) -> int:
+    """A list of sizes may mix scalars with tensors of one element. The count of ops added."""
+    count = at.block.op_size()
+    for slot, names in op.inputs().items():
+        members = [at.variable([name]) for name in names] if "tensor" in slot.lower() else []
+        if {len(x.shape()) for x in members} == {0, 1}:
+            for index, x in enumerate(members):
+                if not x.shape():
+                    reshape = at.insert(x, [1], "reshape2", shape=[1])
+                    reshape.set_input("X", [x.name()])
+                    names[index] = reshape.output("Out")[0]
+            op.set_input(slot, names)
+    return int(at.block.op_size() - count)
 
 
 def _reduction(op: Any, at: _Position) -> None:
@@ -187,6 +203,7 @@ _UPDATES: dict[str, Callable[[Any, _Position], None]] = {
     "flatten2": _flatten,
     "pow": _power,
     "strided_slice": _strided_slice,
+    "reshape": lambda op, _: _becomes(op, "reshape2"),
     "top_k": lambda op, _: _becomes(op, "top_k_v2"),
     "transpose": lambda op, _: _becomes(op, "transpose2"),
 }

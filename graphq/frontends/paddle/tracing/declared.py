@@ -5,14 +5,14 @@ Paddle's predictor checks none of them, so programs in use are fed other sizes t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from graphq.errors import GraphqError
-from graphq.frontends.paddle.tracing.sizes import Types, settled, symbolic_types
+from graphq.frontends.paddle.tracing.sizes import Types, all_hold, settled, symbolic_types
 from graphq.ir import Array, Graph, Node, ops
-from graphq.ir.size import Guard, evaluate, symbol_name, symbols
+from graphq.ir.size import evaluate, symbol_name
 
 _Axis: TypeAlias = tuple[int, int]
 """An input's position, and one of its axes."""
@@ -82,13 +82,13 @@ class _Search:
             return None
         sizes = declared_sizes(self.declared, graph.inputs)
         guards = [*graph.guards, *(guard for node in graph.nodes for guard in node.guards)]
-        if not _hold(guards, sizes) or self._contradicts(graph, sizes):
+        if not all_hold(guards, sizes) or self._contradicts(graph, sizes):
             return None
         needed = [
             (index, axis)
             for index, axis in free
             if (name := symbol_name(graph.inputs[index].shape[axis]))
-            and not any(_hold(guards, {**sizes, name: n}) for n in self._others(index, axis))
+            and not any(all_hold(guards, {**sizes, name: n}) for n in self._others(index, axis))
         ]
         return self.attempt([axis for axis in free if axis not in needed]) if needed else graph
 
@@ -109,15 +109,3 @@ class _Search:
         size = evaluate(self.shapes[index][axis], {})
         given = self.example[index].shape[axis : axis + 1] if self.example else ()
         return {2 * size, size + 16, size + 32, size // 2, *given} - {0, size}
-
-
-def _hold(guards: Sequence[Guard], sizes: Mapping[str, int]) -> bool:
-    """Whether ``sizes`` meet all that they are enough to decide."""
-    known = dict(sizes)
-    try:
-        for guard in guards:
-            if symbols(guard.left) | symbols(guard.right) <= sizes.keys():
-                guard.check(known)
-    except (GraphqError, ArithmeticError):
-        return False
-    return True

@@ -45,13 +45,13 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
     arrays = [] if example_inputs is None else named_arrays(declared, example_inputs)
 
     def build(inputs: list[Node], hosted: Hosted = nothing_hosted) -> Graph:
-        known = declared_sizes(declared, inputs) | example_sizes(inputs, arrays)
+        given = inputs, source.parameters, example_sizes(inputs, arrays), False, hosted
+        said = declared_sizes(declared, inputs)
         with rehearsal() if source.files else nullcontext():
             if isinstance(program, LegacyProgram):
-                reader = LegacyReader(inputs, source.parameters, known, hosted=hosted)
-                results = reader.outputs(program)
+                results = LegacyReader(*given, said).outputs(program)
             else:
-                results = program.read(Reader(inputs, source.parameters, known, hosted=hosted))
+                results = program.read(Reader(*given, said))
         return narrowed(Graph(tuple(inputs), tuple(results), output_names=tuple(program.outputs)))
 
     with _explained(source):

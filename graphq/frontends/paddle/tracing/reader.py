@@ -14,9 +14,11 @@ from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters import CONVERTERS, Operand
 from graphq.frontends.paddle.converters.sizes import constant
+from graphq.frontends.paddle.converters.table import Results
 from graphq.frontends.paddle.converters.views import view, with_bias
 from graphq.frontends.paddle.host import PaddleCall, cut_out
 from graphq.frontends.paddle.tracing.results import ResultTypes
+from graphq.frontends.paddle.tracing.sizes import all_hold
 from graphq.ir import Array, Node, Origin, TensorType, const, located, ops
 from graphq.ir.size import evaluate, symbols
 from graphq.isolation import is_rehearsal
@@ -30,7 +32,7 @@ _SMALL = 16
 
 
 class Reader:
-    """``known`` holds the example's sizes, if there is an example.
+    """``known`` holds the example's sizes, if there is one, and ``declared`` a saved program's.
 
     In a program that is still ``growing``, a result that nothing uses yet may be used later.
     """
@@ -42,16 +44,17 @@ class Reader:
         known: Mapping[str, int],
         growing: bool = False,
         hosted: Hosted = nothing_hosted,
+        declared: Mapping[str, int] | None = None,
     ) -> None:
-        self.growing, self.hosted = growing, hosted
+        self.growing, self.hosted, self.declared = growing, hosted, declared or {}
         self.inputs = {node.attrs["name"]: node for node in inputs}
         self.parameters = parameters
-        self.known = dict(known)
+        self.known = {**self.declared, **known}
         self._values: dict[int, Node | list[Node]] = {}
         self._aliases: dict[int, int] = {}
         self._made: set[Node] = set(inputs)
         self._pending: list[Any] = []
-        self._types = ResultTypes(inputs, known)
+        self._types = ResultTypes(inputs, self.known)
 
     def forget(self) -> None:
         """Before another program is read, or the same one again."""
@@ -112,22 +115,33 @@ class Reader:
         converter, operands = CONVERTERS.get(pir.short_name(op)), self._operands(op)
         if converter is None or operands is None or not op.name().startswith("pd_op."):
             return []
-        if any(_is_needed(value) for value in op.results()[1:]):
-            return []
         if any(not x.is_const for x in _flat(operands)) and self.hosted(pir.short_name(op), layer):
             return []
+        attrs = pir.attributes(op)
         try:
-            result = self._biased(op, operands) or converter(operands, pir.attributes(op))
+            result = self._biased(op, operands) or converter(operands, attrs)
             if isinstance(result, Node) and result.op.elementwise and self._stretches(operands):
-                result = converter(self._stretches(operands), pir.attributes(op))
+                result = converter(self._stretches(operands), attrs)
+            elif "may_be_short" in converter.keywords and self._is_refused(result):
+                result = converter(operands, {**attrs, "may_be_short": True})
         except GraphqError:
             return []
-        nodes = result if isinstance(result, list) else [result]
+        results = result if isinstance(result, tuple) else (result,)
+        if any(_is_needed(value) for value in op.results()[len(results) :]):
+            return []
+        nodes = list(_flat(results))
         if any(x.dtype.name not in _KERNEL_DTYPES for x in (*nodes, *_flat(operands[:1]))):
             value = constant(nodes[0])
             return [] if value is None or nodes[1:] else [const(value, value.dtype)]
-        named = [located(node, self._made, Origin(layer)) for node in nodes]
-        return [named if isinstance(result, list) else named[0]]
+        named = iter([located(node, self._made, Origin(layer)) for node in nodes])
+        return [[next(named) for _ in x] if isinstance(x, list) else next(named) for x in results]
+
+    def _is_refused(self, result: Results) -> bool:
+        """Whether the pool in ``result`` fails at the example's sizes or at those declared."""
+        assert isinstance(result, Node)
+        while result.op in (ops.reshape, ops.transpose):
+            result = result.inputs[0]
+        return not all(all_hold(result.guards, sizes) for sizes in (self.known, self.declared))
 
     def _biased(self, op: Any, operands: Sequence[Operand]) -> Node | None:
         """Paddle adds a layer's bias in an op of its own."""
@@ -214,7 +228,11 @@ class Reader:
         declared = [TensorType(pir.numpy_dtype(x.dtype), tuple(x.shape)) for x in results]
         # A result that its op's shape rule forgets has one of these shapes.
         is_unset = not op.num_regions() and any(x.shape in ((), (0,)) for x in declared)
-        return self.host_results(call, nodes, declared, layer, not (is_unset or is_rehearsal()))
+        found = self.host_results(call, nodes, declared, layer, not (is_unset or is_rehearsal()))
+        if is_unset and self.growing:  # the model's code goes on to ask
+            for value, node in zip(results, found, strict=True):
+                pir.set_type(value, node.type)
+        return found
 
     def host_results(
         self,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from graphq.errors import GraphqError
 from graphq.ir import Array, Dim, Graph, Node, TensorType, ops, symbol
-from graphq.ir.size import symbol_name
+from graphq.ir.size import Guard, symbol_name, symbols
 
 _AXES = {
     1: ["batch"],
@@ -64,3 +65,15 @@ def _forced(graph: Graph) -> dict[Dim, Dim]:
             if gone in free and gone != kept:
                 forced.setdefault(gone, kept)
     return forced
+
+
+def all_hold(guards: Sequence[Guard], sizes: Mapping[str, int]) -> bool:
+    """Whether ``sizes`` meet all that they are enough to decide."""
+    known = dict(sizes)
+    try:
+        for guard in guards:
+            if symbols(guard.left) | symbols(guard.right) <= sizes.keys():
+                guard.check(known)
+    except (GraphqError, ArithmeticError):
+        return False
+    return True
