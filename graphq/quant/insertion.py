@@ -13,6 +13,7 @@ from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.schemes import Quantized, Scheme, Static
 from graphq.quant.config import QConfig
+from graphq.quant.feedback import Inputs
 from graphq.quant.placement import Placement, Site, is_imported
 from graphq.quant.tables import Int8Table
 from graphq.quant.weights import Rounded, grouped, is_depthwise, rounded
@@ -49,9 +50,8 @@ def int8_layer(
     groups, _, inputs, _ = weight.shape
     folded = is_folded(layer, scheme.encoding)
     step = np.broadcast_to(scheme.step if folded else np.float32(1), groups * inputs)
-    window = layer.inputs[1].value.shape[2:] if layer.op is ops.conv else ()
     scaled = weight * step.reshape(groups, 1, -1, 1) if folded else weight
-    result = rounded(scaled, config, window, seen.correlation if seen else 0)
+    result = rounded(scaled, config, seen and _inputs(layer, config, scheme, step, seen))
     change = _bias_change(layer, result, scheme, step, seen if config.bias_correction else None)
     return Int8Layer(result.node(layer), change, folded)
 
@@ -59,6 +59,16 @@ def int8_layer(
 def is_folded(layer: Node, encoding: Encoding) -> bool:
     """Whether the steps of an input in ``encoding`` go into ``layer``'s weight."""
     return encoding.sharing != "tensor" and not is_depthwise(layer)
+
+
+def _inputs(layer: Node, config: QConfig, scheme: Scheme, step: Array, seen: Statistics) -> Inputs:
+    """Weights are fitted to the sample only if it is of many examples, and tells of none."""
+    window = layer.inputs[1].value.shape[2:] if layer.op is ops.conv else ()
+    profile = Profile.of(seen)
+    if is_depthwise(layer) or config.weight_encoding.is_wide or not profile.has_correlations:
+        return Inputs(window, seen.correlation)
+    rows = seen.sample - (profile.mean if config.bias_correction else scheme.centre)
+    return Inputs(window, seen.correlation, rows / step)
 
 
 def _bias_change(

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Encoding, Node, ops, reference
+from graphq.ir import FLOAT, Array, Node, ops, reference
 from graphq.ir.size import resolve
 from graphq.quant.config import QConfig
+from graphq.quant.feedback import Inputs, levels
 from graphq.quant.observers import checked_range, fresh
 from graphq.quant.ranges import finest_step
-
-_MOST_TAPS = 512
-_WEAKEST_CORRELATION, _STRONGEST_CORRELATION = 0.1, 0.9
 
 
 @dataclass(frozen=True)
@@ -70,10 +66,8 @@ def is_depthwise(layer: Node) -> bool:
     return layer.op is ops.conv and weight[1] == 1 and weight[0] == layer.attrs["groups"]
 
 
-def rounded(
-    weight: Array, config: QConfig, window: tuple[int, ...] = (), correlation: float = 0
-) -> Rounded:
-    """``correlation`` is that of neighbouring inputs under the ``window``."""
+def rounded(weight: Array, config: QConfig, inputs: Inputs | None = None) -> Rounded:
+    """To the nearest levels, unless something is known of the ``inputs``."""
     encoding = config.weight_encoding
     low, high = _ranges(weight, config)
     scale = finest_step(encoding, -low, high, config.weight_symmetric).astype(FLOAT)
@@ -82,11 +76,7 @@ def rounded(
     exact = weight / scale
     if zero.any():
         exact += zero
-    if 1 < math.prod(window) <= _MOST_TAPS and correlation > _WEAKEST_CORRELATION:
-        correlation = min(correlation, _STRONGEST_CORRELATION)
-        exact = _with_error_feedback(exact, encoding, window, correlation)
-    np.clip(np.rint(exact, out=exact), encoding.low, encoding.high, out=exact)
-    return Rounded(exact.astype(encoding.dtype), scale, zero)
+    return Rounded(levels(exact, encoding, inputs or Inputs()).astype(encoding.dtype), scale, zero)
 
 
 def _ranges(weight: Array, config: QConfig) -> tuple[Array, Array]:
@@ -99,24 +89,3 @@ def _ranges(weight: Array, config: QConfig) -> tuple[Array, Array]:
             observer.observe(values)
             low[index], high[index] = checked_range(observer)
     return low, high
-
-
-def _with_error_feedback(
-    exact: Array, encoding: Encoding, window: tuple[int, ...], correlation: float
-) -> Array:
-    """GPTQ's error feedback within a window: the later taps make up for each one's rounding.
-
-    Neighbouring inputs are alike, so errors of opposite sign on them cancel in the sum. The inputs'
-    covariance is modelled from their ``correlation``, not measured.
-    """
-    distances = [abs(np.subtract.outer(range(size), range(size))) for size in window]
-    covariance = functools.reduce(np.kron, [correlation**distance for distance in distances])
-    factor = np.linalg.cholesky(np.linalg.inv(covariance + 0.02 * np.eye(len(covariance))))
-    shares = (factor / factor.diagonal()).astype(FLOAT)
-    taps = np.ascontiguousarray(exact.reshape(-1, len(shares)).T)
-    errors = np.empty_like(taps)
-    for tap, values in enumerate(taps):
-        wanted = values - shares[tap, :tap] @ errors[:tap]
-        taps[tap] = np.rint(wanted).clip(encoding.low, encoding.high)
-        errors[tap] = wanted - taps[tap]
-    return taps.T.reshape(exact.shape)

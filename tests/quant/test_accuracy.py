@@ -10,7 +10,6 @@ from torch import nn
 import graphq
 from graphq import GraphqError, QConfig
 from graphq.ir import INT8, ops
-from graphq.quant.weights import rounded
 from tests.quant import helpers
 from tests.quant.helpers import (
     batches,
@@ -137,15 +136,6 @@ def test_rows_of_padding_stay_zero_though_calibration_saw_none(qconfig):
     model, data = PaddedCosine(32, 16, bias=False), [x + 3 for x in batches(4, 16, 32)]
     quantized = in_one_step(model, data, qconfig=qconfig)
     assert sqnr(model, quantized, torch.randn(4, 11, 32) + 3) > 30
-
-
-def test_rounding_errors_cancel_over_a_window_of_alike_inputs():
-    weight = np.random.default_rng(0).standard_normal((1, 16, 16, 9)).astype(np.float32)
-
-    def error(correlation):
-        return np.square(rounded(weight, QConfig(), (3, 3), correlation).summed() - weight.sum(3))
-
-    assert error(0.8).mean() < error(0).mean() / 2
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,11 @@ class Profile:
         """Whether a value that many rows share can be told from one row given many times."""
         return self.rows >= _MANY
 
+    @property
+    def has_correlations(self) -> bool:
+        """Whether so many rows lie behind the channels' correlations that those tell of none."""
+        return self.detailed and self.rows >= _MANY_POSITIONS
+
     def of_results(self, extremes: Array) -> Array:
         """A range for each channel of a layer's result, which may have far fewer rows."""
         low, high = extremes.astype(np.float64)
