@@ -115,9 +115,8 @@ def _across_channels(samples: Array) -> tuple[Array, Array]:
 def _evened(rows: Array) -> Array:
     """No row counts for much more than another. One that did could be read from the errors."""
     lengths = np.sqrt(np.square(rows, dtype=np.float64).sum(1, keepdims=True))
-    return np.asarray(
-        rows / np.maximum(lengths, _LONGEST_ROW * np.median(lengths) or np.inf), FLOAT
-    )
+    longest = _LONGEST_ROW * np.median(lengths) or np.inf
+    return np.asarray(rows / np.maximum(lengths, longest), FLOAT)
 
 
 def _shares(covariance: Array) -> Array:

@@ -51,7 +51,7 @@ def int8_layer(
     folded = is_folded(layer, scheme.encoding)
     step = np.broadcast_to(scheme.step if folded else np.float32(1), groups * inputs)
     scaled = weight * step.reshape(groups, 1, -1, 1) if folded else weight
-    result = rounded(scaled, config, seen and _inputs(layer, config, scheme, step, seen))
+    result = rounded(scaled, config, seen and _inputs(layer, config, step, seen))
     change = _bias_change(layer, result, scheme, step, seen if config.bias_correction else None)
     return Int8Layer(result.node(layer), change, folded)
 
@@ -61,14 +61,13 @@ def is_folded(layer: Node, encoding: Encoding) -> bool:
     return encoding.sharing != "tensor" and not is_depthwise(layer)
 
 
-def _inputs(layer: Node, config: QConfig, scheme: Scheme, step: Array, seen: Statistics) -> Inputs:
+def _inputs(layer: Node, config: QConfig, step: Array, seen: Statistics) -> Inputs:
     """Weights are fitted to the sample only if it is of many examples, and tells of none."""
     window = layer.inputs[1].value.shape[2:] if layer.op is ops.conv else ()
-    profile = Profile.of(seen)
-    if is_depthwise(layer) or config.weight_encoding.is_wide or not profile.has_correlations:
+    wanted = config.bias_correction and not (is_depthwise(layer) or config.weight_encoding.is_wide)
+    if not wanted or not (profile := Profile.of(seen)).has_correlations:
         return Inputs(window, seen.correlation)
-    rows = seen.sample - (profile.mean if config.bias_correction else scheme.centre)
-    return Inputs(window, seen.correlation, rows / step)
+    return Inputs(window, seen.correlation, (seen.sample - profile.mean) / step)
 
 
 def _bias_change(

@@ -282,3 +282,16 @@ def test_the_result_does_not_keep_the_float_weights_alive():
     gc.collect()
     assert weight() is None
     assert int8_layers(quantized) == ["0"]
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU()])
+def test_rows_after_an_activation_use_the_levels_below_zero_too(activation):
+    torch.manual_seed(0)
+    model, data = nn.Sequential(activation, nn.Linear(64, 64)), [5 * x for x in batches(32, 64)]
+    settings = {"activation_granularity": "row", "weight_bits": 16}
+    even, shifted = (
+        in_one_step(model, data, qconfig=QConfig(activation_symmetric=symmetric, **settings))
+        for symmetric in (True, False)
+    )
+    assert sqnr(model, shifted, data[0]) > sqnr(model, even, data[0]) + 2
+    assert sqnr(model, shifted, data[0] / 50) > 25

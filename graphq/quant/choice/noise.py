@@ -80,6 +80,8 @@ class Noise:
         self._signals = [float(gain @ self.variance) or 1.0 for gain in gains]
         gain = sum(gain / signal for gain, signal in zip(gains, self._signals, strict=True))
         self.gain: Array = np.asarray(gain + 1e-3 * (np.mean(gain) or 1.0))
+        # Until the sample is full, its first rows are all from the first examples.
+        self._rows = statistics.sample[:: max(1, len(statistics.sample) // _ROWS_SAMPLED)]
         self._active = np.maximum((statistics.sample != 0).mean(0), 0.01)  # zero is exact
 
     def of_weights(self, step: Array) -> float:
@@ -91,13 +93,13 @@ class Noise:
         return float(rounding) + self.of_weights(scheme.step)
 
     def of_rows(self, scheme: PerRow) -> float:
-        rows = self._statistics.sample[:_ROWS_SAMPLED]
+        rows = self._rows
         rounding = self.gain @ np.square(scheme.rounded(rows) - rows, dtype=np.float64).mean(0)
         return float(rounding) + self.of_weights(scheme.step)
 
     def in_typical_row(self, scheme: Static) -> float:
         """By medians over the rows, so that a few huge ones do not hide the noise in the rest."""
-        rows = self._statistics.sample[:_ROWS_SAMPLED]
+        rows = self._rows
         noise = np.square(scheme.rounded(rows) - rows, dtype=np.float64) @ self.gain
         signal = np.square(rows - np.median(rows, 0), dtype=np.float64) @ self.gain
         return float(np.median(noise) / (np.median(signal) or 1))

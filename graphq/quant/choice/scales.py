@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, Encoding, ops
+from graphq.ir import FLOAT, Array, ops
 from graphq.ir.encoding import Sharing
 from graphq.quant.calibration.profiles import Profile, observed_range
 from graphq.quant.calibration.statistics import Statistics
@@ -28,6 +28,8 @@ _MIGRATION_STRENGTHS = (0.35, 0.5, 0.65)
 _NEGLIGIBLE_NOISE, _MOST_NOISE_IN_ROW = 10 ** (-38 / 10), 10 ** (-24 / 10)
 _FEW_ROWS = 1024
 _NORMS = (ops.layer_norm, ops.rms_norm)
+_ONE_SIDED = (ops.relu, ops.gelu, ops.gelu_tanh, ops.silu, ops.hardswish, ops.mish)
+_SHARES_BELOW_ZERO = (1 / 4, 1 / 8, 1 / 32)
 
 _Shaping = Callable[[Array, Array, float], tuple[Array, Array]]
 
@@ -51,18 +53,17 @@ def sharings(site: Site) -> tuple[Sharing, ...]:
 def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) -> Scheme:
     """The best scheme that the site's settings allow. Few examples are trusted less."""
     allowed, noise = sharings(site), Noise(site, statistics)
-    row_encoding = replace(site.config.activation_encoding, sharing="row")
     if "tensor" in allowed:
         return _static(site, statistics, noise, has_few_examples, _whole, (0,))[1]
     by_row = "row" in allowed
     if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
-        return _smoothed_rows(row_encoding, noise)
+        return _smoothed_rows(site, noise)
     exponents = _exponents(site.config)
     cost, static = _static(site, statistics, noise, has_few_examples, _blended, exponents)
     if by_row and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
-        return _smoothed_rows(row_encoding, noise)
+        return _smoothed_rows(site, noise)
     if by_row and cost > _NEGLIGIBLE_NOISE:
-        rows = _smoothed_rows(row_encoding, noise)
+        rows = _smoothed_rows(site, noise)
         if noise.of_rows(rows) < cost / 1.5:
             return rows
     if statistics.observer is not None or not noise.profile.has_common_values:
@@ -166,7 +167,7 @@ def _aligned(scheme: Static, modes: Array) -> Static:
     return replace(scheme, step=np.where(steps >= _FEWEST_STEPS, wider, scheme.step).astype(FLOAT))
 
 
-def _smoothed_rows(encoding: Encoding, noise: Noise) -> PerRow:
+def _smoothed_rows(site: Site, noise: Noise) -> PerRow:
     """SmoothQuant's migration: some of the channels' unevenness moves into the weights.
 
     Loud channels are turned down. Quiet ones are not turned up: in new data they may be loud.
@@ -175,7 +176,11 @@ def _smoothed_rows(encoding: Encoding, noise: Noise) -> PerRow:
     steps = (spread**alpha / np.sqrt(noise.gain) ** (1 - alpha) for alpha in _MIGRATION_STRENGTHS)
     # Centring narrows a row, but a sparse one is better left with its zeros exact.
     pairs = itertools.product(steps, (np.zeros_like(noise.centre), noise.centre))
-    schemes = (
+    encoding = replace(site.config.activation_encoding, sharing="row")
+    schemes = [
         PerRow(encoding, (step / step.max()).astype(FLOAT), centre) for step, centre in pairs
-    )
+    ]
+    if site.tensor.op in _ONE_SIDED and not site.config.activation_symmetric:
+        uncentred = itertools.product(schemes[::2], _SHARES_BELOW_ZERO)
+        schemes += [replace(scheme, below=share) for scheme, share in uncentred]
     return min(schemes, key=noise.of_rows)

@@ -69,22 +69,40 @@ class Static:
 
 @dataclass(frozen=True)
 class PerRow:
-    """Each channel loses its ``centre`` and is divided by its ``step``; then each row is scaled."""
+    """Each channel loses its ``centre`` and is divided by its ``step``; then each row is scaled.
+
+    A share of the levels lies ``below`` zero. After an activation, half would go nearly unused.
+    """
 
     encoding: Encoding
     step: Array
     centre: Array
+    below: float = 0.5
+
+    @property
+    def _zero(self) -> int:
+        return self.encoding.low + round(self.below * (self.encoding.steps + 1))
+
+    @property
+    def _stretches(self) -> tuple[float, float]:
+        """By how much more a negative and a positive value count than with zero in the middle."""
+        below, above = self._zero - self.encoding.low - 1, self.encoding.high - self._zero
+        return self.encoding.reach / below, self.encoding.reach / above
 
     def rounded(self, rows: Array) -> Array:
         level = (rows - self.centre) / self.step
-        scale = symmetric_step(self.encoding, abs(level).max(1, keepdims=True))
+        down, up = self._stretches
+        reach = np.maximum(level * -down, level * up).max(1, keepdims=True)
+        scale = symmetric_step(self.encoding, reach)
         return np.asarray(np.rint(level / scale) * scale * self.step + self.centre)
 
     def apply(self, x: Node, axis: int | None) -> Quantized:
         level = x - self.centre if self.centre.any() else x
         level = level * (1 / self.step) if self.step.ndim else level
-        scale = ops.row_scale(level, bits=self.encoding.bits)
-        zero = const(self.encoding.middle, self.encoding.dtype)
+        down, up = self._stretches
+        reach = level if down == up else ops.minimum(level * down, level * -up)
+        scale = ops.row_scale(reach, bits=self.encoding.bits)
+        zero = const(self._zero, self.encoding.dtype)
         return Quantized(x, ops.dequantize(ops.quantize(level, scale, zero), scale, zero))
 
 
