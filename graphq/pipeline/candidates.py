@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,7 +93,8 @@ class Candidates:
             else:
                 examples = Examples((), _seen(piece.calibrator), piece.calibrator.graph).unseen()
             if examples:
-                ladder.add(conversion, examples, piece.notes.calls)
+                with self.original.seeded() if self.original else nullcontext():
+                    ladder.add(conversion, examples, piece.notes.calls)
         return ladder
 
     @cached_property

@@ -15,6 +15,7 @@ from graphq.check.work import weight_work
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import INT8, INT16, Encoding, Graph, Node, encoding_of, encodings, ops, reference
 from graphq.ir.size import evaluate, resolve, symbol_name, symbols
+from graphq.isolation import rehearsal
 from graphq.lowering import KernelInfo, Program
 from graphq.model import Compiled, FloatWrapper, compiled_of
 from graphq.notes import LayerNote, Notes
@@ -121,6 +122,9 @@ def _times(program: Program, shapes: Shapes) -> dict[KernelInfo, float]:
     """Empty if the model refuses made-up values, as a host op may."""
     try:
         arrays = stand_ins(program.graph, shapes)
+        if any(node.op is ops.host for node in program.graph.nodes):
+            with rehearsal():
+                program(arrays)
         runs = [program.profile(arrays) for _ in range(_TIMED_RUNS)]
     except (GraphqError, MemoryError, ValueError):
         return {}
@@ -133,7 +137,7 @@ def _times(program: Program, shapes: Shapes) -> dict[KernelInfo, float]:
 def _passes(program: Program | None, shapes: Shapes) -> dict[KernelInfo | None, int]:
     """How often each kernel in a loop runs on a made-up input. One that does not counts once."""
     if program and any(node.op is ops.loop for node in program.graph.nodes):
-        with contextlib.suppress(GraphqError, MemoryError, ValueError):
+        with contextlib.suppress(GraphqError, MemoryError, ValueError), rehearsal():
             counts = program.launches(stand_ins(program.graph, shapes))
             return {kernel: n for kernel, n in zip(program.kernels, counts, strict=True) if n}
     return {}
@@ -151,7 +155,7 @@ def _sizes(graph: Graph, shapes: Shapes) -> dict[str, int]:
     needed = set().union(*map(symbols, work))
     if not needed <= known.keys():
         given = dict(zip(graph.inputs, stand_ins(graph, shapes), strict=True))
-        with contextlib.suppress(GraphqError):
+        with contextlib.suppress(GraphqError), rehearsal():
             reference.values_of([n for n in graph.nodes if n.op is ops.item], given, known)
     return dict.fromkeys(needed, 1) | known
 

@@ -122,7 +122,12 @@ class LegacyReader(Reader):
 
 @functools.lru_cache(maxsize=512)
 def _in_pir(data: bytes, stored: tuple[str, ...]) -> Any | None:
+    """None where Paddle fails, or passes over an operand."""
     try:
-        return deserialized(translation(data, stored))
+        program = deserialized(translation(data, stored))
     except _MISREAD:
         return None
+    program_ops = program.global_block().ops
+    is_plain = not any(op.num_regions() for op in program_ops)
+    unread = any(op.result(0).use_empty() for op in pir.in_order(program_ops, "feed"))
+    return None if is_plain and unread else program
