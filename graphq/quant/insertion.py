@@ -15,6 +15,7 @@ from graphq.quant.choice.schemes import Quantized, Scheme, Static
 from graphq.quant.config import QConfig
 from graphq.quant.feedback import Inputs
 from graphq.quant.placement import Placement, Site, is_imported
+from graphq.quant.recurrence import Int8Recurrence
 from graphq.quant.tables import Int8Table
 from graphq.quant.weights import Rounded, grouped, is_depthwise, rounded
 from graphq.quant.widths import stored_bits
@@ -104,7 +105,7 @@ class Operands:
 
     schemes: Mapping[SiteKey, Scheme]
     layers: Mapping[Node, Int8Layer]
-    tables: Mapping[Node, Int8Table]
+    tables: Mapping[Node, Int8Table | Int8Recurrence]
 
     def scheme(self, site: Site) -> Scheme:
         return self.schemes[site.tensor, site.layers[0] if site.layers else None]
@@ -123,7 +124,7 @@ def insert(placement: Placement, operands: Operands) -> tuple[Graph, dict[Node, 
     for node in graph.nodes:
         new = rewired(node, {x: copies.get((x, node), done[x]) for x in node.inputs})
         if isinstance(placement.choices.get(node), QConfig):
-            if node.op is ops.take:
+            if node.op not in ops.WEIGHT_OPS:
                 new = operands.tables[node].apply(new)
             else:
                 x = inputs.get(node) or Quantized(new.inputs[0], new.inputs[0])
