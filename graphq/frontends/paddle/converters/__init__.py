@@ -5,6 +5,7 @@ from graphq.frontends.paddle.converters import (
     movement,
     products,
     quantization,
+    recurrence,
     reductions,
     sources,
     windows,

@@ -8,10 +8,8 @@ import paddle
 from paddle.nn import functional as F
 
 from graphq.errors import GraphqError
+from graphq.frontends.paddle.converters.recurrence import MODES
 from graphq.ir.ops.recurrence import Arrays
-
-MODES = {"lstm": "LSTM", "gru": "GRU", "tanh": "RNN_TANH", "relu": "RNN_RELU"}
-"""Paddle's name for each cell."""
 
 _TENSORS = Arrays(
     F.sigmoid, paddle.tanh, F.relu, paddle, paddle.concat, lambda x: x.max(-1, keepdim=True)
@@ -23,21 +21,27 @@ def recurrent(*operands: Any, **attrs: Any) -> Any:
 
 
 def whole_layer(x: Any, *operands: Any, cell: str, direction: str) -> Any:
-    if cell not in MODES or direction == "reverse":
+    if cell not in MODES:
         raise GraphqError(
-            "A Paddle program has no recurrent layer that runs only in reverse, and no GRU that "
-            "resets before its product; export to ONNX, or use graphq.save."
+            "A Paddle program has no GRU that resets before its product; export to ONNX, or use "
+            "graphq.save."
         )
     held, (count, _, units) = 1 + (cell == "lstm"), operands[1].shape
     states, lengths = operands[4 : 4 + held], operands[4 + held :]
+    if direction == "reverse":  # Paddle has it only as the second of two
+        twice = (paddle.concat([each, each], 0) for each in operands[: 4 + held])
+        both = whole_layer(x, *twice, *lengths, cell=cell, direction="both")
+        return paddle.slice(both, [2], [units], [2 * units])
     weights = [
         paddle.reshape(paddle.slice(each, [0], [at], [at + 1]), each.shape[1:])
         for pair in (operands[:2], operands[2:4])
         for at in range(count)
         for each in pair
     ]
+    # The predictor loses a state if two layers read one list of oneDNN's results.
+    copies = list(map(paddle.assign, states))
     y, _, finals = paddle._C_ops.rnn(
-        *(x, list(states), weights, paddle.cast(lengths[0], "int32") if lengths else None),
+        *(x, copies, weights, paddle.cast(lengths[0], "int32") if lengths else None),
         *(paddle.full([1], 0, "uint8"), 0.0),  # of dropout
         *(count == 2, operands[0].shape[2], units, 1, MODES[cell], 0, True),
     )

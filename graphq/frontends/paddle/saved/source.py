@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
@@ -22,11 +23,12 @@ from graphq.frontends.paddle.child import apart
 from graphq.frontends.paddle.converters import CONVERTERS
 from graphq.frontends.paddle.saved import legacy
 from graphq.frontends.paddle.saved.parameters import read_bytes, read_parameters
-from graphq.ir import Array, TensorType
+from graphq.ir import UINT8, Array, TensorType
 
 _SUFFIXES = (".json", ".pdmodel")
 _FOLDER_PROGRAM = "__model__"
 _FOLDER_PARAMETERS = ("__params__", "params", "__variables__")
+_UNSAVED = "__non_persistable"
 _SAVE_AGAIN = "give a program written by paddle.jit.save or paddle.static.save_inference_model"
 
 
@@ -98,10 +100,12 @@ def read_saved(path: str | os.PathLike[str]) -> Source:
         expected = {name: _declared(value) for name, value in parameter_values(program).items()}
     else:
         expected = legacy.stored_types(program := _from_protobuf(data, str(file)))
+    # A recurrent layer declares an empty state for its dropout, which no file holds.
+    parameters = {name: np.zeros(0, UINT8) for name in expected if name.endswith(_UNSAVED)}
+    expected = {name: declared for name, declared in expected.items() if name not in parameters}
     if combined := _parameter_file(file):
-        parameters = read_parameters(combined, expected) if expected else {}
+        parameters |= read_parameters(combined, expected) if expected else {}
         return Source(program, parameters, str(file), (file.resolve(), combined.resolve()))
-    parameters = {}
     for name, declared in expected.items():
         if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
             raise GraphqError(f"{file} names a parameter outside its folder: {name!r}.")

@@ -191,6 +191,12 @@ def _power(op: Any, _: _Position) -> None:
         _becomes(op, "elementwise_pow")
 
 
+def _recurrent(op: Any, at: _Position) -> None:
+    """The translator fills a state for dropout, in the shape that is declared for it."""
+    if state := op.outputs().get("DropoutState"):
+        at.variable(state).set_shape([1])
+
+
 _UPDATES: dict[str, Callable[[Any, _Position], None]] = {
     **{f"elementwise_{name}": _broadcast for name in _ARITHMETIC.split()},
     **dict.fromkeys(_COMPARISONS.split(), _broadcast),
@@ -204,6 +210,7 @@ _UPDATES: dict[str, Callable[[Any, _Position], None]] = {
     "pow": _power,
     "strided_slice": _strided_slice,
     "reshape": lambda op, _: _becomes(op, "reshape2"),
+    "rnn": _recurrent,
     "top_k": lambda op, _: _becomes(op, "top_k_v2"),
     "transpose": lambda op, _: _becomes(op, "transpose2"),
 }

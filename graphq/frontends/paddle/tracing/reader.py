@@ -19,7 +19,8 @@ from graphq.frontends.paddle.converters.views import view, with_bias
 from graphq.frontends.paddle.host import PaddleCall, cut_out
 from graphq.frontends.paddle.tracing.results import ResultTypes
 from graphq.frontends.paddle.tracing.sizes import all_hold
-from graphq.ir import Array, Node, Origin, TensorType, const, located, ops
+from graphq.ir import Array, Node, Origin, TensorType, const, ops
+from graphq.ir.graph import all_located
 from graphq.ir.size import evaluate, symbols
 from graphq.isolation import is_rehearsal
 
@@ -133,7 +134,7 @@ class Reader:
         if any(x.dtype.name not in _KERNEL_DTYPES for x in (*nodes, *_flat(operands[:1]))):
             value = constant(nodes[0])
             return [] if value is None or nodes[1:] else [const(value, value.dtype)]
-        named = iter([located(node, self._made, Origin(layer)) for node in nodes])
+        named = iter(all_located(nodes, self._made, Origin(layer)))
         return [[next(named) for _ in x] if isinstance(x, list) else next(named) for x in results]
 
     def _is_refused(self, result: Results) -> bool:

@@ -28,6 +28,7 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters.sizes import symbolic
 from graphq.frontends.paddle.eager import PADDLE, own_python
 from graphq.frontends.paddle.marks import STUBS, static_forward
+from graphq.frontends.paddle.tracing.cells import recurrent_layers
 from graphq.frontends.paddle.tracing.names import layer_of
 from graphq.frontends.paddle.tracing.reader import Reader
 from graphq.frontends.paddle.tracing.scalars import EXACT_OPS
@@ -160,6 +161,7 @@ class _Recorder:
             # In static mode Paddle looks up `add` for `add_` with eval, and loses the change.
             patched(inplace_utils, eval=_in_place, check_view_value=lambda x: False),
             patched(paddle._C_ops, **counted, **EXACT_OPS),
+            recurrent_layers(self.as_value),
             to_static_mode_guard(True),
             paddle.pir.core.static_op_arg_cast_guard(self.as_value),
         ):
