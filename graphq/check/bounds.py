@@ -6,7 +6,7 @@ from graphq.ir import Dim, Graph, Node, ancestors, ops
 
 
 def bounding_inputs(graph: Graph) -> dict[Node, Dim]:
-    """Each with a value that it can take: as a length, the whole of its sequence."""
+    """Each with a value that it can take throughout: as a length, the whole of its sequence."""
     found: dict[Node, Dim] = {}
     for node in graph.nodes:
         if node.op is ops.recurrent:
@@ -16,5 +16,6 @@ def bounding_inputs(graph: Graph) -> dict[Node, Dim]:
         else:
             continue
         inputs = (x for x in ancestors([bounds]) if x.op is ops.input_ and x.dtype.kind == "i")
-        found = {x: value for x in inputs if x.rank == 1} | found
+        # A packed sequence's batch sizes have an entry for each step.
+        found = {x: 1 if x.shape == (value,) else value for x in inputs if x.rank == 1} | found
     return found

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from graphq.check.bounds import bounding_inputs
 from graphq.ir import Array, Graph, Node
-from graphq.ir.size import resolve, symbols
+from graphq.ir.size import evaluate, resolve, symbol_name, symbols
 
 Shapes = Sequence[tuple[int, ...]]
 _SIDE, _LENGTH = 224, 128
@@ -34,11 +35,19 @@ def usual_shapes(
 
 
 def stand_ins(graph: Graph, shapes: Shapes) -> list[Array]:
-    """Integers are zero, the one index that every table has; a mask hides nothing."""
-    rng = np.random.default_rng(0)
+    """Integers are zero, the one index that every table has; masks and lengths hide nothing."""
+    rng, bounds = np.random.default_rng(0), bounding_inputs(graph)
+    axes = (zip(x.shape, shape, strict=True) for x, shape in zip(graph.inputs, shapes, strict=True))
+    known = {name: n for pairs in axes for size, n in pairs if (name := symbol_name(size))}
+
+    def whole(node: Node) -> int:
+        if node in bounds:
+            return evaluate(bounds[node], dict.fromkeys(symbols(bounds[node]), 1) | known)
+        return node.dtype.kind == "b" or "mask" in node.attrs["name"]
+
     return [
         rng.standard_normal(shape).astype(node.dtype)
         if node.dtype.kind == "f"
-        else np.full(shape, node.dtype.kind == "b" or "mask" in node.attrs["name"], node.dtype)
+        else np.full(shape, whole(node), node.dtype)
         for node, shape in zip(graph.inputs, shapes, strict=True)
     ]

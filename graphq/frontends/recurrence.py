@@ -26,7 +26,7 @@ class Weights:
 
     @property
     def biases(self) -> list[Node]:
-        zeros = const(np.zeros(self.of_input.shape[:1]), self.of_input.dtype)  # type: ignore[arg-type]
+        zeros = const(np.zeros(self.of_input.shape[:1]), self.of_input.dtype)
         return [self.input_bias or zeros, self.state_bias or zeros]
 
 

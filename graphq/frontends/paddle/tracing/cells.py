@@ -99,6 +99,6 @@ def _with_padding(cell: Any, x: Any, y: Any, lengths: Any, states: list[Any]) ->
     time = paddle.shape(x)[0]
     held = [paddle.tile(state, [time, 1]) for state in states]
     idle = cell(x.reshape([-1, cell.input_size]), held if held[1:] else held[0])[0]
-    steps = paddle.full([time, 1, 1], 1, "int64").cumsum(0)
+    steps = paddle._C_ops.cumsum(paddle.full([time, 1, 1], 1, "int64"), 0, False, False, False)
     exists = steps <= lengths.astype("int64").reshape([-1, 1])
     return paddle.where(exists, y, idle.reshape([time, -1, _widths(cell)[0]]))

@@ -7,6 +7,7 @@ Layers work on the padded tensor that it was packed from, and on its lengths. It
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -55,8 +56,42 @@ def _caller() -> tuple[str, str]:
     return frame.f_globals.get("__name__"), frame.f_code.co_name
 
 
+class _Listed:
+    """What ``tolist`` or ``numpy`` gives of a vector of integers, unread until the model looks in.
+
+    Older code hands its lengths over so, and torch only makes a tensor of them again.
+    """
+
+    def __init__(self, tensor: Tensor, read: Callable[[Tensor], Any]) -> None:
+        self.tensor, self._values = tensor, functools.cache(partial(read, tensor))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "tolist":
+            return lambda: self
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._values(), name)
+
+    def __len__(self) -> int:
+        return len(self._values())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values()[index]
+
+
+def _listed(read: Callable[..., Any], x: Tensor, **options: Any) -> Any:
+    is_lengths = x.ndim == 1 and x.dtype in (torch.int32, torch.int64)
+    return _Listed(x, read) if is_lengths else read(x, **options)
+
+
+def _as_tensor(values: Any, *args: Any, **options: Any) -> Tensor:
+    return torch.as_tensor(
+        values.tensor if isinstance(values, _Listed) else values, *args, **options
+    )
+
+
 class _Packing(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, has_layers: bool) -> None:
         super().__init__()
         # By the id of a tensor, which is kept too: batch sizes, or data and its version.
         self._lengths: dict[int, tuple[Tensor, Tensor]] = {}
@@ -68,6 +103,11 @@ class _Packing(TorchFunctionMode):
             Tensor.__getitem__: self._item,
             **{getattr(torch, name): partial(self._layers, name) for name in CELLS},
         }
+        if has_layers:
+            self._handlers |= {
+                read: partial(_listed, read) for read in (Tensor.tolist, Tensor.numpy)
+            }
+            self._handlers[torch.as_tensor] = _as_tensor
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -146,8 +186,8 @@ def _inverse(permutation: Tensor | None) -> Tensor | None:
 @contextlib.contextmanager
 def packed_sequences(twin: nn.Module) -> Iterator[None]:
     """torch inverts a permutation with a scatter, which would be a host op."""
-    for layer in twin.modules():
-        if isinstance(layer, nn.RNNBase):
-            vars(layer)["check_forward_args"] = partial(_check_unless_packed, layer)
-    with patched(rnn, invert_permutation=_inverse), _Packing():
+    layers = [layer for layer in twin.modules() if isinstance(layer, nn.RNNBase)]
+    for layer in layers:
+        vars(layer)["check_forward_args"] = partial(_check_unless_packed, layer)
+    with patched(rnn, invert_permutation=_inverse), _Packing(bool(layers)):
         yield
