@@ -28,6 +28,6 @@ def finer_scales(graph: Graph, node: Node, limit: str) -> GraphqError:
     layers = [x.layer for x in (*graph.users(node), node) if x.layer]
     subject = f"Layer {layers[0]!r}" if layers else "The model"
     return GraphqError(
-        f"{subject} has activation scales per channel or per row, which {limit}. Quantize with "
-        "qconfig=graphq.QConfig.portable(), and export that model."
+        f"{subject} has activation scales per channel, row or example, which {limit}. Quantize "
+        "with qconfig=graphq.QConfig.portable(), and export that model."
     )

@@ -9,15 +9,15 @@ import numpy as np
 
 from graphq.ir.node import Array, Node
 
-Sharing: TypeAlias = Literal["tensor", "channel", "row"]
+Sharing: TypeAlias = Literal["tensor", "channel", "row", "example"]
 
 
 @dataclass(frozen=True)
 class Encoding:
     """A value is ``(level - zero) * scale``.
 
-    One scale serves the whole ``tensor``, each ``channel``, or each ``row`` as found at run time.
-    A ``narrow`` encoding leaves out its lowest level, so that it reaches as far down as up.
+    One scale serves the whole ``tensor``, each ``channel``, or each ``row`` or ``example`` as found
+    at run time. A ``narrow`` encoding leaves out its lowest level, to reach as far down as up.
     """
 
     bits: int = 8

@@ -12,7 +12,7 @@ from graphq.quant.observers import BY_NAME, Observer
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "activation_bits": (8, 16, None),
     "activation_observer": ("auto", *BY_NAME),
-    "activation_granularity": ("auto", "tensor", "channel", "row"),
+    "activation_granularity": ("auto", "tensor", "channel", "row", "example"),
     "activation_symmetric": (False, True),
     "weight_bits": (8, 16, None),
     "weight_observer": tuple(BY_NAME),
@@ -31,7 +31,7 @@ class QConfig:
 
     activation_bits: Literal[8, 16] | None = None
     activation_observer: str | Observer = "auto"
-    activation_granularity: Literal["auto", "tensor", "channel", "row"] = "auto"
+    activation_granularity: Literal["auto", "tensor", "channel", "row", "example"] = "auto"
     activation_symmetric: bool = False
     weight_bits: Literal[8, 16] | None = None
     weight_observer: str | Observer = "minmax"

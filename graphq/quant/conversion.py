@@ -13,9 +13,11 @@ from graphq.quant.calibration.calibrator import Calibrator
 from graphq.quant.calibration.padding import has_zero_rows
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.equalization import equalized
+from graphq.quant.choice.example_scales import are_uneven, example_scheme, follows_examples
 from graphq.quant.choice.scales import choose_scheme
 from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.config import QConfig
+from graphq.quant.guard.sites import first_sites
 from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
 from graphq.quant.measurement import distribution, layer_errors, output_range
 from graphq.quant.placement import Placement, Site, is_imported
@@ -23,10 +25,16 @@ from graphq.quant.rungs import Steps, climbed, widening_reason
 from graphq.quant.tables import Int8Table, int8_table
 
 _ENOUGH_EXAMPLES = 8
+_UNEVEN = (
+    "Some calibration examples are over ten times smaller than others, and the fixed scales that "
+    "qconfig asks for serve those poorly. Leave activation_granularity and activation_observer at "
+    "'auto', or normalize each input."
+)
 _WHY = {
     "per tensor": "one fixed scale for its input",
     "per channel": "a fixed scale for each input channel",
     "per row": "a scale for each input row, taken at run time",
+    "per example": "a scale for each example, taken at run time",
     "imported": "it came with its own scales",
     "per table row": "an embedding table, with a scale for each row",
 }
@@ -58,6 +66,14 @@ class Conversion:
         for site, seen in zip(calibrator.placement.sites, calibrator.statistics, strict=True):
             for reader in (*site.layers, None):
                 self._sites.setdefault((site.tensor, reader), (site, seen))
+        first = first_sites(self.placement.graph, self.placement.sites)
+        self._uneven = [site for site in first if are_uneven(self.seen(site))]
+        # A map whose size follows the example's is stored in float, for want of a fixed range.
+        sites = (
+            replace(site, others=()) if self._follows_examples(site) else site
+            for site in self.placement.sites
+        )
+        self.placement = replace(self.placement, sites=tuple(sites)).without({})
         self._schemes: dict[tuple[Site, int, int], Scheme] = {}
         self._layers: dict[tuple[Node, int, int], Int8Layer] = {}
         self._tables: dict[Node, Int8Table] = {}
@@ -69,11 +85,21 @@ class Conversion:
         key = whole, config.activation_encoding.bits, config.weight_encoding.bits
         if key not in self._schemes:
             is_few = self.calibrator.has_few_examples
-            self._schemes[key] = choose_scheme(replace(whole, config=config), seen, is_few)
+            choose = example_scheme if self._follows_examples(site) else choose_scheme
+            self._schemes[key] = choose(replace(whole, config=config), seen, is_few)
         return self._schemes[key]
 
     def seen(self, site: Site) -> Statistics:
         return self._sites[_key(site)][1]
+
+    def corrects_bias(self, site: Site) -> bool:
+        """Not for rows of zeros or quiet examples, which the correction would drown."""
+        whole, _ = self._sites[_key(site)]
+        is_exact = has_zero_rows(whole) or self._follows_examples(site)
+        return site.config.bias_correction and not is_exact
+
+    def _follows_examples(self, site: Site) -> bool:
+        return follows_examples(*self._sites[_key(site)], bool(self._uneven))
 
     def operands(self, placement: Placement) -> Operands:
         sites = {layer: site for site in placement.sites for layer in site.layers}
@@ -95,9 +121,8 @@ class Conversion:
         if key not in self._layers:
             seen = None
             if site is not None:
-                whole, seen = self._sites[_key(site)]
-                corrected = config.bias_correction and not has_zero_rows(whole)
-                config = replace(config, bias_correction=corrected)
+                seen = self.seen(site)
+                config = replace(config, bias_correction=self.corrects_bias(site))
             self._layers[key] = int8_layer(layer, config, scheme, seen)
         return self._layers[key]
 
@@ -131,7 +156,9 @@ class Conversion:
             self._note(node, converted, *errors.get(node, (None, None)))
             for node in placement.choices
         ]
-        return Notes(tuple(notes), messages=self._little_data(placement))
+        schemes = (converted.operands.schemes.get(_key(site)) for site in self._uneven)
+        is_poor = any(isinstance(x, Static) and not x.encoding.is_wide for x in schemes)
+        return Notes(tuple(notes), messages=self._little_data(placement) + (_UNEVEN,) * is_poor)
 
     def _note(
         self, node: Node, converted: Converted, alone: float | None, accumulated: float | None

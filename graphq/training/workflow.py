@@ -165,6 +165,11 @@ def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Selector]) -> 
     }
     names = layer_names(traced.graph for traced in traces.traced.values())
     choices = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
+    if any(getattr(c, "activation_granularity", "") == "example" for c in choices.values()):
+        raise GraphqError(
+            "Training has no scale for each example; leave activation_granularity at 'auto', or "
+            "calibrate with graphq.quantize."
+        )
     if any(
         c.weight_observer != "minmax" or c.activation_observer not in ("auto", "minmax")
         for c in choices.values()

@@ -111,11 +111,15 @@ class _Probe:
                 scheme = operands.scheme(site)
                 quantized = scheme.apply(new, site.axis)
                 levels |= dict.fromkeys(site.layers, quantized)
-                copy = ops.where(self._switches[site], _values(scheme, quantized), new)
+                copy = ops.where(self._switches[site], _values(scheme, quantized, site), new)
                 copies |= {(node, reader): copy for reader in (*site.layers, *site.others)}
         return tuple(done[node] for node in self._graph.outputs)
 
 
-def _values(scheme: Scheme, x: Quantized) -> Node:
+def _values(scheme: Scheme, x: Quantized, site: Site) -> Node:
     """What the levels stand for."""
-    return x.whole if isinstance(scheme, Static) else x.unscaled * scheme.step + scheme.centre
+    if isinstance(scheme, Static):
+        return x.whole
+    assert site.axis is not None
+    step = scheme.step.reshape(-1, *[1] * (site.tensor.rank - 1 - site.axis))
+    return x.unscaled * step + scheme.centre

@@ -8,10 +8,10 @@ import numpy as np
 
 from graphq.guard.ranges import RangeGuard, layer_keys
 from graphq.ir import FLOAT, Array, Node
-from graphq.quant.calibration.padding import has_zero_rows
 from graphq.quant.conversion import Conversion, Converted
-from graphq.quant.guard.bounds import Watched, first_sites, range_guard
+from graphq.quant.guard.bounds import Watched, range_guard
 from graphq.quant.guard.repairs import Rounding, poor_channels
+from graphq.quant.guard.sites import first_sites
 from graphq.quant.placement import is_imported
 
 
@@ -41,7 +41,7 @@ def with_repairs(
     placement, keys = converted.placement, layer_keys(converted.graph)
     first, repairs = first_sites(placement.graph, placement.sites), []
     for site in placement.sites:
-        is_corrected = site.config.bias_correction and not has_zero_rows(site)
+        is_corrected = conversion.corrects_bias(site)
         scheme, seen = converted.operands.scheme(site), conversion.seen(site)
         for layer in (layer for layer in site.layers if not is_imported(layer.inputs[1])):
             image, step = converted.images[layer], _folded_step(converted, layer)

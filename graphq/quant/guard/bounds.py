@@ -1,4 +1,4 @@
-"""Making a model's range guard: which tensors it watches, and between what bounds."""
+"""Making a model's range guard: the bounds of the tensors that it watches."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphq.guard.ranges import Bounds, LayerKey, RangeGuard, layer_keys
-from graphq.ir import FLOAT, Array, Graph, Node, ancestors, encoding_of, ops
+from graphq.ir import FLOAT, Array, Graph, Node, ancestors, ops
 from graphq.quant.calibration.batches import is_separable
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.sites import channel_count
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.schemes import Scheme, Static
+from graphq.quant.guard.sites import narrowest_range
 from graphq.quant.placement import Site
 from graphq.quant.weights import grouped
 
-_BOUNDED = (ops.layer_norm, ops.rms_norm, ops.softmax, ops.tanh, ops.sigmoid, ops.sin, ops.cos)
 _MANY_POSITIONS = 16
 # Times the range. A lone row's tail is no rarity, and a feature inside a model has a long one.
 _MARGIN, _ROW_MARGIN, _INNER_MARGIN, _UNCLIPPED_MARGIN = 1.25, 2.5, 8, 1.5
@@ -45,36 +45,6 @@ class Watched:
     poor: Array | bool = False
 
 
-def first_sites(graph: Graph, sites: tuple[Site, ...]) -> list[Site]:
-    """Those that see the inputs' values before any other site does, and one for each input."""
-    if any(node.op is ops.quantize for node in graph.nodes):
-        return []  # the user's own model clips, and so gives the answer that is wanted
-    by_tensor = {site.tensor: site for site in reversed(sites) if site.layers}
-    readers = {layer for site in sites for layer in site.layers}
-    sources: dict[Node, set[Node]] = {}
-    behind: set[Node] = set()
-    covered: set[Node] = set()
-    found = []
-    for node in graph.nodes:
-        reached = (sources[x] for x in _carried(node) if node not in readers)
-        sources[node] = {node} if node.op is ops.input_ else set().union(*reached)
-        if node in readers or not behind.isdisjoint(node.inputs):
-            behind.add(node)
-        if node in by_tensor and (sources[node] - covered if node in behind else sources[node]):
-            found.append(by_tensor[node])
-            covered |= sources[node]
-    return found
-
-
-def _carried(node: Node) -> tuple[Node, ...]:
-    """The operands whose size shows in ``node``. That of an index, a mask or a norm's does not."""
-    if node.op in _BOUNDED or node.dtype.kind == "b":
-        return ()
-    if node.op is ops.attention:
-        return node.inputs[2:3]
-    return node.inputs[:1] if node.op is ops.take else node.inputs
-
-
 def range_guard(
     source: Graph, graph: Graph, images: Mapping[Node, Node], watched: list[Watched]
 ) -> RangeGuard | None:
@@ -82,25 +52,16 @@ def range_guard(
     keys, bounds = layer_keys(graph), []
     for each in watched:
         layer, tensor = images[each.site.layers[0]], images[each.site.tensor]
-        bits = _narrowest_range(graph, layer)
-        # Scales that are taken at run time suit any size, and few examples say nothing of it.
-        if bits or isinstance(each.scheme, Static) or not (each.is_guessed or each.seen is None):
+        bits = narrowest_range(graph, layer)
+        # Scales that are taken at run time suit any size, unless calibration has shown one.
+        is_open = each.is_guessed or each.seen is None
+        is_open |= each.site.config.activation_granularity == "example"
+        if bits or isinstance(each.scheme, Static) or not is_open:
             hops, node = 0, layer
             while node is not tensor:
                 hops, node = hops + 1, node.inputs[0]
             bounds += _bounds(each, keys[layer], hops, 1 if bits == 8 else _SLACK)
     return RangeGuard(tuple(bounds), is_separable(source)) if bounds else None
-
-
-def _narrowest_range(graph: Graph, start: Node) -> int:
-    """The fewest bits of any fixed range that the size of ``start`` shows in; 0 for none."""
-    reached, bits = {start}, []
-    for node in graph.nodes:
-        if not reached.isdisjoint(_carried(node)):
-            reached.add(node)
-            if (encoding := encoding_of(node)) and encoding.sharing != "row":
-                bits.append(encoding.bits)
-    return min(bits, default=0)
 
 
 def _bounds(watched: Watched, key: LayerKey, hops: int, slack: float) -> list[Bounds]:

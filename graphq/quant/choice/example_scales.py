@@ -1,0 +1,85 @@
+"""A scale for each example, where they differ widely in size: loud and quiet clips, dark frames.
+
+Fixed scales suit the loudest, and an example of a tenth its size loses 20 dB at every layer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphq.ir import FLOAT, Node, const, ops
+from graphq.ir.ops.quantization import SMALLEST_SCALE
+from graphq.quant.calibration.statistics import Statistics
+from graphq.quant.choice.scales import choose_scheme, sharings
+from graphq.quant.choice.schemes import PerRow, Quantized, Scheme, Static
+from graphq.quant.placement import Site
+
+_FAR_BELOW, _BELOW = 4, 3  # octaves, from the loudest example's
+_MINORITY = 0.1
+_FEWEST_VALUES = 128  # the largest of fewer differs widely by chance
+_SHARES_BELOW_ZERO = np.array([1 / 32, 1 / 8, 1 / 4, 1 / 2])
+
+
+@dataclass(frozen=True)
+class PerExample(PerRow):
+    """As ``PerRow``, for a feature map: each example is scaled as a whole, and has no centre."""
+
+    zero: int = 0
+
+    def apply(self, x: Node, axis: int | None) -> Quantized:
+        level = x * (1 / self.step).reshape(-1, *[1] * (x.rank - 2))
+        below, above = self.zero - self.encoding.low, self.encoding.high - self.zero
+        needed = ops.where(ops.less(level, 0), level * (-1 / below), level * (1 / above))
+        scale = ops.maximum(ops.reduce_max(needed, axes=tuple(range(1, x.rank))), SMALLEST_SCALE)
+        zero = const(self.zero, self.encoding.dtype)
+        return Quantized(x, ops.dequantize(ops.quantize(level, scale, zero), scale, zero))
+
+
+def are_uneven(seen: Statistics) -> bool:
+    """Whether a model's inputs differ so much in size that scales at run time pay."""
+    if seen.positions * len(seen.low) < _FEWEST_VALUES:
+        return False
+    return _quiet_share(seen, _FAR_BELOW) > 0 or _quiet_share(seen, _BELOW) >= _MINORITY
+
+
+def follows_examples(site: Site, seen: Statistics, are_inputs_uneven: bool) -> bool:
+    """Whether ``site`` is to be as accurate for a quiet example as for a loud one."""
+    config = site.config
+    if "tensor" in sharings(site) or site.returned or not (site.axis == 1 or _is_linear(site)):
+        return False
+    if config.activation_granularity == "example":
+        return True
+    is_open = config.activation_observer == "auto" and (
+        config.activation_granularity == "auto" or sharings(site) == ("row",)
+    )
+    return is_open and are_inputs_uneven and _quiet_share(seen, _BELOW) > 0
+
+
+def example_scheme(site: Site, seen: Statistics, has_few_examples: bool) -> Scheme:
+    """The channels' steps keep the proportions that they would have had. No centre is taken off,
+    since its rounding would drown a quiet example."""
+    granularity = "row" if _is_linear(site) else "channel"
+    config = replace(site.config, activation_granularity=granularity)  # type: ignore[arg-type]
+    usual = choose_scheme(replace(site, config=config, others=()), seen, has_few_examples)
+    centre = np.zeros((), FLOAT)
+    if not isinstance(usual, Static):
+        return replace(usual, centre=centre)
+    low, high = usual.limits
+    reach = np.maximum(-low, high)
+    below, above = (-low / reach).max(), (high / reach).max()
+    share = _SHARES_BELOW_ZERO[abs(_SHARES_BELOW_ZERO - below / (below + above)).argmin()]
+    encoding = replace(usual.encoding, sharing="example")
+    zero = encoding.low + round(share * (encoding.steps + 1))
+    return PerExample(encoding, (reach / reach.max()).astype(FLOAT), centre, zero=zero)
+
+
+def _is_linear(site: Site) -> bool:
+    return bool(site.layers) and all(layer.op is ops.linear for layer in site.layers)
+
+
+def _quiet_share(seen: Statistics, octaves: int) -> float:
+    loudest = max(seen.sizes, default=0)
+    quiet = sum(count for size, count in seen.sizes.items() if size <= loudest - octaves)
+    return quiet / (seen.sizes.total() or 1)
