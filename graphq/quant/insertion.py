@@ -59,7 +59,9 @@ def int8_layer(
 
 def is_folded(layer: Node, encoding: Encoding) -> bool:
     """Whether the steps of an input in ``encoding`` go into ``layer``'s weight."""
-    return encoding.sharing != "tensor" and not is_depthwise(layer)
+    if is_depthwise(layer):  # whose kernel takes a scale for each channel, or one for each example
+        return encoding.sharing == "example"
+    return encoding.sharing != "tensor"
 
 
 def _inputs(layer: Node, config: QConfig, step: Array, seen: Statistics) -> Inputs:

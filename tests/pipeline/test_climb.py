@@ -1,5 +1,8 @@
 """The default call gives more bits to the operands that need them, and to no others."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +13,13 @@ from graphq import GraphqError, QConfig
 from graphq.check.continuous import continuous_outputs
 from graphq.ir import ops
 from graphq.pipeline.climb import ladder
-from tests.quant.helpers import batches, in_one_step, sqnr
+from tests.quant import helpers
+from tests.quant.helpers import batches, sqnr
 from tests.support.torch_models import Net
+
+# With a scale for each example, the clips below would need no more bits.
+FIXED = QConfig(activation_granularity="channel")
+in_one_step = partial(helpers.in_one_step, qconfig=FIXED)
 
 
 def convs():
@@ -76,7 +84,7 @@ def test_above_the_floor_only_a_cheap_step_is_taken(channels, expected):
 
 
 def test_widths_set_by_hand_stay_and_nothing_else_climbs_in_vain():
-    qconfig = {"": QConfig(), "0": QConfig(activation_bits=8)}
+    qconfig = {"": FIXED, "0": replace(FIXED, activation_bits=8)}
     quantized = in_one_step(convs(), clips(), qconfig=qconfig)
     assert not climbed(quantized)
     assert any("short of min_sqnr=20" in line for line in quantized._compiled.notes.messages)
@@ -124,7 +132,7 @@ def test_a_model_in_parts_climbs():
 
 def test_convert_climbs_as_quantize_does():
     model, x = convs(), torch.randn(2, 8, 64)
-    prepared = graphq.prepare(model, x)
+    prepared = graphq.prepare(model, x, qconfig=FIXED)
     for batch in clips():
         prepared(batch)
     np.testing.assert_array_equal(graphq.convert(prepared)(x), in_one_step(model, clips())(x))

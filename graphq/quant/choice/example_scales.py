@@ -5,36 +5,20 @@ Fixed scales suit the loudest, and an example of a tenth its size loses 20 dB at
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Node, const, ops
-from graphq.ir.ops.quantization import SMALLEST_SCALE
+from graphq.ir import FLOAT, ops
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.scales import choose_scheme, sharings
-from graphq.quant.choice.schemes import PerRow, Quantized, Scheme, Static
+from graphq.quant.choice.schemes import PerExample, Scheme, Static
 from graphq.quant.placement import Site
 
 _FAR_BELOW, _BELOW = 4, 3  # octaves, from the loudest example's
 _MINORITY = 0.1
 _FEWEST_VALUES = 128  # the largest of fewer differs widely by chance
 _SHARES_BELOW_ZERO = np.array([1 / 32, 1 / 8, 1 / 4, 1 / 2])
-
-
-@dataclass(frozen=True)
-class PerExample(PerRow):
-    """As ``PerRow``, for a feature map: each example is scaled as a whole, and has no centre."""
-
-    zero: int = 0
-
-    def apply(self, x: Node, axis: int | None) -> Quantized:
-        level = x * (1 / self.step).reshape(-1, *[1] * (x.rank - 2))
-        below, above = self.zero - self.encoding.low, self.encoding.high - self.zero
-        needed = ops.where(ops.less(level, 0), level * (-1 / below), level * (1 / above))
-        scale = ops.maximum(ops.reduce_max(needed, axes=tuple(range(1, x.rank))), SMALLEST_SCALE)
-        zero = const(self.zero, self.encoding.dtype)
-        return Quantized(x, ops.dequantize(ops.quantize(level, scale, zero), scale, zero))
 
 
 def are_uneven(seen: Statistics) -> bool:
@@ -71,8 +55,7 @@ def example_scheme(site: Site, seen: Statistics, has_few_examples: bool) -> Sche
     below, above = (-low / reach).max(), (high / reach).max()
     share = _SHARES_BELOW_ZERO[abs(_SHARES_BELOW_ZERO - below / (below + above)).argmin()]
     encoding = replace(usual.encoding, sharing="example")
-    zero = encoding.low + round(share * (encoding.steps + 1))
-    return PerExample(encoding, (reach / reach.max()).astype(FLOAT), centre, zero=zero)
+    return PerExample(encoding, (reach / reach.max()).astype(FLOAT), centre, float(share))
 
 
 def _is_linear(site: Site) -> bool:

@@ -1,4 +1,4 @@
-"""How a tensor's values become levels: by fixed scales, or by one taken from each row."""
+"""How a tensor's values become levels: by fixed scales, or by one for each row or example."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphq.ir import FLOAT, Array, Encoding, Node, const, ops
+from graphq.ir.ops.quantization import SMALLEST_SCALE
 from graphq.quant.config import QConfig
 from graphq.quant.ranges import WIDE_HEADROOM, finest_step, symmetric_step
 
@@ -98,12 +99,28 @@ class PerRow:
 
     def apply(self, x: Node, axis: int | None) -> Quantized:
         level = x - self.centre if self.centre.any() else x
-        level = level * (1 / self.step) if self.step.ndim else level
+        return self._levels(x, level * (1 / self.step) if self.step.ndim else level)
+
+    def _levels(self, x: Node, level: Node) -> Quantized:
         down, up = self._stretches
         reach = level if down == up else ops.minimum(level * down, level * -up)
-        scale = ops.row_scale(reach, bits=self.encoding.bits)
-        zero = const(self._zero, self.encoding.dtype)
+        scale, zero = self._scale(reach), const(self._zero, self.encoding.dtype)
         return Quantized(x, ops.dequantize(ops.quantize(level, scale, zero), scale, zero))
+
+    def _scale(self, reach: Node) -> Node:
+        return ops.row_scale(reach, bits=self.encoding.bits)
+
+
+@dataclass(frozen=True)
+class PerExample(PerRow):
+    """The same for a feature map, with no centre: each example is scaled as a whole."""
+
+    def apply(self, x: Node, axis: int | None) -> Quantized:
+        return self._levels(x, x * (1 / self.step).reshape(-1, *[1] * (x.rank - 2)))
+
+    def _scale(self, reach: Node) -> Node:
+        largest = ops.reduce_max(ops.absolute(reach), axes=tuple(range(1, reach.rank)))
+        return ops.maximum(largest / self.encoding.reach, SMALLEST_SCALE)
 
 
 Scheme = Static | PerRow
