@@ -15,6 +15,7 @@ from graphq.ir import Array, Graph
 from graphq.lowering import Program
 from graphq.model import Compiled
 from graphq.pipeline.assessment import Examples, Fidelity, fidelity
+from graphq.pipeline.climb.contrast import contrast_steps
 from graphq.pipeline.climb.ladder import Ladder
 from graphq.pipeline.preparation import Preparation
 from graphq.quant.calibration.calibrator import Calibrator
@@ -55,7 +56,7 @@ class Candidates:
 
     def after(self, steps: Steps) -> Candidate:
         if self._latest is None or self._latest[0] != steps:
-            converted = [conversion.after(steps) for conversion in self.conversions]
+            converted = [x.after({**contrast_steps(x), **steps}) for x in self.conversions]
             guards = map(guard_of, self.conversions, converted)
             results = [
                 replace(piece.compiled(each.graph), range_guard=guard, warning=None)

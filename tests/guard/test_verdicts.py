@@ -70,6 +70,11 @@ def test_other_preprocessing_is_noticed(change, warnings):
     assert "layer '0' values far outside" in warnings()[0]
 
 
+def test_rows_a_few_times_too_large_are_noticed():
+    model, data = mlp(), torch.randn(2000, 12)
+    assert sqnr(model, calibrated(model, data), 5 * data) > 20
+
+
 @pytest.mark.parametrize("qconfig", [None, QConfig.portable()], ids=["default", "portable"])
 @pytest.mark.parametrize("rows", [200, 2000])
 @pytest.mark.parametrize(
@@ -144,7 +149,7 @@ def test_the_bare_call_is_right_at_any_size(example, warnings):
     x = torch.rand(4, 3, 32, 32)
     assert torch.equal(quantized(x), fast(quantized, x))
     assert not warnings()
-    for other in (255 * x, x / 1000, 4 * x - 2):
+    for other in (255 * x, x / 20, x / 1000, 4 * x - 2):
         assert sqnr(model, quantized, other) > 22
 
 

@@ -63,6 +63,16 @@ def test_a_quiet_minority_is_served_on_integer_kernels(name, tmp_path, caplog):
     assert "recalibrate" not in caplog.text
 
 
+def test_dark_frames_with_an_offset_get_16_bits_before_a_norm():
+    layers = nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8, eps=1e-10), nn.ReLU(), nn.Conv2d(8, 3, 3)
+    model, data = nn.Sequential(*layers).eval(), with_quiet(torch.rand(64, 3, 16, 16), 4) - 0.45
+    quantized = graphq.quantize(model, data[:2], calibration=[data], min_sqnr=0)
+    first, last = graphq.report(quantized).layers
+    assert (first.activation_bits, last.activation_bits) == (16, 8)
+    assert first.reason.endswith("for the examples of low contrast")
+    assert sqnr(model, quantized, data[:4]) > 25
+
+
 def test_examples_of_much_the_same_size_keep_fixed_scales():
     data = torch.rand(64, 3, 12, 12) * torch.linspace(0.25, 1, 64).view(-1, 1, 1, 1)
     quantized = graphq.quantize(residual(), data[:2], calibration=[data])

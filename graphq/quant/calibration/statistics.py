@@ -24,6 +24,10 @@ def as_rows(values: Array, axis: int) -> Array:
     return np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
 
+def _octaves(sizes: Array) -> list[int]:
+    return list(map(int, np.frexp(sizes[sizes > 0])[1] - 1))
+
+
 class Statistics:
     """Each channel's extremes and moments, and a uniform sample of whole rows.
 
@@ -37,6 +41,7 @@ class Statistics:
         self.examples = 0  # the different ones, up to a limit
         self.positions = 0  # the most rows in one example
         self.sizes: Counter[int] = Counter()  # examples, by the octave of their largest value
+        self.contrasts: Counter[int] = Counter()  # and by that of their widest channel's span
         self.finite = True
         self._peaks = np.zeros((2, 2, channels), FLOAT)  # below and above zero; second and first
         self.sample = np.empty((0, channels), FLOAT)
@@ -63,7 +68,8 @@ class Statistics:
         if real is not None and real.any():
             largest = abs(each).max((1, 2), where=real.reshape(len(each), -1, 1), initial=0)
             rows = rows[real]
-        self.sizes.update((np.frexp(largest[largest > 0])[1] - 1).tolist())
+        self.sizes.update(_octaves(largest))
+        self.contrasts.update(_octaves((peaks[0] / 2 + peaks[1] / 2).max(1)))
         self.count += len(rows)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.einsum("rc,rc->c", rows, rows)
@@ -80,6 +86,7 @@ class Statistics:
         self.count += other.count
         self.positions = max(self.positions, other.positions)
         self.sizes += other.sizes
+        self.contrasts += other.contrasts
         self.finite &= other.finite
         self._keep_peaks(other._peaks)
         for fingerprint in other._fingerprints[: other.examples]:

@@ -5,6 +5,7 @@ Fixed scales suit the loudest, and an example of a tenth its size loses 20 dB at
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -23,9 +24,12 @@ _SHARES_BELOW_ZERO = np.array([1 / 32, 1 / 8, 1 / 4, 1 / 2])
 
 def are_uneven(seen: Statistics) -> bool:
     """Whether a model's inputs differ so much in size that scales at run time pay."""
-    if seen.positions * len(seen.low) < _FEWEST_VALUES:
-        return False
-    return _quiet_share(seen, _FAR_BELOW) > 0 or _quiet_share(seen, _BELOW) >= _MINORITY
+    return seen.positions * len(seen.low) >= _FEWEST_VALUES and differ_widely(seen.sizes)
+
+
+def differ_widely(sizes: Counter[int]) -> bool:
+    """``sizes`` counts the examples in each octave."""
+    return _quiet_share(sizes, _FAR_BELOW) > 0 or _quiet_share(sizes, _BELOW) >= _MINORITY
 
 
 def follows_examples(site: Site, seen: Statistics, are_inputs_uneven: bool) -> bool:
@@ -38,7 +42,7 @@ def follows_examples(site: Site, seen: Statistics, are_inputs_uneven: bool) -> b
     is_open = config.activation_observer == "auto" and (
         config.activation_granularity == "auto" or sharings(site) == ("row",)
     )
-    return is_open and are_inputs_uneven and _quiet_share(seen, _BELOW) > 0
+    return is_open and are_inputs_uneven and _quiet_share(seen.sizes, _BELOW) > 0
 
 
 def example_scheme(site: Site, seen: Statistics, has_few_examples: bool) -> Scheme:
@@ -62,7 +66,7 @@ def _is_linear(site: Site) -> bool:
     return bool(site.layers) and all(layer.op is ops.linear for layer in site.layers)
 
 
-def _quiet_share(seen: Statistics, octaves: int) -> float:
-    loudest = max(seen.sizes, default=0)
-    quiet = sum(count for size, count in seen.sizes.items() if size <= loudest - octaves)
-    return quiet / (seen.sizes.total() or 1)
+def _quiet_share(sizes: Counter[int], octaves: int) -> float:
+    loudest = max(sizes, default=0)
+    quiet = sum(count for size, count in sizes.items() if size <= loudest - octaves)
+    return quiet / (sizes.total() or 1)

@@ -20,13 +20,13 @@ from graphq.quant.weights import grouped
 
 _MANY_POSITIONS = 16
 # Times the range. A lone row's tail is no rarity, and a feature inside a model has a long one.
-_MARGIN, _ROW_MARGIN, _INNER_MARGIN, _UNCLIPPED_MARGIN = 1.25, 2.5, 8, 1.5
+_MARGIN, _ROW_MARGIN, _INNER_MARGIN, _UNCLIPPED_MARGIN = 1.25, 1.5, 8, 1.5
 _SLACK = 4  # more of it, where no 8-bit range lies further on
 _GUESSED_HEADROOM = 2
 # Of a layer's typical result: the power that clipping may cost, and that an excess may add.
 _MOST_LOST, _MOST_ADDED = 0.03, 2
 _SPREADS_IN_RANGE = 8
-_BELOW_QUIETEST, _BELOW_LOUDEST, _BELOW_TRAINED = 4, 8, 32
+_BELOW_QUIETEST, _BELOW_LOUDEST, _BELOW_GUESSED, _BELOW_TRAINED = 4, 8, 16, 32
 _RARITY = 1e6  # of an ordinary example whose few values all happen to be small
 
 
@@ -113,16 +113,14 @@ def _gain(site: Site, variance: Array, guessed_spread: float) -> Array:
 
 
 def _floor(watched: Watched, widest: float) -> float:
-    """A power of two, so that it tells no more of an example than its rough size."""
-    seen, channels = watched.seen, channel_count(watched.site)
-    if seen is None:
-        values = channels if watched.site.tensor.rank <= 2 else _RARITY
-        floor = widest / max(_BELOW_TRAINED, _RARITY ** (1 / values))
-    elif sizes := seen.sizes:
-        chance = _RARITY ** (1 / (seen.positions * channels))
-        quietest = 2.0 ** min(sizes)
-        loudest = 2.0 ** max(sizes) / (_GUESSED_HEADROOM if watched.is_guessed else 1)
-        floor = min(quietest / max(_BELOW_QUIETEST, chance), loudest / _BELOW_LOUDEST)
-    else:
-        floor = widest / _BELOW_TRAINED
+    """From the ``widest`` range, or else a power of two: it tells only an example's rough size."""
+    site, scheme, seen = watched.site, watched.scheme, watched.seen
+    positions = seen.positions if seen else 1 if site.tensor.rank <= 2 else _MANY_POSITIONS
+    chance = float(_RARITY ** (1 / (positions * channel_count(site))))
+    if seen is None or not seen.sizes:
+        return widest / max(_BELOW_TRAINED, chance)
+    if watched.is_guessed and isinstance(scheme, Static) and not scheme.encoding.is_wide:
+        return widest / _BELOW_GUESSED / chance
+    quietest, loudest = 2.0 ** min(seen.sizes), 2.0 ** max(seen.sizes)
+    floor = min(quietest / max(_BELOW_QUIETEST, chance), loudest / _BELOW_LOUDEST)
     return float(2 ** np.floor(np.log2(floor)))
