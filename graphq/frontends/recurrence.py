@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from graphq.frontends.spellings import broadcast, pieces, typed
-from graphq.ir import INT64, Node, const, ops
+from graphq.ir import INT64, Graph, Node, const, ops
 from graphq.ir.ops.recurrence import GATES, REVERSED, Activations
+from graphq.ir.ops.whole_layers import with_whole_layers
 
 _NODES = Activations(ops.sigmoid, ops.tanh, ops.relu)
+_RUNNABLE: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+"""Each has its key's own constants, which it would lose if a model kept and pickled both."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,18 @@ def stacked_layers(
         rest = ops.reshaped(rest, (count, batch, steps * width))
         finals.append(pieces(rest, 2, [each.shape[2] for each in states]))
     return [x, *(_joined(each, 0) for each in zip(*finals, strict=True))]
+
+
+def with_own_layers(graph: Graph, has_operator: Callable[[Node], bool]) -> Graph:
+    """What a fused model runs: its framework's operator is far quicker than a loop in Python."""
+
+    def is_wanted(layer: Node) -> bool:
+        is_float = not layer.attrs["state_bits"]
+        return is_float and layer.inputs[0].op is ops.linear and has_operator(layer)
+
+    if graph not in _RUNNABLE:
+        _RUNNABLE[graph] = with_whole_layers(graph, is_wanted)
+    return _RUNNABLE[graph]
 
 
 def _joined(parts: Sequence[Node], axis: int) -> Node:

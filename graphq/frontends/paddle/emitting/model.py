@@ -12,9 +12,11 @@ import paddle
 
 from graphq.frontends.calls import Interface
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.converters.recurrence import MODES
 from graphq.frontends.paddle.emitting.functions import Tensor
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
 from graphq.frontends.paddle.wrapper import StandIn, result_of
+from graphq.frontends.recurrence import with_own_layers
 from graphq.ir import FLOAT, INT16, INT32, UINT16, Array, Encoding, Graph, Node, const, ops
 from graphq.model import Compiled, FloatWrapper
 
@@ -76,7 +78,14 @@ class GraphLayer(StandIn, FloatWrapper):
     def _runner(self, arrays: Sequence[Array]) -> list[Array]:
         with pir.eager():
             inputs = [paddle.to_tensor(x) for x in arrays]
-            return list(map(np.asarray, Interpreter(self._source, inputs).run(self._tensors())))
+            return list(map(np.asarray, self._results(inputs)))
+
+    def _results(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        graph = self._source
+        # The gradient of Paddle's own recurrent op fails unless every operand wants one.
+        if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
+            graph = with_own_layers(graph, lambda layer: layer.attrs["cell"] in MODES)
+        return Interpreter(graph, inputs).run(self._tensors())
 
     forward = _Forward()
 
@@ -84,8 +93,7 @@ class GraphLayer(StandIn, FloatWrapper):
 def _run(layer: GraphLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = layer._interface.call.leaves(args, kwargs)
     inputs = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
-    results = Interpreter(layer._source, inputs).run(layer._tensors())
-    return result_of(layer._interface.call, results, given)
+    return result_of(layer._interface.call, layer._results(inputs), given)
 
 
 def _without_uint16(graph: Graph) -> Graph:

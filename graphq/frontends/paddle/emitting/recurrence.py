@@ -1,4 +1,4 @@
-"""Recurrent layers in Paddle's ops: step by step in dynamic mode, and as ``rnn`` in a program."""
+"""Recurrent layers in Paddle's ops: as its ``rnn``, or in dynamic mode step by step."""
 
 from __future__ import annotations
 
