@@ -21,6 +21,7 @@ from graphq.quant.guard.sites import first_sites
 from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
 from graphq.quant.measurement import distribution, layer_errors, output_range
 from graphq.quant.placement import Placement, Site, is_imported
+from graphq.quant.recurrence import int8_recurrence
 from graphq.quant.rungs import Steps, climbed, widening_reason
 from graphq.quant.tables import Int8Table, int8_table
 
@@ -35,6 +36,7 @@ _WHY = {
     "per channel": "a fixed scale for each input channel",
     "per row": "a scale for each input row, taken at run time",
     "per example": "a scale for each example, taken at run time",
+    "per state row": "a scale for each row of its state, taken at each step",
     "imported": "it came with its own scales",
     "per table row": "an embedding table, with a scale for each row",
 }
@@ -105,15 +107,17 @@ class Conversion:
         sites = {layer: site for site in placement.sites for layer in site.layers}
         schemes = {_key(site): self.scheme(site) for site in placement.sites}
         schemes |= {(site.tensor, layer): self.scheme(site) for layer, site in sites.items()}
-        layers = {}
+        layers, recurrences = {}, {}
         for node, config in placement.choices.items():
             if not isinstance(config, QConfig):
                 continue
-            if node.op is not ops.take:
+            if node.op is ops.recurrent:
+                recurrences[node] = int8_recurrence(node, config)
+            elif node.op is not ops.take:
                 layers[node] = self._layer(node, config, sites.get(node))
             elif node not in self._tables:
                 self._tables[node] = int8_table(node, config)
-        return Operands(schemes, layers, self._tables)
+        return Operands(schemes, layers, {**self._tables, **recurrences})
 
     def _layer(self, layer: Node, config: QConfig, site: Site | None) -> Int8Layer:
         scheme = self.scheme(site) if site else None
@@ -168,16 +172,22 @@ class Conversion:
         if node.op is ops.take or is_imported(node.inputs[0]):
             scales = "per table row" if node.op is ops.take else "imported"
             return LayerNote(node.layer, _WHY[scales], scales, alone, accumulated)
+        if node.op is ops.recurrent:
+            reason = _WHY["per state row"] + self._widths(node, converted.steps)
+            return LayerNote(node.layer, reason, "per row", alone, accumulated)
         key = node.inputs[0], node
         scheme, seen = converted.operands.schemes[key], self._sites[key][1]
         spread = distribution(scheme, seen)
         scales = f"per {scheme.encoding.sharing}"
         extremes = output_range(self._extremes.get(node), seen)
-        reason = _WHY[scales] + widening_reason(node, converted.steps)
-        given = self.placement.choices[node]
-        if isinstance(given, QConfig) and 16 in (given.activation_bits, given.weight_bits):
-            reason += "; qconfig sets its 16 bits"
+        reason = _WHY[scales] + self._widths(node, converted.steps)
         return LayerNote(node.layer, reason, scales, alone, accumulated, *spread, extremes)
+
+    def _widths(self, node: Node, steps: Steps) -> str:
+        """Why it has a 16-bit operand, as an addition to its note; or nothing."""
+        given = self.placement.choices[node]
+        is_set = isinstance(given, QConfig) and 16 in (given.activation_bits, given.weight_bits)
+        return widening_reason(node, steps) + "; qconfig sets its 16 bits" * is_set
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples

@@ -12,6 +12,7 @@ from graphq.ir.size import product
 from graphq.lowering.plan.filters import sum_limit
 from graphq.lowering.plan.fusion import passed_between_kernels
 from graphq.quant.config import QConfig
+from graphq.quant.recurrence import recurrence_choice
 from graphq.quant.selection import Choice
 
 _SMALLEST_TABLE = 16
@@ -40,7 +41,7 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """``choices`` holds every weight op and embedding of ``graph``, in order."""
+    """``choices`` holds every weight op, recurrent op and embedding of ``graph``, in order."""
 
     graph: Graph
     choices: Mapping[Node, Choice]
@@ -68,7 +69,7 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
     choices = {
         node: _choice(node, layers[node.layer])
         for node in graph.nodes
-        if node.op in ops.WEIGHT_OPS or (_is_embedding(node) and node in varying)
+        if node.op in (*ops.WEIGHT_OPS, ops.recurrent) or (_is_embedding(node) and node in varying)
     }
     between = _between(graph, choices)
     stored = _stored(graph) if between else set()
@@ -146,6 +147,8 @@ def _is_embedding(node: Node) -> bool:
 
 
 def _choice(node: Node, wanted: Choice) -> Choice:
+    if node.op is ops.recurrent:
+        return recurrence_choice(node, wanted)
     weight = node.inputs[0] if node.op is ops.take else node.inputs[1]
     if is_imported(weight) and is_imported(node.inputs[0]):
         return QConfig.portable()
