@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from graphq.guard.ranges import Bounds, RangeGuard, Verdict, keyed_layers
 from graphq.ir import FLOAT, Array, Dim, Graph, Node, Origin, ancestors, const, located, ops
+from graphq.ir.blocks import Flows
+from graphq.ir.ops.control import FLOW_OPS
 from graphq.ir.ops.movement import reshaped
 from graphq.ir.size import product, symbol_name, symbols
 
@@ -18,7 +20,7 @@ _QUIET, _LOUD = 2.0**-64, 2.0**-32
 def with_verdicts(graph: Graph, guard: RangeGuard) -> Graph:
     """Each verdict has a value for each example, or one for the whole call."""
     layers, known = keyed_layers(graph), set(graph.nodes)
-    verdicts = (_verdict(bounds, layers[bounds.layer]) for bounds in guard.bounds)
+    verdicts = (_verdict(bounds, layers[bounds.layer], graph) for bounds in guard.bounds)
     return graph.with_outputs(
         [*graph.outputs, *(located(x, known, Origin(NAME)) for x in verdicts)]
     )
@@ -29,7 +31,7 @@ def batch_axis(node: Node) -> int:
     return next((axis for axis, name in enumerate(names) if name.startswith("batch")), 0)
 
 
-def _verdict(bounds: Bounds, layer: Node) -> Node:
+def _verdict(bounds: Bounds, layer: Node, graph: Graph) -> Node:
     x = bounds.tensor(layer)
     is_linear = layer.op is ops.linear
     x = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
@@ -55,7 +57,20 @@ def _verdict(bounds: Bounds, layer: Node) -> Node:
         score = ops.reduce_sum(score, axes=others)
     is_quiet = ops.logical_and(ops.less(0, score), ops.less(score, _LOUD if bounds.floor else 0))
     verdict = _choice(is_quiet, Verdict.SMALLER, Verdict.INSIDE)
-    return _choice(ops.less_equal(score * batch, positions), verdict, Verdict.LARGER)
+    verdict = _choice(ops.less_equal(score * batch, positions), verdict, Verdict.LARGER)
+    runs = _whether_it_runs(layer, graph)
+    return verdict if runs is None else _choice(runs, verdict, Verdict.INSIDE)
+
+
+def _whether_it_runs(layer: Node, graph: Graph) -> Node | None:
+    """The condition of the outermost body that holds ``layer``, if one does."""
+    flows = Flows()
+    for node in graph.nodes:
+        if node.op in FLOW_OPS and not node.attrs["depth"]:
+            for way, block in enumerate(flows[node].blocks):
+                if layer in block.nodes:
+                    return ops.logical_not(node.inputs[0]) if way else node.inputs[0]
+    return None
 
 
 def _choice(condition: Node, *choices: Node | float) -> Node:

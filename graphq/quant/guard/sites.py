@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from graphq.ir import Graph, Node, encoding_of, ops
+from collections.abc import Mapping
+
+from graphq.ir import Graph, Node, ancestors, encoding_of, ops
 from graphq.ir.blocks import inner_nodes
+from graphq.ir.ops.control import ARGUMENT_OPS
 from graphq.quant.placement import Site
 
 _BOUNDED = (ops.layer_norm, ops.rms_norm, ops.softmax, ops.tanh, ops.sigmoid, ops.sin, ops.cos)
@@ -13,8 +16,8 @@ def first_sites(graph: Graph, sites: tuple[Site, ...]) -> list[Site]:
     """Those that see the inputs' values before any other site does, and one for each input."""
     if any(node.op is ops.quantize for node in graph.nodes):
         return []  # the user's own model clips, and so gives the answer that is wanted
-    inner = inner_nodes(graph.nodes)  # which may not run, or run many times
-    by_tensor = {x.tensor: x for x in reversed(sites) if x.layers and x.tensor not in inner}
+    inner = inner_nodes(graph.nodes)
+    by_tensor = {x.tensor: x for x in reversed(sites) if x.layers and _is_visible(x, inner)}
     readers = {layer for site in sites for layer in site.layers}
     sources: dict[Node, set[Node]] = {}
     behind: set[Node] = set()
@@ -29,6 +32,15 @@ def first_sites(graph: Graph, sites: tuple[Site, ...]) -> list[Site]:
             found.append(by_tensor[node])
             covered |= sources[node]
     return found
+
+
+def _is_visible(site: Site, inner: Mapping[Node, int]) -> bool:
+    """A body's first pass is watched from outside, where that can neither fail nor cost much."""
+    plain = (*ARGUMENT_OPS, ops.reshape, ops.transpose)
+    before = ancestors([site.tensor]) if site.tensor in inner else []
+    before = [node for node in before if node in inner]
+    is_plain = all((node.op.elementwise or node.op in plain) and not node.guards for node in before)
+    return is_plain and not inner.get(site.layers[0])
 
 
 def _carried(node: Node) -> tuple[Node, ...]:
