@@ -70,6 +70,11 @@ def test_other_preprocessing_is_noticed(change, warnings):
     assert "layer '0' values far outside" in warnings()[0]
 
 
+def test_a_small_example_gets_biases_that_suit_it():
+    model, data = cnn(), torch.rand(32, 3, 12, 12)
+    assert sqnr(model, calibrated(model, data), data / 1e4) > 70
+
+
 def test_rows_a_few_times_too_large_are_noticed():
     model, data = mlp(), torch.randn(2000, 12)
     assert sqnr(model, calibrated(model, data), 5 * data) > 20

@@ -10,7 +10,7 @@ from graphq.guard.ranges import RangeGuard, layer_keys
 from graphq.ir import FLOAT, Array, Node
 from graphq.quant.conversion import Conversion, Converted
 from graphq.quant.guard.bounds import Watched, range_guard
-from graphq.quant.guard.repairs import Rounding, poor_channels
+from graphq.quant.guard.repairs import Rounding, poor_channels, resting_means
 from graphq.quant.guard.sites import first_sites
 from graphq.quant.placement import is_imported
 
@@ -40,13 +40,18 @@ def with_repairs(
         return None
     placement, keys = converted.placement, layer_keys(converted.graph)
     first, repairs = first_sites(placement.graph, placement.sites), []
+    calibrator, resting = conversion.calibrator, {}
+    if calibrator.kept:
+        zeroed = first_sites(placement.graph, conversion.placement.sites)
+        example = calibrator.examples_of(calibrator.kept[0])[0]
+        resting = resting_means(placement.graph, placement.sites, zeroed, example)
     for site in placement.sites:
         is_corrected = conversion.corrects_bias(site)
         scheme, seen = converted.operands.scheme(site), conversion.seen(site)
         for layer in (layer for layer in site.layers if not is_imported(layer.inputs[1])):
             image, step = converted.images[layer], _folded_step(converted, layer)
             found = Rounding(layer, image, scheme, step, seen if is_corrected else None)
-            repairs.append(found.repair(keys[image], site in first))
+            repairs.append(found.repair(keys[image], site in first, resting.get(site, np.zeros(1))))
     return replace(guard, repairs=tuple(filter(None, repairs)))
 
 

@@ -6,24 +6,58 @@ and the bias makes up for errors on the mean input. Neither holds for an example
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from graphq.check.inputs import cropped
+from graphq.check.stand_ins import stand_ins
+from graphq.errors import GraphqError
 from graphq.guard.fallback import weight_of
 from graphq.guard.ranges import Columns, LayerKey, Repair, column_axis
-from graphq.ir import FLOAT, INT32, WEIGHT, Array, Node, ops
+from graphq.ir import FLOAT, INT32, WEIGHT, Array, Graph, Node, ops, reference
+from graphq.ir.binding import bind_inputs
+from graphq.ir.blocks import inner_nodes
 from graphq.quant.calibration.profiles import Profile
+from graphq.quant.calibration.sites import site_rows
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.schemes import Scheme, Static
+from graphq.quant.placement import Site
 from graphq.quant.ranges import symmetric_step
 from graphq.quant.weights import grouped, ungrouped
 
 _POOR_AT_INPUT, _POOR_INSIDE = 10 ** (-30 / 10), 10 ** (-24 / 10)
 # The most that is stored: a share of a weight's columns, but at the input at least so many bytes.
 _SHARE_AT_INPUT, _SHARE_INSIDE, _BYTES_AT_INPUT = 1 / 16, 1 / 32, 4096
-_NEGLIGIBLE_SHIFT = 0.01  # of the bias
+_NEGLIGIBLE_SHIFT = 1e-3  # of the bias
+_MOST_VALUES = 2**20  # in one tensor
+
+
+def resting_means(
+    graph: Graph, sites: Sequence[Site], zeroed: Sequence[Site], example: Sequence[Array]
+) -> dict[Site, Array]:
+    """The ``sites``' means if those ``zeroed`` hold zeros, as they nearly do for a small example.
+
+    Of ``example`` only the shapes are used. A host op need not take what is made up.
+    """
+    inner, arrays = inner_nodes(graph.nodes), cropped(graph, example, _MOST_VALUES)
+    if arrays is None or any(node.op is ops.host for node in graph.nodes):
+        return {}
+    silenced = {site.tensor for site in zeroed}
+    sites = [site for site in sites if site.layers and site.tensor not in inner]
+    graph = graph.with_outputs(site.tensor for site in sites)
+    graph = graph.rebuild(lambda old, new: new * 0 if old in silenced else new)
+    given = dict(zip(graph.inputs, stand_ins(graph, [x.shape for x in arrays]), strict=True))
+    means = {}
+    with contextlib.suppress(GraphqError):
+        found = reference.each_value(graph.outputs, given, bind_inputs(graph, arrays))
+        for site, values in zip(sites, found, strict=True):
+            if values.size and np.isfinite(values).all():
+                means[site] = site_rows(site, values).mean(0, np.float64)
+    return means
 
 
 def poor_channels(layer: Node, image: Node, step: Array) -> Array:
@@ -45,14 +79,15 @@ class Rounding:
     step: Array
     seen: Statistics | None
 
-    def repair(self, key: LayerKey, is_first: bool) -> Repair | None:
+    def repair(self, key: LayerKey, is_first: bool, at_rest: Array) -> Repair | None:
+        """``at_rest`` is the mean of each channel that the layer reads, for an input of zeros."""
         columns = None
         if is_first or (isinstance(self.scheme, Static) and self.step.min() < self.step.max()):
             columns = _poor_columns(self.layer, self.image, self.step, is_first)
-        smaller = self._shift(columns, np.zeros(1))
+        smaller = self._shift(columns, at_rest)
         if columns is None:
             return None if smaller is None else Repair(key, smaller=smaller)
-        larger = self._shift(columns, Profile.of(self.seen).mean) if self.seen else smaller
+        larger = self._shift(columns, Profile.of(self.seen).mean if self.seen else np.zeros(1))
         return Repair(key, columns, larger, smaller)
 
     def _shift(self, columns: Columns | None, inputs: Array) -> Array | None:
