@@ -121,7 +121,7 @@ class Rerouter:
         layer = next(bounds.layer[0] for bounds, found in pairs if (found == verdict).any())
         _log.warning(
             "graphq: An example gave %s %s what calibration saw. Such examples are answered in "
-            "float, which is right but slower. Check that inputs are preprocessed as the "
+            "float, without ranges but slower. Check that inputs are preprocessed as the "
             "calibration data was, or recalibrate: quantize again with inputs like this one in "
             "calibration=. This is said only once.",
             f"layer {layer!r}" if layer else "the model",
