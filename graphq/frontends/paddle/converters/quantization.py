@@ -108,6 +108,7 @@ def _by_channel(
     x: Node, scales: list[Node], *, quant_bits: Sequence[int], quant_axis: int, x_num_col_dims: int
 ) -> Node:
     """A second scale is that of the data, from which a product made ``x``."""
+    require(len(quant_bits) >= len(scales))
     tops = [Encoding(bits).reach for bits in quant_bits]
     axis = x_num_col_dims if scales[1:] or x_num_col_dims > 1 else quant_axis
     step = _step(array(scales[0]), tops[0], x.rank, axis)

@@ -77,7 +77,7 @@ converts("shape64", ops.size)(lambda x: _shape(x, INT64))
 converts("numel", ops.size)(lambda x: scalar(product(x.shape)))
 
 
-@converts("arange range_v2", ops.arange)
+@converts("arange", ops.arange)
 def _arange(start: Node, end: Node, step: Node, *, dtype: _DType) -> Node:
     if all(constant(bound) is not None for bound in (start, end, step)):
         return const(_steps(*(array(x).astype(dtype).flat[0] for x in (start, end, step))), dtype)
@@ -87,6 +87,15 @@ def _arange(start: Node, end: Node, step: Node, *, dtype: _DType) -> Node:
     index = ops.arange(count=larger(ceil_div(span, abs(int(number(step)))), 0))
     index = index if stride == 1 else index * stride
     return typed(index if first == 0 else index + first, dtype)
+
+
+@converts("range_v2", ops.arange)
+def _range(start: Node, end: Node, step: Node, *, dtype: _DType) -> Node:
+    """It includes its end."""
+    first, last, stride = map(_whole, (start, end, step))
+    require(isinstance(stride, int) and stride)
+    beyond = last + (1 if number(step) > 0 else -1)
+    return _arange(scalar(first), scalar(beyond), scalar(stride), dtype=dtype)
 
 
 def _steps(start: Any, end: Any, step: Any) -> Array:

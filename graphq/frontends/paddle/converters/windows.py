@@ -79,6 +79,7 @@ def _conv_transpose(
     output_padding: Ints = (),
     output_size: Ints = (),
 ) -> Node:
+    data_format = "NHWC" if data_format == "NHWC" else "NCHW"  # even for NDHWC
     shape, window = spatial(x, data_format), weight.shape[2:]
     padding = _padding(shape, window, strides, paddings, padding_algorithm)
     dilations = (1,) * len(window) if padding_algorithm == "SAME" else tuple(dilations)
@@ -202,7 +203,7 @@ def _resize(
     align_corners: bool,
     align_mode: int,
 ) -> Node:
-    require(data_format != "AnyLayout")  # here Paddle takes it for channels last
+    data_format = "NCHW" if data_format == "NCHW" else "NHWC"  # even for NCDHW
     shape = spatial(x, data_format)
     given = list(scale) if scale_tensor is None else array(scale_tensor).reshape(-1).tolist()
     factors = tuple(given * len(shape))[: len(shape)] if given and given[0] > 0 else None

@@ -173,9 +173,7 @@ def _strided_slice(op: Any, at: _Position) -> None:
     result = whole.output("Out")
     whole.copy_from(op)
     whole.set_output("Out", result)
-    for slot in op.input_names():
-        op.remove_input(slot)
-    op.set_input("X", result)
+    _only_input(op, result)
     _becomes(op, "squeeze2", axes=dropped)
 
 
@@ -183,6 +181,33 @@ def _expand(op: Any, _: _Position) -> None:
     op.set_input("RepeatTimes", _given(op, "ExpandTimes"))
     op.set_input("repeat_times_tensor", _given(op, "expand_times_tensor"))
     _becomes(op, "tile", repeat_times=op.attr("expand_times"))
+
+
+def _fully_connected(op: Any, at: _Position) -> None:
+    """What the predictor's passes make of a product, its bias and a ReLU."""
+    if op.attr("padding_weights") or op.attr("activation_type") not in ("", "relu"):
+        return
+    x, axes = at.variable(op.input("Input")), op.attr("in_num_col_dims")
+    shape = [*x.shape()[:axes], at.variable(op.input("W")).shape()[-1]]
+    last = at.insert(x, shape, "mul", x_num_col_dims=axes, y_num_col_dims=1)
+    last.set_input("X", op.input("Input"))
+    last.set_input("Y", op.input("W"))
+    if bias := _given(op, "Bias"):
+        product = last.output("Out")
+        last = _Position(at.block, at.index + 1).insert(x, shape, "elementwise_add", axis=-1)
+        last.set_input("X", product)
+        last.set_input("Y", bias)
+    kind = op.attr("activation_type") or "assign"
+    for name in op.attr_names():
+        op.remove_attr(name)
+    _only_input(op, last.output("Out"))
+    _becomes(op, kind)
+
+
+def _only_input(op: Any, names: Sequence[str]) -> None:
+    for slot in op.input_names():
+        op.remove_input(slot)
+    op.set_input("X", names)
 
 
 def _power(op: Any, _: _Position) -> None:
@@ -205,6 +230,7 @@ _UPDATES: dict[str, Callable[[Any, _Position], None]] = {
     **dict.fromkeys(("nearest_interp", "bilinear_interp"), _resize),
     "crop": lambda op, _: None if _given(op, "Y") else _becomes(op, "crop_tensor"),
     "expand": _expand,
+    "fc": _fully_connected,
     "fill_constant": _constant,
     "flatten2": _flatten,
     "pow": _power,

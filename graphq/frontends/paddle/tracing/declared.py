@@ -5,15 +5,23 @@ Paddle's predictor checks none of them, so programs in use are fed other sizes t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from graphq.check.stand_ins import usual_shapes
 from graphq.errors import GraphqError
-from graphq.frontends.paddle.tracing.sizes import Types, all_hold, settled, symbolic_types
+from graphq.frontends.paddle.tracing.sizes import (
+    Types,
+    all_hold,
+    example_sizes,
+    settled,
+    symbolic_types,
+)
 from graphq.ir import Array, Graph, Node, ops
 from graphq.ir.size import evaluate, symbol_name
 
+_SIDES = (224, 64, 640, 48, 1)
 _Axis: TypeAlias = tuple[int, int]
 """An input's position, and one of its axes."""
 
@@ -37,7 +45,7 @@ def loosened(
         (index, axis)
         for index, tensor in enumerate(declared.values())
         for axis, size in enumerate(tensor.shape)
-        if size != -1 and (size != 1 or not axis)  # any other 1 is there to be broadcast
+        if size != -1
     ]
     loosest = search.attempt(fixed) if fixed else None
     if loosest and not _hosts(loosest):
@@ -80,9 +88,11 @@ class _Search:
             graph = self.traced(free)
         except GraphqError:
             return None
-        sizes = declared_sizes(self.declared, graph.inputs)
+        said = declared_sizes(self.declared, graph.inputs)
         guards = [*graph.guards, *(guard for node in graph.nodes for guard in node.guards)]
-        if not all_hold(guards, sizes) or self._contradicts(graph, sizes):
+        whole = (others | said for others in self._open_sizes(graph))
+        sizes = next((sizes for sizes in whole if all_hold(guards, sizes)), None)
+        if sizes is None or self._contradicts(graph, said):
             return None
         needed = [
             (index, axis)
@@ -91,6 +101,15 @@ class _Search:
             and not any(all_hold(guards, {**sizes, name: n}) for n in self._others(index, axis))
         ]
         return self.attempt([axis for axis in free if axis not in needed]) if needed else graph
+
+    def _open_sizes(self, graph: Graph) -> Iterator[dict[str, int]]:
+        """Values to try for the sizes that the program itself leaves open."""
+        if self.example:
+            yield example_sizes(graph.inputs, self.example)
+        for side in _SIDES:
+            shapes = zip(graph.inputs, usual_shapes(graph, side), strict=True)
+            pairs = (pair for x, shape in shapes for pair in zip(x.shape, shape, strict=True))
+            yield {name: number for size, number in pairs if (name := symbol_name(size))}
 
     def _contradicts(self, graph: Graph, sizes: dict[str, int]) -> bool:
         """Whether it refuses what was declared, as where a batch of 1 is broadcast to another."""

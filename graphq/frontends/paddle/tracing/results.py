@@ -6,7 +6,6 @@ are those of another input. So the op is tried on made-up operands.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -82,7 +81,7 @@ def _agreed(declared: TensorType, found: Sequence[TensorType]) -> TensorType:
 
 
 def _tried(
-    call: PaddleCall, operands: Sequence[Node], sizes: Mapping[str, int]
+    call: PaddleCall, operands: Sequence[Node], sizes: dict[str, int]
 ) -> list[TensorType] | None:
     try:
         given = [_operand(node, sizes) for node in operands]
@@ -91,12 +90,12 @@ def _tried(
         return None
 
 
-def _operand(node: Node, sizes: Mapping[str, int]) -> Array | TensorType:
+def _operand(node: Node, sizes: dict[str, int]) -> Array | TensorType:
     """Its value if that follows from the sizes, or else its type."""
     if (value := constant(node)) is not None:
         return value
     if (value := symbolic(node)) is not None:
-        return np.vectorize(functools.partial(evaluate, known=sizes), [node.dtype])(value)
+        return np.array([evaluate(n, sizes) for n in value.flat], node.dtype).reshape(value.shape)
     return TensorType(node.dtype, resolve(node.shape, sizes))
 
 
