@@ -37,7 +37,7 @@ class _Child:
     def __init__(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         self.log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        self.is_fresh = True
+        self.last = ""  # how its latest job ended
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
@@ -84,14 +84,14 @@ def apart(function: Callable[..., _Result], *args: Any, seconds: int = _MOST_SEC
             except BaseException:
                 _stop()
                 raise
-            # After other work, a crash may be that work's fault.
-            is_final = child.is_fresh or outcome in ("returned", "raised", "late")
-            child.is_fresh = outcome in ("crashed", "late")
+            # It may have ended for want of work, and a crash may be the fault of an earlier job.
+            excuses = {"gone": bool(child.last), "crashed": child.last in ("returned", "raised")}
+            child.last = outcome
             if outcome == "gone":
                 _stop()
             if outcome == "returned":
                 return value  # type: ignore[no-any-return]
-            if is_final:
+            if not excuses.get(outcome):
                 raise Failure(f"it takes over {seconds} seconds" if outcome == "late" else value)
 
 

@@ -29,7 +29,10 @@ def test_a_job_that_never_ends_is_stopped():
 
 
 def test_a_process_that_has_ended_is_started_again():
-    os.killpg(apart(os.getpgrp), signal.SIGKILL)
+    group = apart(os.getpgrp)
+    with pytest.raises(Failure, match="crashes"):
+        apart(os.abort)
+    os.killpg(group, signal.SIGKILL)
     assert apart(abs, -1) == 1
 
 
