@@ -35,7 +35,8 @@ from graphq.lowering.runtime.executable import (
 )
 from graphq.lowering.runtime.scheduler import Call
 
-_NO_WORK = (ops.item, ops.count_to, *ops.ARGUMENT_OPS)
+_NO_WORK = (ops.item, ops.count_to, ops.nonzero, *ops.ARGUMENT_OPS)
+"""None needs a kernel: ``nonzero`` is one scan of a mask, between regions as it decides a size."""
 
 
 def compile(graph: Graph, target: Target, any_layout: bool = False) -> Executable:
@@ -97,7 +98,8 @@ class _Builder:
     def flow(self, call: Node) -> FlowStage:
         bodies, whole = call.attrs["bodies"], self._whole
         assert call.origin.position is not None
-        flow = whole.flows[whole.graph.nodes[call.origin.position]]
+        source = whole.graph.nodes[call.origin.position]
+        flow = whole.flows[source if source.op in ops.FLOW_OPS else bodies.node]
         built = tuple(
             _Builder(whole, graph).body(guarded([*flow.carried, *block.nodes]))
             for graph, block in zip(bodies.graphs, flow.blocks, strict=True)

@@ -10,6 +10,7 @@ import onnxruntime
 import paddle
 import pytest
 import torch
+import torchvision  # noqa: F401, for its roi_align
 
 import graphq
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
@@ -43,11 +44,12 @@ def torch_emitter(graph, arrays, folder):
     known = bind_inputs(graph, arrays)
 
     def compute(node, operands):
-        if node.op.expand:
+        if node.op.expand or node.op.name == "item":
             return reference.compute(node, operands, known)
         attrs = {key: resolve(value, known) for key, value in node.attrs.items()}
         attrs |= {} if operands else {"device": "cpu"}
-        return FUNCTIONS[node.op.name](*map(torch.tensor, operands), **attrs).numpy()
+        result = FUNCTIONS[node.op.name](*map(torch.tensor, operands), **attrs)
+        return [y.numpy() for y in result] if node.op.has_items else result.numpy()
 
     given = dict(zip(graph.inputs, arrays, strict=True)) | {x: x.value for x in graph.constants}
     return next(graph.walk.values(given, compute))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import Dim, Node, Shape, Size, const, ops
+from graphq.ir import BOOL, Dim, Node, Shape, Size, const, ops
 from graphq.ir.size import product
 
 
@@ -70,6 +70,34 @@ def rolled(x: Node, axes: Iterable[int], shifts: Iterable[Dim]) -> Node:
         if (cut := -shift % x.shape[axis]) != 0:
             x = ops.concat(*reversed(pieces(x, axis, [cut, x.shape[axis] - cut])), axis=axis)
     return x
+
+
+def one_hot(x: Node, classes: Dim) -> Node:
+    """In booleans. A class that is out of range is an error."""
+    counted = ops.arange(count=classes)
+    return ops.equal(ops.take(counted, ops.reshaped(x, (*x.shape, 1)), axis=0), counted)
+
+
+def masked(x: Node, mask: Node, axis: int, count: Dim) -> Node:
+    """``x[mask]`` from ``axis`` on. Here and below, ``count`` is the symbol for their number."""
+    sizes = x.shape[axis : axis + mask.rank]
+    merged = ops.reshaped(x, (*x.shape[:axis], product(sizes), *x.shape[axis + mask.rank :]))
+    return ops.take(merged, ops.true_positions(broadcast(mask, sizes), count), axis=axis)
+
+
+def masked_values(x: Node, mask: Node, count: Dim) -> Node:
+    shape = ops.where(mask, x, x).shape
+    return masked(broadcast(x, shape), broadcast(mask, shape), 0, count)
+
+
+def true_coordinates(x: Node, count: Dim) -> Node:
+    """A row for each value that is not zero."""
+    flat, columns = ops.reshaped(ops.true_positions(typed(x, BOOL), count), (count, 1)), []
+    for size in reversed(x.shape[1:]):
+        above = ops.floor_div(flat, size)
+        columns.append(flat - above * size)
+        flat = above
+    return ops.concat(flat, *reversed(columns), axis=1) if columns else flat
 
 
 def channel_shuffle(x: Node, groups: int) -> Node:

@@ -118,7 +118,7 @@ def _inner(
     """What depends on an argument at ``depth`` or on ``symbols``, and all the symbols among it."""
 
     def is_edge(node: Node) -> bool:
-        is_nested = node.op in (*FLOW_OPS, *ARGUMENT_OPS)
+        is_nested = node.op in (*FLOW_OPS, carried)
         return node.attrs["depth"] <= depth if is_nested else node.op.name == "input"
 
     order = _fixers_first(results, (), lambda node: () if is_edge(node) else node.inputs)
@@ -126,10 +126,9 @@ def _inner(
     seen = {name for node in filter(is_edge, order) for name in symbols_of(node)}
     for node in order:
         sizes = symbols_of(node)
-        if is_edge(node):
-            if node.op in ARGUMENT_OPS and node.attrs["depth"] == depth:
-                inner[node] = None
-        elif sizes & symbols or any(x in inner for x in node.inputs):
+        if node.op in ARGUMENT_OPS and node.attrs["depth"] == depth:
+            inner[node] = None
+        elif not is_edge(node) and (sizes & symbols or any(x in inner for x in node.inputs)):
             inner[node] = None
             found = (size for type_ in node.attrs.get("results", ()) for size in type_.shape)
             symbols |= set(filter(None, map(symbol_name, found))) - seen

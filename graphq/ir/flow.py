@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +15,7 @@ from graphq.ir import ops
 from graphq.ir.binding import bind, bind_results
 from graphq.ir.blocks import Flows
 from graphq.ir.node import Array, Node, TensorType
-from graphq.ir.size import Size, evaluate, symbols
+from graphq.ir.size import Size, evaluate, symbol, symbols
 from graphq.ir.walk import Walk
 
 
@@ -23,6 +25,39 @@ class Pass(NamedTuple):
     again: Node
     state: Sequence[Node]
     stacked: Sequence[Node] = ()
+
+
+class Nesting:
+    """The bodies around what a reader is building, and ``fresh`` symbols for the sizes it finds."""
+
+    def __init__(self) -> None:
+        self.fresh = (symbol(f"size_{number}") for number in itertools.count())
+        self._bodies: list[int] = []
+        self._numbers = itertools.count()
+
+    @property
+    def depth(self) -> int:
+        return len(self._bodies)
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        self._bodies.append(next(self._numbers))
+        try:
+            yield
+        finally:
+            self._bodies.pop()
+
+    def captured(self, x: Node) -> Node:
+        """For the innermost body."""
+        return ops.captured(x, depth=self.depth - 1, body=self._bodies[-1])
+
+    def pinned(self, operands: Sequence[Node]) -> Sequence[Node]:
+        """For a host op, which may be random and so must run in each pass."""
+        if self._bodies and not operands:
+            raise GraphqError("A loop or a branch draws random numbers; pass them in as an input.")
+        for depth, body in enumerate(self._bodies):
+            operands = [ops.captured(operands[0], depth=depth, body=body), *operands[1:]]
+        return operands
 
 
 def loop_results(
@@ -53,8 +88,8 @@ def loop_results(
             break
         types = settled
     operands = [*(initial[at] for at in types), *(following[at] for at in types), *stacked]
-    count = next(fresh)
-    results = (*types.values(), *(TensorType(x.dtype, (count, *x.shape)) for x in stacked))
+    count = [next(fresh)] if stacked else []
+    results = (*types.values(), *(TensorType(x.dtype, (*count, *x.shape)) for x in stacked))
     attrs = {"depth": depth, "state": tuple(types.values()), "results": results}
     items = _items(ops.loop(condition, again, *operands, **attrs).named(layer), fresh)
     last = dict(zip(types, items, strict=False))
@@ -141,7 +176,7 @@ def _repeated(
 ) -> tuple[list[Any], list[Sequence[Any]]]:
     """The last state, and what each pass gave to stack."""
     (again, *state), types = starts, node.attrs["state"]
-    shapes, sizes, passes = None, outer, []
+    shapes, sizes, passes = None, outer, list[Sequence[Any]]()
     while again:
         if shapes != (shapes := [x.shape for x in state]):
             labels, sizes = ["A value that a loop carries"] * len(types), dict(outer)

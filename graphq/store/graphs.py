@@ -175,7 +175,8 @@ def _check_bodies(graph: Graph) -> None:
         node, depth = waiting.pop()
         at_most(total := total + 1, limits.NODES, "The number of nodes in all bodies")
         if node.op in ops.ARGUMENT_OPS:
-            require(node.attrs["depth"] == depth, "A body's value is read outside it")
+            is_inside = node.op is ops.captured and node.attrs["depth"] <= depth
+            require(is_inside, "A body's value is read outside it")
         elif node.op in ops.FLOW_OPS:
             inner = (x for block in flows[node].blocks for x in block.nodes)
             waiting += [(x, node.attrs["depth"]) for x in inner]

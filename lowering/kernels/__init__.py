@@ -14,11 +14,15 @@ from graphq.lowering.kernels.products.conv import convolution
 from graphq.lowering.kernels.products.depthwise import depthwise
 from graphq.lowering.kernels.products.matmul import matmul
 from graphq.lowering.kernels.products.recurrent import recurrent
+from graphq.lowering.kernels.regions import roi_align
 from graphq.lowering.kernels.rows import reducing, scan
 from graphq.lowering.kernels.segments import segments
+from graphq.lowering.kernels.sorting import argsort
+from graphq.lowering.kernels.suppression import nms
 from graphq.lowering.plan.fusion import Fusion
 
 _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
+    "argsort": argsort,
     "attention": attention,
     "conv": convolution,
     "cumsum": scan,
@@ -26,8 +30,10 @@ _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
     "linear": convolution,
     "map": elementwise,
     "matmul": matmul,
+    "nms": nms,
     "pool": pool,
     "recurrent": recurrent,
+    "roi_align": roi_align,
     "segments": segments,
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 from graphq.errors import GraphqError
 from graphq.ir import INT64, Array
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
+from graphq.ir.ops.sampling import BAD_REGION
 from graphq.ir.ops.segments import BOUNDS_OUT_OF_RANGE
 from graphq.lowering.runtime import arena, lending
 from graphq.lowering.runtime.code import LoadedCode
@@ -32,6 +33,7 @@ _ARENA, _SCHEDULE, _POOL, _PAUSED = Call.ARENA, Call.SCHEDULE, Call.POOL, Call.P
 _FAULTS = {
     Fault.INDEX: INDEX_OUT_OF_RANGE,
     Fault.BOUNDS: BOUNDS_OUT_OF_RANGE,
+    Fault.REGION: BAD_REGION,
     Fault.NAN: (
         "A NaN or an infinity reached a quantized layer, and int8 cannot carry either; remove them "
         "from the input, or check that the float model gives finite numbers for it."

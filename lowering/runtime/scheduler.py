@@ -62,6 +62,7 @@ class Fault(IntFlag):
     NAN = 1
     INDEX = 2
     BOUNDS = 4
+    REGION = 8
 
 
 @dataclass(frozen=True)

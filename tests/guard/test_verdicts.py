@@ -187,7 +187,7 @@ FORMS = {
     "rows interact": (lambda m, x: m.rest(x).softmax(0) + m.rest(x).mean(0), False),
     "one result": (lambda m, x: m.rest(x).sum(0), False),
     "frames": (lambda m, x: m.rest(frames(x).flatten(0, 1)).unflatten(0, (-1, 2)), True),
-    "a host op": (lambda m, x: m.rest(x).sort(-1)[0], True),
+    "a host op": (lambda m, x: m.rest(x).cummax(-1)[0], True),
 }
 
 

@@ -12,7 +12,7 @@ import graphq
 from graphq import GraphqError
 from graphq.ir import Graph, const, ops, reference
 from graphq.ir.blocks import inner_nodes
-from graphq.ir.flow import Pass, branch_results, loop_results
+from graphq.ir.flow import Nesting, Pass, branch_results, loop_results
 from graphq.lowering import Program
 from graphq.patterns import DEFAULT, rewrite
 from graphq.store import container
@@ -96,6 +96,29 @@ def test_outside_its_loop_a_value_is_that_of_the_first_pass():
         found = run(graph.with_outputs([inner, *graph.outputs]))(arrays)
         np.testing.assert_allclose(found[0], wanted, 1e-5, 1e-5)
         assert len(found[1]) == 7
+
+
+def test_a_host_op_runs_in_every_pass_of_nested_loops_and_sees_its_state():
+    seen, nesting = [], Nesting()
+
+    class Call:
+        name = "watch"
+
+        def __call__(self, arrays):
+            seen.append(arrays[0].item())
+            return list(arrays)
+
+    def step(total):
+        with nesting.body():
+            return [ops.host_results(Call(), nesting.pinned([total]), [total.type])[0] + 1], []
+
+    def outer_step(total):
+        with nesting.body():
+            return [total + counted([const(10)], step, 1)[0]], []
+
+    graph = Graph((STEPS,), tuple(counted([const(0)], outer_step)))
+    assert Program(graph)([np.array(2)]) == reference.run(graph, [np.array(2)]) == [24]
+    assert seen == [10, 11] * 4
 
 
 def test_a_result_is_never_the_callers_array():

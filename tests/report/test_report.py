@@ -31,7 +31,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         x = self.mix(self.mix(self.norm(self.conv(x)).relu()).relu())
-        return torch.sort(self.head(x.mean((2, 3)))).values
+        return torch.cummax(self.head(x.mean((2, 3))), 1).values
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_each_call_of_a_layer_has_a_row_under_the_users_name(made):
     assert rows == [*int8, ("head", "linear", "float")]
     assert "skip" in report.layers[3].reason
     assert "norm" in report.layers[0].fused
-    assert ["sort" in name for name in report.host_ops] == [True]
+    assert ["cummax" in name for name in report.host_ops] == [True]
 
 
 def test_the_int8_fraction_counts_multiply_adds(made):

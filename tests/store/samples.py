@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir import FLOAT, INT64, OPS, Graph, Origin, TensorType, const, ops, symbol
+from graphq.ir import FLOAT, INT32, INT64, OPS, Graph, Origin, TensorType, const, ops, symbol
 from graphq.ir.flow import Pass, branch_results, loop_results
 from graphq.ir.size import resolve
 from graphq.model import Compiled
@@ -167,6 +167,34 @@ def looped(x):
     return last + ops.reshaped(ops.reduce_sum(every, axes=(0,)), x.shape)
 
 
+def selections(x):
+    corners = ops.reshaped(ops.transpose(x, axes=(0, 2, 3, 1)), (N, H * W, 4))
+    boxes = corners + np.float32([0, 0, 3, 3])
+    listed, scores = ops.reshaped(boxes, (N * H * W, 4)), ops.reshaped(x, (N, 4, H * W))
+    images = ops.floor_div(N * H * W - 1 - ops.arange(count=N * H * W), H * W)
+    found, flat = symbol("found"), ops.reshaped(x, (-1,))
+    results = [
+        TensorType(FLOAT, (found, 6)),
+        TensorType(INT32, (found, 1)),
+        TensorType(INT32, (N,)),
+    ]
+    limits = {"least_score": 0.5, "most_tried": 20, "most_kept": 15, "background": 0}
+    rule = {"threshold": 0.4, "measure": "checked", "marks_none": False}
+    grid = ops.sliced(ops.transpose(x, axes=(0, 2, 3, 1)), 3, 0, 2)
+    bins = {"size": (2, 3), "scale": 1.5, "samples": 0, "aligned": False}
+    return {
+        "argsort": ops.argsort(x, axis=2, descending=True, count=H),
+        "top three": ops.sorted_along(x, 3, False, 3)[0],
+        "nonzero": ops.take(flat, ops.true_positions(ops.less(1, flat), found), axis=0),
+        "nms": ops.cast(ops.nms(listed, threshold=0.4), dtype=FLOAT),
+        "multiclass_nms": ops.items(
+            ops.multiclass_nms(boxes, scores, **limits, **rule, results=results)
+        )[0],
+        "roi_align": ops.roi_align(x, ops.absolute(listed), images, **bins),
+        "grid_sample": ops.grid_sample(x, grid, mode="linear", padding="zeros", align_corners=True),
+    }
+
+
 def branched(x):
     yes, no = (ops.captured(x, depth=0, body=body) for body in range(2))
     is_tall = ops.less(ops.size(value=W), H)
@@ -260,6 +288,7 @@ def _cases():
         "recurrent": recurrent(x, "lstm", "both", projected=2),
         "reduce_segments": ops.reduce_segments(table, bounds, reduction="sum"),
         "segments' largest": ops.relu(ops.reduce_segments(table, bounds, reduction="max")),
+        **selections(x),
         "loop": looped(x),
         "branch": branched(x),
         "causal attention": ops.attention(row, row, row, scale=0.5, causal=True),

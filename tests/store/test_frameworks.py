@@ -118,14 +118,14 @@ def test_a_loaded_transformer_is_called_and_read_like_the_original(tmp_path):
     assert {f"distilbert.transformer.layer.0.attention.{x}_lin" for x in "qkv"} <= names[0]
 
 
-class Sorted(torch.nn.Linear):
+class RunningMax(torch.nn.Linear):
     def forward(self, x):
-        return torch.sort(super().forward(x)).values
+        return torch.cummax(super().forward(x), 1).values
 
 
 def test_a_host_op_is_saved_and_names_the_framework_that_it_needs(tmp_path):
     x = torch.from_numpy(floats(3, 4))
-    quantized = graphq.quantize(Sorted(4, 5), x)
+    quantized = graphq.quantize(RunningMax(4, 5), x)
     graphq.save(quantized, tmp_path / "m.graphq")
     loaded = graphq.load(tmp_path / "m.graphq")
     assert graphq.report(loaded).host_ops == graphq.report(quantized).host_ops != ()

@@ -15,6 +15,7 @@ from graphq.export.onnx.integers import widened
 from graphq.export.onnx.narrowing import with_narrow_weights
 from graphq.export.onnx.operators import WRITERS, has_writer
 from graphq.export.onnx.outputs import with_rounded_convs
+from graphq.export.onnx.selection import with_standard_nms
 from graphq.export.onnx.simplify import simplified
 from graphq.export.wide_layers import with_wide_layers_in_float
 from graphq.ir import DOUBLE, Graph, Node, Size, expanded, ops
@@ -31,7 +32,7 @@ def to_onnx(
 ) -> bytes:
     graph = with_wide_layers_in_float(with_rounded_convs(graph, notes or Notes()))
     _check(graph)
-    graph = with_whole_layers(graph)
+    graph = with_standard_nms(with_whole_layers(graph))
     graph = graph if weight_bits == 8 else with_narrow_weights(graph)
     graph = simplified(graph).rebuild(lambda _, node: expanded(node, keep=has_writer))
     graph = graph.rebuild(lambda _, node: widened(node))

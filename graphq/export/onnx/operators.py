@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import defs
 
-from graphq.export.onnx import qdq, sequences
+from graphq.export.onnx import qdq, selection, sequences
 from graphq.export.onnx.builder import Builder
 from graphq.ir import DOUBLE, FLOAT, INT64, OPS, Node, ops
 from graphq.ir.ops.spellings import unit_axes
@@ -160,6 +160,7 @@ def _power(b: Builder, node: Node) -> str:
 WRITERS: dict[str, Callable[[Builder, Node], str]] = {
     **dict.fromkeys(_RENAMED, _renamed),
     **dict.fromkeys(_REDUCTIONS, _reduction),
+    **selection.WRITERS,
     "arange": _arange,
     "avg_pool": _windowed("AveragePool"),
     "cast": lambda b, node: b.cast(b[node.inputs[0]], node.dtype),

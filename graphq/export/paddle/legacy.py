@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from paddle.base import core, framework
 from paddle.base.proto import framework_pb2 as proto
 
 from graphq.errors import GraphqError
+from graphq.export.paddle.legacy_blocks import BLOCK_WRITERS
 from graphq.export.paddle.legacy_hosts import Placeholders, splice
 from graphq.export.paddle.recurrence import rnn_slots
 from graphq.frontends.paddle import pir
@@ -28,7 +30,11 @@ class _Form:
     operands: str = "X"
     renamed: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    results: int = 1
 
+
+FIRST_VERSION = "graphq_first_version"
+"""Marks a ``multiclass_nms3`` that stands for the op's first version, which PIR cannot build."""
 
 _UNARY = (
     "abs assign cast ceil elu gelu log_softmax pool3d relu relu6 round rsqrt sigmoid softmax "
@@ -69,6 +75,15 @@ _FORMS = {
     **{name: _Form(name, "X Scale ZeroPoint") for name in ("quantize_linear", "dequantize_linear")},
     "arange": _Form("range", "Start End Step"),
     "argmax": _Form("arg_max", "X axis="),
+    "argsort": _Form("argsort", results=2),
+    "grid_sample": _Form("grid_sampler", "X Grid"),
+    "multiclass_nms": _Form("multiclass_nms", "BBoxes Scores"),
+    "multiclass_nms3": _Form("multiclass_nms3", "BBoxes Scores", results=3),
+    "nms": _Form("nms", "Boxes", {"threshold": "iou_threshold"}),
+    "nonzero": _Form("where_index", "Condition"),
+    "roi_align": _Form("roi_align", "X ROIs RoisNum"),
+    "scatter": _Form("scatter", "X Ids Updates"),
+    "topk": _Form("top_k_v2", "X k=K", results=2),
     "batch_norm": _Form("batch_norm", "X Mean Variance Scale Bias", _LAYOUT),
     "clip": _Form("clip", "X min=Min max=Max"),
     "concat": _Form("concat", "*X axis="),
@@ -120,14 +135,14 @@ def to_legacy(
     program: Any, parameters: Mapping[str, Array], hosts: Placeholders
 ) -> tuple[bytes, dict[str, Array]]:
     """The program's bytes, and the parameters that it reads."""
-    writer = _Writer(program.global_block().ops, parameters, hosts)
+    writer = Writer(program.global_block().ops, parameters, hosts)
     desc = core.ProgramDesc(writer.desc.SerializeToString())
     desc._set_version()
     core.save_op_version_info(desc)
     return desc.serialize_to_string(), writer.used
 
 
-class _Writer:
+class Writer:
     """An op is written when its result is first needed, so a constant that became an attribute
     leaves nothing behind."""
 
@@ -168,11 +183,13 @@ class _Writer:
                     set_type(declared[name], _type_of(value))
 
     def declare(self, name: str, like: Any, persistable: bool = False) -> str:
-        set_type(self.block.vars.add(name=name, persistable=persistable), _type_of(like))
+        block = self.desc.blocks[0] if persistable else self.block
+        set_type(block.vars.add(name=name, persistable=persistable), _type_of(like))
         return name
 
     def temporary(self, like: Any) -> str:
-        return self.declare(f"graphq_{len(self.block.vars)}.tmp_0", like)
+        count = sum(len(block.vars) for block in self.desc.blocks)
+        return self.declare(f"graphq_{count}.tmp_0", like)
 
     def stored(self, name: str, array: Array) -> str:
         self.used[name] = array
@@ -198,7 +215,10 @@ class _Writer:
         return name
 
     def write(self, op: Any, demanded: bool = False) -> None:
-        kind = pir.short_name(op)
+        kind = "multiclass_nms" if op.has_attr(FIRST_VERSION) else pir.short_name(op)
+        if kind in BLOCK_WRITERS:
+            BLOCK_WRITERS[kind](self, op)
+            return
         if kind == "rnn":
             slots, results, names = rnn_slots(op, self.name, self.temporary)
             self.names |= names
@@ -236,14 +256,16 @@ class _Writer:
         elif kind == "batch_norm":
             self.add(form.type, inputs, [name, *inputs["Mean"], *inputs["Variance"]], attrs)
         else:
-            self.add(form.type, inputs, [name], attrs)
+            others = {x.hash(): self.temporary(x) for x in op.results()[1 : form.results]}
+            self.names |= others
+            self.add(form.type, inputs, [name, *others.values()], attrs)
 
     def operand(
         self, slot: str, value: Any, inputs: dict[str, list[str]], attrs: dict[str, Any]
     ) -> None:
         attribute, _, name = slot.rpartition("=")
         source = value.get_defining_op()
-        if attribute and source.name() in ("pd_op.full", "pd_op.full_int_array"):
+        if attribute and source and source.name() in ("pd_op.full", "pd_op.full_int_array"):
             attrs[attribute] = source.attrs()["value"]
             return
         if not name:
@@ -254,8 +276,11 @@ class _Writer:
         is_size = bool(attribute and pir.numpy_dtype(value.dtype).kind == "i") or "Size" in name
         inputs[name.lstrip("*")] = [self.int32(x) if is_size else self.name(x) for x in parts]
         if is_size and attribute:
-            attrs[attribute] = [-1] * value.shape[0] if attribute != "shape" else [0]
-            attrs["infer_flags"] = [-1] * value.shape[0]
+            unknown = [-1] * math.prod(value.shape)
+            attrs |= {
+                attribute: {"shape": [0], "k": -1}.get(attribute, unknown),
+                "infer_flags": unknown,
+            }
 
     def add(
         self, kind: str, inputs: _Slots, outputs: list[str] | _Slots, attrs: dict[str, Any]
@@ -288,10 +313,8 @@ def _type_of(like: Any) -> TensorType:
 
 def _is_folded(op: Any) -> bool:
     """The cast of an int8 weight, or the reshape of a bias, which legacy ops do without."""
-    if (
-        not op.num_operands()
-        or op.operand_source(0).get_defining_op().name() != "builtin.parameter"
-    ):
+    source = op.operand_source(0).get_defining_op() if op and op.num_operands() else None
+    if source is None or source.name() != "builtin.parameter":  # a block's argument has no op
         return False
     old, new = op.operand_source(0).shape, op.result(0).shape
     is_bias = op.name() == "pd_op.reshape" and new[:2] == [1, *old] and len(old) == 1

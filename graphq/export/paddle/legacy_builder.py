@@ -17,8 +17,11 @@ from graphq.export.paddle.builder import (
     weight_axis,
 )
 from graphq.export.paddle.int8_kernels import has_int8_kernel
+from graphq.export.paddle.legacy import FIRST_VERSION
 from graphq.export.paddle.legacy_hosts import Placeholders
+from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.emitting.functions import Tensor
+from graphq.frontends.paddle.emitting.selection import multiclass_nms
 from graphq.frontends.paddle.host import LegacyOps, PaddleCall
 from graphq.ir import FLOAT, Array, Encoding, Graph, Node, TensorType, ops
 
@@ -40,6 +43,12 @@ class LegacyBuilder(Builder):
         return super().spliced(call, operands, types)
 
     def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
+        if node.op is ops.multiclass_nms and node.attrs["marks_none"]:
+            rows = multiclass_nms(*operands, **{**node.attrs, "marks_none": False})[0]
+            rows.get_defining_op().set_bool_attr(FIRST_VERSION, True)
+            self.note_axes(shape := node.attrs["results"][0].shape, rows)
+            pir.set_shape(rows, shape)
+            return [rows]
         result = super().compute(node, operands)
         if node.op in (ops.mean, ops.avg_pool, ops.adaptive_avg_pool):
             self._done[node] = result = self.affine(result, 1.0, 0.0)

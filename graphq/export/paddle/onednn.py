@@ -60,7 +60,7 @@ def keep_shared_values(program: Any) -> None:
     passes = paddle.pir.PassManager()  # the predictor's own, which makes more values shared
     passes.add_pass("common_subexpression_elimination_pass", {})
     passes.run(program)
-    for op in program.global_block().ops:
+    for op in [inner for top in program.global_block().ops for inner in pir.nested(top)]:
         name = pir.short_name(op)
         if name in _SAFE_IN_PLACE or not hasattr(paddle._C_ops, f"{name}_"):
             continue
@@ -73,7 +73,7 @@ def keep_shared_values(program: Any) -> None:
 def plain_products(block: Any) -> None:
     """oneDNN reorders a window op's result, and its matmul reads that as if it had not."""
     reordered: set[int] = set()
-    for op in block.ops:
+    for op in [inner for top in block.ops for inner in pir.nested(top)]:
         name = pir.short_name(op)
         operands = [x for x in op.operands() if x.source().hash() in reordered]
         if name == "matmul":

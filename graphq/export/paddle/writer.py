@@ -117,6 +117,8 @@ def _check_targets(path: Path, files: dict[Path, bytes], sources: Collection[Pat
 
 def _drop_dead_ops(block: Any) -> None:
     for op in reversed(block.ops):
-        kept = op.name() in ("pd_op.data", "pd_op.fetch") or op.name().endswith("_")
+        for inner in op.blocks():
+            _drop_dead_ops(inner)
+        kept = op.name() in ("pd_op.data", "pd_op.fetch", "cf.yield") or op.name().endswith("_")
         if not kept and not op.num_regions() and all(x.use_empty() for x in op.results()):
             op.erase()

@@ -22,6 +22,8 @@ def is_separable(graph: Graph) -> bool:
         if node.op in (ops.size, ops.arange):
             sizes = [size for size in node.attrs.values() if isinstance(size, Size)]
             return not any(batch in symbols(size) for size in sizes)
+        if node.op in (ops.roi_align, ops.nms):  # boxes, if many by the batch's symbol, do meet
+            return False
         carried = [batch_axes(operand) for operand in node.inputs]
         if not any(carried):
             return len(batch_axes(node)) <= 1

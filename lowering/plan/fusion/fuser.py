@@ -69,6 +69,7 @@ class Fuser:
             **dict.fromkeys(_MOVES, self._moved),
             **dict.fromkeys(REDUCTIONS, self._reduced),
             **dict.fromkeys(_POOLS, self._pooled),
+            **dict.fromkeys(("argsort", "nms", "roi_align"), self._selected),
             "attention": self._attention,
             "concat": self._concat,
             "cumsum": self._cumsum,
@@ -260,6 +261,14 @@ class Fuser:
         return self._opened(
             node, Fusion("segments", node.shape, 1, operands, attrs | {**node.attrs})
         )
+
+    def _selected(self, node: Node) -> Expr:
+        """Only regions of interest are read a vector of channels at a time."""
+        is_map = node.op is ops.roi_align
+        axis = 1 if is_map else node.attrs.get("axis", node.rank - 1)
+        first, *others = node.inputs
+        operands = [self._plain(first, 1 if is_map else None), *map(self._plain, others)]
+        return self._opened(node, Fusion(node.op.name, node.shape, axis, operands, node.attrs))
 
     def _cumsum(self, node: Node) -> Expr:
         operands = [self._plain(node.inputs[0])]

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphq.ir import FLOAT, INT64, Graph, Node, Origin, const, expanded, located, ops
 from graphq.ir.ops.movement import reshaped
+from graphq.ir.suppression import with_spelled_classes
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import before_interleave, interleave
 from graphq.lowering.plan.simplify.narrowing import dequantized_late, quantized_early
@@ -25,7 +26,7 @@ _Change = Callable[[Node, Container[Node]], Node]
 def simplified(graph: Graph) -> Graph:
     at = {x: Origin(position=i) for i, x in enumerate(graph.nodes) if x.op is not ops.input_}
     graph = graph.rebuild(lambda old, new: new.at(at[old]) if old in at else new)
-    fixed = FixedValues()
+    graph, fixed = with_spelled_classes(graph), FixedValues()
     concats: dict[tuple[int, tuple[Node, ...]], Node] = {}
     changes: list[_Change] = [
         lambda node, _: _in_kernel_ops(node, fixed),

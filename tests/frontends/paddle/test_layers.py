@@ -137,7 +137,7 @@ def test_unknown_ops_run_in_paddle_and_are_named():
     model = Net(forward, first=nn.Conv2D(3, 8, 3), second=nn.Conv2D(8, 8, 1))
     result, other = graphq.quantize(model, X), randn(3, 3, 9, 10)
 
-    assert sorted(graphq.report(result).host_ops) == ["atan", "set_value", "topk"]
+    assert sorted(graphq.report(result).host_ops) == ["atan"]
     assert precisions(result) == {"first": "int8", "second": "int8"}
     assert sqnr(answers(result, other)[1], answers(model, other)[1]) > 25
     assert_same(answers(pickle.loads(pickle.dumps(result)), other), answers(result, other), 0)

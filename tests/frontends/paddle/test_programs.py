@@ -115,18 +115,19 @@ class Flow(nn.Layer):
         return self.last(paddle.concat(rows)) + y.sum()
 
 
-def test_sub_blocks_run_in_paddle(tmp_path):
+def test_sub_blocks_are_read_and_written(tmp_path):
     model, x = settle(Flow()), randn(3, 4)
     path = saved(model, tmp_path / "m", [None, 4])
     fused = graphq.fuse(path, x)
     graphq.export(fused, tmp_path / "again.json")
 
-    assert {"if", "while"} <= set(graphq.report(graphq.quantize(path, x)).host_ops)
+    graphq.export(fused, tmp_path / "old.pdmodel")
+
+    assert not graphq.report(graphq.quantize(path, x)).host_ops
     for other in (randn(2, 4) + 3, randn(5, 4) - 3):
         assert_same([fused(other)], answers(model, other))
         assert_same(predict(predictor(tmp_path / "again.json"), other), answers(model, other))
-    with pytest.raises(graphq.GraphqError, match=r"export to a \.json"):
-        graphq.export(fused, tmp_path / "old.pdmodel")
+        assert_same(predict(predictor(tmp_path / "old.pdmodel"), other), answers(model, other))
 
 
 def test_a_stored_host_op_may_only_compute():

@@ -84,7 +84,7 @@ def test_a_packed_sequence_runs_natively_at_any_lengths(forward):
     model = tagger(forward)
     assert_same(model, graphq.fuse(model, sequences(3, 5)), *sequences(4, 11))
     quantized = graphq.quantize(model, sequences(3, 5), calibration=[sequences(16, 9)])
-    assert set(graphq.report(quantized).host_ops) <= {"aten.sort", "aten.argsort"}
+    assert not graphq.report(quantized).host_ops
     x, lengths = sequences(5, 12)
     x[:, -1] = torch.nan
     assert_near(model, quantized, x, lengths, decibels=28)

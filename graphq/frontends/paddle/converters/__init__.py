@@ -3,10 +3,12 @@
 from graphq.frontends.paddle.converters import (
     elementwise,
     movement,
+    positions,
     products,
     quantization,
     recurrence,
     reductions,
+    selection,
     sources,
     windows,
 )

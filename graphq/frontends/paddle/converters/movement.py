@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
 from graphq.frontends import spellings
+from graphq.frontends.paddle.converters.positions import bounds, sliced_at
 from graphq.frontends.paddle.converters.sizes import axes_of, ints, number, sizes
 from graphq.frontends.paddle.converters.table import converts, require
 from graphq.frontends.paddle.converters.views import (
@@ -17,7 +18,7 @@ from graphq.frontends.paddle.converters.views import (
     unshaped,
     view,
 )
-from graphq.ir import Dim, Node, Shape, ops
+from graphq.ir import Dim, Node, Shape, Size, ops
 from graphq.ir.size import never_negative, product
 
 _Integers: TypeAlias = "Node | list[Node]"
@@ -124,11 +125,19 @@ def _unbind(x: Node, *, axis: int, num: int = 0) -> list[Node]:
 
 @converts("slice", ops.slice_)
 def _slice(
-    x: Node, starts: _Integers, ends: _Integers, *, axes: Sequence[int], decrease_axis: list[int]
+    x: Node,
+    starts: _Integers,
+    ends: _Integers,
+    *,
+    axes: Sequence[int],
+    decrease_axis: list[int],
+    fresh: Iterator[Size],
 ) -> Node:
     dropped = axes_of(decrease_axis, x.rank)
-    for axis, start, end in zip(axes_of(axes, x.rank), sizes(starts), sizes(ends), strict=True):
-        if axis in dropped:
+    for axis, start, end in zip(axes_of(axes, x.rank), bounds(starts), bounds(ends), strict=True):
+        if isinstance(start, Node) or isinstance(end, Node):
+            x = sliced_at(x, axis, start, end, axis in dropped, fresh)
+        elif axis in dropped:
             at = start + x.shape[axis] if never_negative(-start - 1) else start
             x = x if x.shape[axis] == 1 else ops.slice_(x, axis=axis, start=at, stop=at + 1)
         else:
@@ -140,8 +149,8 @@ def _slice(
 def _strided_slice(
     x: Node, starts: _Integers, ends: _Integers, strides: _Integers, *, axes: Sequence[int]
 ) -> Node:
-    bounds = zip(axes_of(axes, x.rank), sizes(starts), sizes(ends), ints(strides), strict=True)
-    for axis, start, end, step in bounds:
+    limits = zip(axes_of(axes, x.rank), sizes(starts), sizes(ends), ints(strides), strict=True)
+    for axis, start, end, step in limits:
         if step < 0:
             require(isinstance(start, int) and isinstance(end, int))
             x, start, end = _flip(x, axis=[axis]), -1 - start, -1 - end
@@ -169,7 +178,7 @@ def _roll(x: Node, shifts: _Integers, *, axis: Sequence[int]) -> Node:
     return spellings.rolled(x, axes_of(axis, x.rank), sizes(shifts))
 
 
-def _take(x: Node, index: Node, axis: int) -> Node:
+def taken(x: Node, index: Node, axis: int) -> Node:
     if not (index.is_const and (index.value >= 0).all()):
         index = ops.where(ops.less(index, 0), index + x.shape[axis], index)
     return ops.take(x, index, axis=axis)
@@ -177,13 +186,13 @@ def _take(x: Node, index: Node, axis: int) -> Node:
 
 @converts("gather index_select", ops.take)
 def _gather(x: Node, index: Node, along: Node | None = None, *, axis: int = 0) -> Node:
-    return _take(x, view(index, index.shape[:1]), axes_of(along or axis, x.rank)[0])
+    return taken(x, view(index, index.shape[:1]), axes_of(along or axis, x.rank)[0])
 
 
 @converts("gather_nd", ops.take)
 def _gather_nd(x: Node, index: Node) -> Node:
     require(index.shape[-1] == 1)
-    return _take(x, view(index, index.shape[:-1]), 0)
+    return taken(x, view(index, index.shape[:-1]), 0)
 
 
 def _padded(x: Node, padding: Sequence[tuple[Dim, Dim]], mode: str, value: float) -> Node:

@@ -34,7 +34,11 @@ def constant(node: Node) -> Array | None:
         return node.value
     for source in ancestors([node]):
         fixed = all(isinstance(size, int) for size in source.shape)
-        if not fixed or source.op.name in ("input", "size", "host"):
+        if (
+            not fixed
+            or source.op.has_items
+            or source.op in (ops.input_, ops.size, *ops.ARGUMENT_OPS)
+        ):
             return None
     return np.asarray(values_of([node], {}, {})[0])
 

@@ -15,7 +15,7 @@ import paddle
 from paddle.nn import functional as F
 
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.emitting import recurrence
+from graphq.frontends.paddle.emitting import recurrence, selection
 from graphq.ir import Encoding, ops
 from graphq.ir.ops.windows import floor_padding
 
@@ -289,5 +289,6 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sub": paddle.subtract,
     "take": _take,
     "transpose": lambda x, *, axes: paddle.transpose(x, list(axes)),
+    **selection.FUNCTIONS,
     "whole_layer": recurrence.whole_layer,
 }

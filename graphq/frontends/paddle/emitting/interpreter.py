@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,16 @@ import paddle
 
 from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
+from graphq.frontends.paddle.emitting.control import built_flow
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor, scalar
 from graphq.frontends.paddle.host import PaddleCall
 from graphq.ir import DOUBLE, OPS, Dim, Graph, Node, Op, Size, TensorType, ops
 from graphq.ir.binding import admit, bind_results, check_guards
+from graphq.ir.flow import interpreted
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart, unit_axes
 from graphq.ir.ops.whole_layers import as_whole_layer
 from graphq.ir.size import Arithmetic, Atom, evaluate, symbol_name, worked_out
+from graphq.ir.suppression import spelled_nms
 from graphq.ir.walk import Walk
 
 _STEPS = {
@@ -36,6 +41,7 @@ _SPELLINGS: dict[Op, Callable[[Node], Node]] = {
     ops.attention: ops.spelled_attention,
     ops.avg_pool: padded_apart,
     ops.max_pool: ops.spelled_max_pool,
+    ops.nms: spelled_nms,
     ops.recurrent: as_whole_layer,
     ops.reduce_segments: ops.spelled_segments,
 }
@@ -47,11 +53,12 @@ class Interpreter:
     def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
         self.graph = graph
         self.static = not paddle.in_dynamic_mode()
+        self.loops = itertools.count()
         self.known: dict[str, Any] = {}
         self._axes: dict[str, tuple[Tensor, int]] = {}
         if self.static:
             for node, tensor in zip(graph.inputs, inputs, strict=True):
-                self._note_axes(node.shape, tensor)
+                self.note_axes(node.shape, tensor)
             inputs = [self._guarded(inputs[0]), *inputs[1:]]
         else:
             self.known = admit(graph, [_outline(tensor) for tensor in inputs])
@@ -71,6 +78,10 @@ class Interpreter:
             return paddle.to_tensor(node.value, node.dtype.name)
         if node.op is ops.host:
             return self._host(node, operands)
+        if node.op is ops.captured:
+            return operands[0]
+        if node.op.has_items:
+            return self._several(node, operands)
         if node.op is ops.item:
             return operands[0][node.attrs["index"]]
         if self.static and has_run_time_padding(node):
@@ -83,6 +94,43 @@ class Interpreter:
         if result is NotImplemented:
             return self.computed_as(_spelled_out(node), node, operands)
         return self._typed(node, result)
+
+    @contextmanager
+    def nested(self, known: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """In a body, whose sizes are not seen after it."""
+        outer = self.known, self._axes
+        self.known, self._axes = dict(self.known if known is None else known), dict(self._axes)
+        try:
+            yield
+        finally:
+            self.known, self._axes = outer
+
+    def _several(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
+        def compute_at(known: dict[str, int], inner: Node, given: list[Tensor]) -> Tensor:
+            with self.nested(known):
+                result = self.compute(inner, given)
+                known.update(self.known)
+            return result
+
+        if node.op not in ops.FLOW_OPS:
+            results: Any = NotImplemented
+            if node.op.name in FUNCTIONS:
+                results = FUNCTIONS[node.op.name](*operands, **self._attrs(node))
+            if results is NotImplemented:
+                raise GraphqError(f"Paddle has no op for {node!r}; use graphq.save.")
+        elif self.static:
+            results = built_flow(self, node, operands)
+        else:
+            at_sizes = functools.partial(functools.partial, compute_at)
+            return interpreted(node, operands, self.known, at_sizes, paddle.stack, paddle.to_tensor)
+        if not self.static:
+            bind_results(node, list(map(_outline, results)), self.known)
+        for tensor_type, tensor in zip(
+            node.attrs["results"], results if self.static else (), strict=False
+        ):
+            pir.set_shape(tensor, tensor_type.shape)
+            self.note_axes(tensor_type.shape, tensor)
+        return list(results)
 
     def computed_as(self, equal: Node, node: Node, operands: list[Tensor]) -> Tensor:
         """The value of ``node``, by way of an ``equal`` one on the same operands."""
@@ -116,7 +164,7 @@ class Interpreter:
         tensor, axis = self._axes[name]
         return paddle.cast(paddle.shape(tensor)[axis], "int64")
 
-    def _note_axes(self, shape: Sequence[Dim], tensor: Tensor) -> None:
+    def note_axes(self, shape: Sequence[Dim], tensor: Tensor) -> None:
         for axis, size in enumerate(shape):
             if name := symbol_name(size):
                 self._axes.setdefault(name, (tensor, axis))
@@ -148,7 +196,7 @@ class Interpreter:
         results = self.spliced(call, operands, types)
         for tensor_type, tensor in zip(types, results, strict=True):
             pir.set_shape(tensor, tensor_type.shape)
-            self._note_axes(tensor_type.shape, tensor)
+            self.note_axes(tensor_type.shape, tensor)
         return results
 
     def spliced(
@@ -209,6 +257,8 @@ def _without_sizes(node: Node) -> dict[str, Any]:
         return {"shape": tuple(shape)}
     if node.op is ops.slice_ and node.attrs["stop"] == old[node.attrs["axis"]]:
         return {"stop": 2**31 - 1}
+    if node.op is ops.argsort and node.shape == old:
+        return {"count": None}
     if node.op is ops.resize and not node.attrs["factors"] and (ratios := ops.whole_factors(node)):
         return {"factors": tuple(map(float, ratios)), "size": (0,) * len(ratios)}
     return {}

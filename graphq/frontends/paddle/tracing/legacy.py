@@ -6,6 +6,7 @@ take it from there. A step for which either fails stays as it is, in a host op.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.converters import Operand
+from graphq.frontends.paddle.converters import CONVERTERS, Operand
 from graphq.frontends.paddle.converters.views import with_bias
 from graphq.frontends.paddle.host import LegacyOps
 from graphq.frontends.paddle.saved import fragments
@@ -21,13 +22,12 @@ from graphq.frontends.paddle.saved.legacy import declared_type
 from graphq.frontends.paddle.saved.source import deserialized
 from graphq.frontends.paddle.saved.steps import Step, ends, inner_blocks, steps_of, variables
 from graphq.frontends.paddle.saved.translation import translation
+from graphq.frontends.paddle.tracing.blocks import MISREAD, BlockReader
 from graphq.frontends.paddle.tracing.names import layer_named, layer_of
-from graphq.frontends.paddle.tracing.reader import Reader
 from graphq.ir import FLOAT, Node, TensorType
 
 _PRODUCTS = ("conv", "depthwise_conv", "matmul", "mul")
 _WEIGHT_DEPTH = 3
-_MISREAD = (GraphqError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 _NOT_TRIED = TensorType(FLOAT, ())
 
 
@@ -70,7 +70,7 @@ class LegacyProgram:
         return is_product and self.uses[names[0]] == 1
 
 
-class LegacyReader(Reader):
+class LegacyReader(BlockReader):
     def outputs(self, source: LegacyProgram) -> list[Node]:
         values = dict(self.inputs)
 
@@ -96,12 +96,25 @@ class LegacyReader(Reader):
         if (program := _in_pir(data, tuple(stored) if controls else ())) is not None:
             try:
                 return self._translated(program, "" if controls else layer)
-            except _MISREAD:
+            except MISREAD:
                 pass
         name = controls[0].replace("conditional_block", "if") if controls else step.ops[-1].type
         declared = [declared_type(source.declared[n]) or _NOT_TRIED for n in step.results]
         call = LegacyOps(name.removesuffix("_infer"), data).checked()
+        if name == "multiclass_nms" and len(step.ops) == 1 and not self.hosted(name, layer):
+            with contextlib.suppress(*MISREAD):
+                return self._first_nms(step, operands, call)
         return self.host_results(call, operands, declared, "" if controls else layer, False)
+
+    def _first_nms(self, step: Step, operands: list[Node], call: LegacyOps) -> list[Node]:
+        """PIR has no form for it."""
+        given = dict(zip(step.operands, operands, strict=True))
+        slots = {slot.parameter: slot.arguments for slot in step.ops[0].inputs}
+        tensors = [given[slots[slot][0]] for slot in ("BBoxes", "Scores")]
+        results = CONVERTERS[call.name](tensors, {**call.attrs, "fresh": self.nesting.fresh})
+        assert isinstance(results, tuple)
+        self._made.update(nodes := [x for x in results if isinstance(x, Node)])
+        return nodes
 
     def _translated(self, program: Any, layer: str) -> list[Node]:
         program_ops = program.global_block().ops
@@ -125,7 +138,7 @@ def _in_pir(data: bytes, stored: tuple[str, ...]) -> Any | None:
     """None where Paddle fails, or passes over an operand."""
     try:
         program = deserialized(translation(data, stored))
-    except _MISREAD:
+    except MISREAD:
         return None
     program_ops = program.global_block().ops
     is_plain = not any(op.num_regions() for op in program_ops)

@@ -14,10 +14,10 @@ from graphq.frontends.doubles import narrowed
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.original import of_program
 from graphq.frontends.paddle.saved.source import Source
+from graphq.frontends.paddle.tracing.blocks import BlockReader
 from graphq.frontends.paddle.tracing.declared import declared_sizes, loosened
 from graphq.frontends.paddle.tracing.legacy import LegacyProgram, LegacyReader
 from graphq.frontends.paddle.tracing.names import layer_of
-from graphq.frontends.paddle.tracing.reader import Reader
 from graphq.frontends.paddle.tracing.sizes import example_sizes, settled, symbolic_types
 from graphq.frontends.programs import TracedProgram, named_arrays
 from graphq.ir import Graph, Node, TensorType
@@ -51,7 +51,7 @@ def trace_program(source: Source, example_inputs: Any) -> TracedProgram:
             if isinstance(program, LegacyProgram):
                 results = LegacyReader(*given, said).outputs(program)
             else:
-                results = program.read(Reader(*given, said))
+                results = program.read(BlockReader(*given, said))
         return narrowed(Graph(tuple(inputs), tuple(results), output_names=tuple(program.outputs)))
 
     with _explained(source):
@@ -97,7 +97,7 @@ class _PirProgram:
             if (name := op.attrs()["name"]) not in self.parameters
         }
 
-    def read(self, reader: Reader) -> list[Node]:
+    def read(self, reader: BlockReader) -> list[Node]:
         for op in self.ops:
             reader.read(op, layer_of(op))
         return list(map(reader.node, self.values))

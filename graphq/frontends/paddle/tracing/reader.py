@@ -20,6 +20,7 @@ from graphq.frontends.paddle.host import PaddleCall, cut_out
 from graphq.frontends.paddle.tracing.results import ResultTypes
 from graphq.frontends.paddle.tracing.sizes import all_hold
 from graphq.ir import Array, Node, Origin, TensorType, const, ops
+from graphq.ir.flow import Nesting
 from graphq.ir.graph import all_located
 from graphq.ir.size import evaluate, symbols
 from graphq.isolation import is_rehearsal
@@ -55,6 +56,7 @@ class Reader:
         self._aliases: dict[int, int] = {}
         self._made: set[Node] = set(inputs)
         self._pending: list[Any] = []
+        self.nesting = Nesting()
         self._types = ResultTypes(inputs, self.known)
 
     def forget(self) -> None:
@@ -118,7 +120,7 @@ class Reader:
             return []
         if any(not x.is_const for x in _flat(operands)) and self.hosted(pir.short_name(op), layer):
             return []
-        attrs = pir.attributes(op)
+        attrs = {**pir.attributes(op), "fresh": self.nesting.fresh}
         try:
             result = self._biased(op, operands) or converter(operands, attrs)
             if isinstance(result, Node) and result.op.elementwise and self._stretches(operands):
@@ -148,7 +150,8 @@ class Reader:
         """Paddle adds a layer's bias in an op of its own."""
         if op.name() != "pd_op.add" or not (product := op.operand_source(0)).has_one_use():
             return None
-        is_product = pir.short_name(product.get_defining_op()).startswith(_PRODUCTS)
+        maker = product.get_defining_op()
+        is_product = maker is not None and pir.short_name(maker).startswith(_PRODUCTS)
         return with_bias(*_flat(operands)) if is_product else None
 
     def _stretches(self, operands: list[Operand]) -> list[Operand]:
@@ -212,6 +215,9 @@ class Reader:
         def include(member: Any) -> None:
             for value in pir.reads(member):
                 source = value.get_defining_op()
+                if source is None:  # a block's argument
+                    operands[value.hash()] = value
+                    continue
                 if source.id() in body:
                     continue
                 # Shapes and axes stay inside, where Paddle's shape rules can see them.

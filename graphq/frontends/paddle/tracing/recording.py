@@ -28,9 +28,9 @@ from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters.sizes import symbolic
 from graphq.frontends.paddle.eager import PADDLE, own_python
 from graphq.frontends.paddle.marks import STUBS, static_forward
+from graphq.frontends.paddle.tracing.blocks import BlockReader
 from graphq.frontends.paddle.tracing.cells import recurrent_layers
 from graphq.frontends.paddle.tracing.names import layer_of
-from graphq.frontends.paddle.tracing.reader import Reader
 from graphq.frontends.paddle.tracing.scalars import EXACT_OPS
 from graphq.ir import Array, Dim, Graph, Guard, Node, TensorType, ancestors, ops
 from graphq.ir.reference import values_of
@@ -74,7 +74,8 @@ def record(
         outputs = [recorder.as_value(leaf) for leaf in leaves]
         for index, value in enumerate(outputs):
             paddle._C_ops.fetch(value, f"output_{index}", index)
-    reader = Reader(inputs, recorder.parameters, known, hosted=hosted)
+    reader = BlockReader(inputs, recorder.parameters, known, hosted=hosted)
+    reader.paths = recorder.paths
     for op, layer in recorder.ops():
         reader.read(op, layer or layer_of(op))
     guards = tuple(dict.fromkeys(recorder.guards))
@@ -89,9 +90,10 @@ class _Recorder:
         self.program = paddle.pir.Program()
         self.block = self.program.global_block()
         self.parameters: dict[str, Array] = {}
+        self.paths: dict[str, str] = {}
         self.guards: list[Guard] = []
         self.stubs: list[tuple[Any, str]] = []
-        self._reader = Reader(inputs, self.parameters, known, growing=True)
+        self._reader = BlockReader(inputs, self.parameters, known, growing=True)
         self._read = 0
         self._reading = False
         self._tensors: dict[int, tuple[Any, Any]] = {}
@@ -110,6 +112,7 @@ class _Recorder:
             self.parameters.update({x.name: x.numpy() for x in layer.state_dict().values()})
         for tensors in (layer._parameters, layer._buffers):
             tensors.update({name: self.as_value(tensor) for name, tensor in tensors.items()})
+        self.paths.update(dict.fromkeys(self.parameters.keys() - self.paths.keys(), path))
 
         def named(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             self._path.append(path)

@@ -9,6 +9,7 @@ from graphq.frontends.torch.converters import (
     products,
     quantization,
     reductions,
+    selection,
     sequences,
 )
 from graphq.frontends.torch.converters.table import CONVERTERS, SPELLINGS, converts

@@ -84,6 +84,8 @@ def _counts_in_order(indices: Sequence[Node]) -> bool:
 @converts("index _unsafe_index", ops.take)
 def index(out: TensorType, x: Node, given: Sequence[Node | None]) -> Node:
     axes = [axis for axis, index in enumerate(given) if index is not None]
+    if len(axes) == 1 and (mask := given[axes[0]]) and mask.dtype == BOOL and mask.rank:
+        return spellings.masked(x, mask, axes[0], out.shape[axes[0]])
     require(all(index is None or index.dtype.kind == "i" for index in given))
     indices = [typed(index, INT64) for index in given if index is not None]
     sizes, first = [x.shape[axis] for axis in axes], axes[0]
@@ -122,6 +124,4 @@ def index_put(
 @converts("one_hot")
 def one_hot(out: TensorType, x: Node, classes: int = -1) -> Node:
     require(classes != -1)
-    counted = ops.arange(count=classes)
-    checked = ops.take(counted, ops.reshaped(x, (*x.shape, 1)), axis=0)
-    return typed(ops.equal(checked, counted), out.dtype)
+    return typed(spellings.one_hot(x, classes), out.dtype)

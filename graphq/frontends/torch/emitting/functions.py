@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graphq.errors import GraphqError
-from graphq.frontends.torch.emitting import sequences
+from graphq.frontends.torch.emitting import selection, sequences
 from graphq.frontends.torch.tensors import TORCH_DTYPES
 from graphq.ir import Encoding, ops
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE
@@ -154,6 +154,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "adaptive_avg_pool": lambda x, *, size: _layer("adaptive_avg_pool", x)(x, size),
     "adaptive_max_pool": lambda x, *, size: _layer("adaptive_max_pool", x)(x, size),
     "quantize": _quantize,
+    **selection.FUNCTIONS,
     "count_to": sequences.count_to,
     "recurrent": sequences.recurrent,
     "reduce_segments": sequences.reduce_segments,

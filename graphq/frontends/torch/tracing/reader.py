@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,17 @@ from graphq.check.original import Hosted
 from graphq.errors import GraphqError
 from graphq.frontends.torch import private
 from graphq.frontends.torch.converters import CONVERTERS
+from graphq.frontends.torch.converters.selection import FINDS_A_SIZE
 from graphq.frontends.torch.host import host_call
 from graphq.frontends.torch.private import OpOverload, tree_leaves, tree_map_only
 from graphq.frontends.torch.tensors import to_array
+from graphq.frontends.torch.tracing import control
 from graphq.frontends.torch.tracing.mutation import out_of_place, table_name
 from graphq.frontends.torch.tracing.parameters import ParameterPaths, tensors_in
 from graphq.frontends.torch.tracing.sizes import Inexpressible, Sizes
 from graphq.frontends.torch.tracing.symbolic import STANDS_FOR
 from graphq.ir import Guard, Node, Origin, Size, TensorType, ancestors, const, located, ops
+from graphq.ir.flow import Nesting
 from graphq.ir.graph import all_located
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -36,6 +39,7 @@ class Reader:
         self.sizes, self.hosted = sizes, hosted
         self.root, self.prefix = root, prefix
         self.guards: list[Guard] = []
+        self.nesting = Nesting()
         self.built: set[Node] = set()
         self.constants: dict[int, tuple[torch.Tensor, Node]] = {}
         self.owners: Mapping[str, str] = {}
@@ -91,6 +95,8 @@ class Reader:
         if (skipped := _REGIONS.get(getattr(target, "__name__", ""))) is not None:
             return self.run(args[skipped], args[skipped + 1 :])
         if not isinstance(target, OpOverload):
+            if read := control.READERS.get(getattr(target, "__name__", "")):
+                return self._flow(node, read, args)
             raise Inexpressible(f"it uses {target}, which holds a graph of its own")
         if private.schema(target).is_mutable:
             target = out_of_place(target)
@@ -112,6 +118,18 @@ class Reader:
             self._guard_squeeze(node, *args)
         return results[0] if isinstance(example, torch.Tensor) else results
 
+    def _flow(self, node: fx.Node, read: Callable[..., list[Node]], args: Any) -> list[Node]:
+        outer, layer = self.owners, self._layer(node)
+        self.owners = control.owners_inside(node, args, outer)
+        try:
+            results = read(self, layer, *args)
+        finally:
+            self.owners = outer
+        for result, tensor in zip(results, tensors_in(node.meta["val"]), strict=True):
+            self.sizes.declare_results([tensor], result.shape)
+        self.built.update(ancestors(results, stop=self.built))
+        return results
+
     def _converted(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> list[Any]:
         """The converter's results, or nothing where they would not be what torch gives."""
         converter, example = CONVERTERS.get(table_name(target)), node.meta["val"]
@@ -119,6 +137,8 @@ class Reader:
             return []
         if table_name(target) == "graphq.count_to":
             self.sizes.declare_results([example])
+        if table_name(target) in FINDS_A_SIZE:
+            self.sizes.declare_results(tensors_in(example))
         try:
             types = [self.sizes.type_of(tensor) for tensor in tensors_in(example)]
             operands = [x for x in tree_leaves(args) if isinstance(x, Node)]
@@ -148,7 +168,7 @@ class Reader:
         self.sizes.declare_results(tensors)
         call, operands = host_call(target, args, kwargs)
         types = [self.sizes.type_of(tensor) for tensor in tensors]
-        results = ops.host_results(call, operands, types, self._layer(node))
+        results = ops.host_results(call, self.nesting.pinned(operands), types, self._layer(node))
         self.built.update(ancestors(results, stop=self.built))
         return [None if x is None else results.pop(0) for x in examples]
 

@@ -116,11 +116,11 @@ class Sizes:
                     why = f"The program was exported for other input sizes: {name} is {size}"
                     self.declared += self.guards(sympy.Eq(whole, size, evaluate=False), why)
 
-    def declare_results(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Name the sizes that depend on values, which only a host op's results can have."""
-        for size in (expression(size) for tensor in tensors for size in tensor.shape):
+    def declare_results(self, tensors: Sequence[torch.Tensor], known: Sequence[Dim] = ()) -> None:
+        """Name the sizes that depend on values, unless the graph's own for them are ``known``."""
+        for at, size in enumerate(expression(size) for tensor in tensors for size in tensor.shape):
             if size.is_Symbol and size not in self.dims:
-                self.dims[size] = symbol(f"count{len(self.dims)}")
+                self.dims[size] = known[at] if known else symbol(f"count{len(self.dims)}")
 
     def assume(self, conditions: Iterable[sympy.Basic]) -> None:
         """Where guards hold a size equal to a symbol, as ``min(512, n) == n``, use the symbol."""
