@@ -112,4 +112,5 @@ class Candidates:
 def _seen(calibrator: Calibrator) -> list[list[Array]]:
     batches = calibrator.kept[: 1 if calibrator.has_only_example else None]
     samples = (sample(calibrator.graph, batch) for batch in batches)
-    return [example for batch in samples for example in calibrator.examples_of(batch)]
+    examples = [example for batch in samples for example in calibrator.examples_of(batch)]
+    return [*examples[:1], *calibrator.unseen_pictures, *examples[1:]]

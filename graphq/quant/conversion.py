@@ -14,8 +14,10 @@ from graphq.quant.calibration.padding import has_zero_rows
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.equalization import equalized
 from graphq.quant.choice.example_scales import are_uneven, example_scheme, follows_examples
+from graphq.quant.choice.run_time import is_deep, map_scheme
 from graphq.quant.choice.scales import choose_scheme
 from graphq.quant.choice.schemes import Scheme, Static
+from graphq.quant.choice.sharings import is_open_map
 from graphq.quant.config import QConfig
 from graphq.quant.guard.sites import first_sites
 from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
@@ -70,9 +72,9 @@ class Conversion:
                 self._sites.setdefault((site.tensor, reader), (site, seen))
         first = first_sites(self.placement.graph, self.placement.sites)
         self._uneven = [site for site in first if are_uneven(self.seen(site))]
-        # A map whose size follows the example's is stored in float, for want of a fixed range.
+        # A map that has no fixed range is stored in float.
         sites = (
-            replace(site, others=()) if self._follows_examples(site) else site
+            replace(site, others=()) if self._has_no_range(site) else site
             for site in self.placement.sites
         )
         self.placement = replace(self.placement, sites=tuple(sites)).without({})
@@ -86,9 +88,12 @@ class Conversion:
         whole, seen = self._sites[_key(site)]
         key = whole, config.activation_encoding.bits, config.weight_encoding.bits
         if key not in self._schemes:
-            is_few = self.calibrator.has_few_examples
-            choose = example_scheme if self._follows_examples(site) else choose_scheme
-            self._schemes[key] = choose(replace(whole, config=config), seen, is_few)
+            if self._is_unknown(site):
+                self._schemes[key] = map_scheme(replace(whole, config=config, others=()), seen)
+            else:
+                choose = example_scheme if self._follows_examples(site) else choose_scheme
+                is_few = self.calibrator.has_few_examples
+                self._schemes[key] = choose(replace(whole, config=config), seen, is_few)
         return self._schemes[key]
 
     def seen(self, site: Site) -> Statistics:
@@ -102,6 +107,15 @@ class Conversion:
 
     def _follows_examples(self, site: Site) -> bool:
         return follows_examples(*self._sites[_key(site)], bool(self._uneven))
+
+    def _has_no_range(self, site: Site) -> bool:
+        return self._follows_examples(site) or self._is_unknown(site)
+
+    def _is_unknown(self, site: Site) -> bool:
+        """Whether ``site`` is a map whose range neither the example nor made-up pictures tell."""
+        whole, seen = self._sites[_key(site)]
+        is_unforeseen = is_deep(seen) or not self.calibrator.unseen_pictures
+        return self.calibrator.has_only_example and is_unforeseen and is_open_map(whole)
 
     def operands(self, placement: Placement) -> Operands:
         sites = {layer: site for site in placement.sites for layer in site.layers}

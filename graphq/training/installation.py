@@ -15,7 +15,7 @@ from graphq.ir import Array, Node, ops, reference
 from graphq.ir.binding import bind_inputs
 from graphq.ir.encoding import Sharing
 from graphq.quant.calibration.sites import channel_count
-from graphq.quant.choice.scales import sharings
+from graphq.quant.choice.sharings import sharings
 from graphq.quant.insertion import is_folded
 from graphq.quant.placement import Site
 from graphq.quant.selection import lineage

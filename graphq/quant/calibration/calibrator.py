@@ -36,7 +36,9 @@ from graphq.quant.selection import Choice
 _VALUES_AT_ONCE = 2**22
 _KEPT_BATCHES, _KEPT_BYTES = 8, 32 << 20
 _FEW_EXAMPLES = 4
-_SYNTHETIC_IMAGES = 3
+_SYNTHETIC_IMAGES, _UNSEEN_IMAGES = (3, 16), 3  # the fewest and the most; and those to measure on
+_SYNTHETIC_VALUES = 2**27  # watched in all of them
+_CONVOLUTIONS = (ops.conv, ops.conv_transpose)
 _OUTLIER_FACTOR = 1.5  # times the range of the others
 
 
@@ -58,6 +60,7 @@ class Calibrator:
         self.examples = 0
         self.has_only_example = False
         self.kept: list[list[Array]] = []
+        self.unseen_pictures: list[list[Array]] = []
         self.statistics = [
             Statistics(channel_count(site), site.config) for site in self.placement.sites
         ]
@@ -123,13 +126,19 @@ class Calibrator:
     def add_synthetic_images(self) -> None:
         """Widen the ranges of a vision network that has seen only the example."""
         self.has_only_example = True
-        convs = [node for node in self.placement.choices if node.op is ops.conv]
-        if len(convs) < 2 or not self.kept:
+        convs = (node for node in self.placement.choices if node.op in _CONVOLUTIONS)
+        if not any(convs) or not self.kept:
             return
         example = self.examples_of(self.kept[0])[0]
-        for seed in range(_SYNTHETIC_IMAGES if any(map(is_picture, example)) else 0):
+        if not any(map(is_picture, example)):
+            return
+        count = np.clip(_SYNTHETIC_VALUES // (1 + self._watch.values(example)), *_SYNTHETIC_IMAGES)
+        for seed in range(_UNSEEN_IMAGES + count):
+            made_up = [synthetic_image(x, seed) if is_picture(x) else x for x in example]
+            if seed < _UNSEEN_IMAGES:
+                self.unseen_pictures.append(made_up)
+                continue
             with contextlib.suppress(GraphqError):  # the model need not accept what is made up
-                made_up = [synthetic_image(x, seed) if is_picture(x) else x for x in example]
                 self._observe(made_up)
                 self._count(made_up)
 

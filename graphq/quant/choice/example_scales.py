@@ -12,8 +12,9 @@ import numpy as np
 
 from graphq.ir import FLOAT, ops
 from graphq.quant.calibration.statistics import Statistics
-from graphq.quant.choice.scales import choose_scheme, sharings
-from graphq.quant.choice.schemes import PerExample, Scheme, Static
+from graphq.quant.choice.scales import choose_scheme
+from graphq.quant.choice.schemes import OfMap, Scheme, Static
+from graphq.quant.choice.sharings import sharings
 from graphq.quant.placement import Site
 
 _FAR_BELOW, _BELOW = 4, 3  # octaves, from the loudest example's
@@ -59,7 +60,7 @@ def example_scheme(site: Site, seen: Statistics, has_few_examples: bool) -> Sche
     below, above = (-low / reach).max(), (high / reach).max()
     share = _SHARES_BELOW_ZERO[abs(_SHARES_BELOW_ZERO - below / (below + above)).argmin()]
     encoding = replace(usual.encoding, sharing="example")
-    return PerExample(encoding, (reach / reach.max()).astype(FLOAT), centre, float(share))
+    return OfMap(encoding, (reach / reach.max()).astype(FLOAT), centre, float(share))
 
 
 def _is_linear(site: Site) -> bool:

@@ -8,46 +8,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Array, ops
-from graphq.ir.encoding import Sharing
+from graphq.ir import FLOAT, Array
 from graphq.quant.calibration.profiles import Profile, observed_range
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.noise import Noise
-from graphq.quant.choice.schemes import PerRow, Scheme, Static
+from graphq.quant.choice.run_time import is_deep, smoothed_rows
+from graphq.quant.choice.schemes import Scheme, Static
+from graphq.quant.choice.sharings import has_rows, sharings
 from graphq.quant.config import QConfig
-from graphq.quant.placement import Site, is_imported
+from graphq.quant.placement import Site
 from graphq.quant.ranges import NARROWEST_SHARE, WIDE_HEADROOM, blended
 
 _BLEND_EXPONENTS = (0.25, 0.5, 0.75, 0.9, 1)
 _EVEN_EXPONENTS = (0, 0.25, 0.5)
 _HEADROOM_FACTORS = (1, 1.2, 1.5, 2)
 _WIDE_HEADROOM_FACTORS = (WIDE_HEADROOM, 2 * WIDE_HEADROOM, 4 * WIDE_HEADROOM)
-_CAUTIOUS_EXPONENT = 0.25
+_CAUTIOUS_EXPONENT, _SOME_EXAMPLES = 0.25, 8
 _FEWEST_STEPS = 2
-_MIGRATION_STRENGTHS = (0.35, 0.5, 0.65)
 _NEGLIGIBLE_NOISE, _MOST_NOISE_IN_ROW = 10 ** (-38 / 10), 10 ** (-24 / 10)
 _FEW_ROWS = 1024
-_NORMS = (ops.layer_norm, ops.rms_norm)
-_ONE_SIDED = (ops.relu, ops.gelu, ops.gelu_tanh, ops.silu, ops.hardswish, ops.mish)
-_SHARES_BELOW_ZERO = (1 / 4, 1 / 8, 1 / 32)
 
 _Shaping = Callable[[Array, Array, float], tuple[Array, Array]]
-
-
-def sharings(site: Site) -> tuple[Sharing, ...]:
-    """What may share a scale, by the settings and the graph alone. Of two, the values choose."""
-    wanted = site.config.activation_granularity
-    # Channel scales are folded into the weights, which imported weights do not allow.
-    fixed = any(is_imported(layer.inputs[1]) for layer in site.layers)
-    if wanted == "tensor" or site.axis is None or fixed:
-        return ("tensor",)
-    linear = bool(site.layers) and all(layer.op is ops.linear for layer in site.layers)
-    # Whoever picks an observer wants the ranges that it gives.
-    observed = wanted == "auto" and site.config.activation_observer != "auto"
-    if wanted == "channel" or observed or not linear or site.others or site.returned:
-        return ("channel",)
-    # After a norm, a row's scale comes for free. Elsewhere it costs a pass over the tensor.
-    return ("row",) if wanted == "row" or site.tensor.op in _NORMS else ("channel", "row")
 
 
 def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) -> Scheme:
@@ -57,13 +38,13 @@ def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) ->
         return _static(site, statistics, noise, has_few_examples, _whole, (0,))[1]
     by_row = "row" in allowed
     if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
-        return _smoothed_rows(site, noise)
+        return smoothed_rows(site, noise)
     exponents = _exponents(site.config)
     cost, static = _static(site, statistics, noise, has_few_examples, _blended, exponents)
-    if by_row and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
-        return _smoothed_rows(site, noise)
+    if (by_row or has_rows(site)) and noise.in_typical_row(static) > _MOST_NOISE_IN_ROW:
+        return smoothed_rows(site, noise)
     if by_row and cost > _NEGLIGIBLE_NOISE:
-        rows = _smoothed_rows(site, noise)
+        rows = smoothed_rows(site, noise)
         if noise.of_rows(rows) < cost / 1.5:
             return rows
     if statistics.observer is not None or not noise.profile.has_common_values:
@@ -105,8 +86,13 @@ def _static(
     headrooms: Sequence[float] = _WIDE_HEADROOM_FACTORS if is_wide else _HEADROOM_FACTORS
     if statistics.observer is not None:
         headrooms = (1,)
-    elif has_few_examples:
+    elif has_few_examples and (statistics.examples < _SOME_EXAMPLES or is_deep(statistics)):
         exponents, headrooms = (min(max(exponents), _CAUTIOUS_EXPONENT),), (max(headrooms),)
+    elif has_few_examples:
+        # Made-up pictures tell an early map's channels apart. Noise that reaches further than
+        # they do is headroom already.
+        share = np.quantile((held_out[1] - held_out[0]) / (high - low), 0.9)
+        headrooms = (next(x for x in headrooms[1:] if x >= min(share, 1) * max(headrooms)),)
 
     def candidate(exponent: float, headroom: float) -> tuple[float, Static]:
         limits = shaping(low * headroom, high * headroom, exponent)
@@ -165,22 +151,3 @@ def _aligned(scheme: Static, modes: Array) -> Static:
     steps = np.floor(abs(modes) / scheme.step + 1e-3)
     wider = abs(modes) / np.maximum(steps, 1)
     return replace(scheme, step=np.where(steps >= _FEWEST_STEPS, wider, scheme.step).astype(FLOAT))
-
-
-def _smoothed_rows(site: Site, noise: Noise) -> PerRow:
-    """SmoothQuant's migration: some of the channels' unevenness moves into the weights.
-
-    Loud channels are turned down. Quiet ones are not turned up: in new data they may be loud.
-    """
-    spread = np.sqrt(np.maximum(noise.variance, np.median(noise.variance)))
-    steps = (spread**alpha / np.sqrt(noise.gain) ** (1 - alpha) for alpha in _MIGRATION_STRENGTHS)
-    # Centring narrows a row, but a sparse one is better left with its zeros exact.
-    pairs = itertools.product(steps, (np.zeros_like(noise.centre), noise.centre))
-    encoding = replace(site.config.activation_encoding, sharing="row")
-    schemes = [
-        PerRow(encoding, (step / step.max()).astype(FLOAT), centre) for step, centre in pairs
-    ]
-    if site.tensor.op in _ONE_SIDED and not site.config.activation_symmetric:
-        uncentred = itertools.product(schemes[::2], _SHARES_BELOW_ZERO)
-        schemes += [replace(scheme, below=share) for scheme, share in uncentred]
-    return min(schemes, key=noise.of_rows)

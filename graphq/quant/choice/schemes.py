@@ -112,14 +112,16 @@ class PerRow:
 
 
 @dataclass(frozen=True)
-class PerExample(PerRow):
-    """The same for a feature map, with no centre: each example is scaled as a whole."""
+class OfMap(PerRow):
+    """The same for a feature map, with no centre. A position is its row, unless the encoding
+    says that each example is scaled as a whole."""
 
     def apply(self, x: Node, axis: int | None) -> Quantized:
         return self._levels(x, x * (1 / self.step).reshape(-1, *[1] * (x.rank - 2)))
 
     def _scale(self, reach: Node) -> Node:
-        largest = ops.reduce_max(ops.absolute(reach), axes=tuple(range(1, reach.rank)))
+        axes = (1,) if self.encoding.sharing == "row" else tuple(range(1, reach.rank))
+        largest = ops.reduce_max(ops.absolute(reach), axes=axes)
         return ops.maximum(largest / self.encoding.reach, SMALLEST_SCALE)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphq.ir import FLOAT, INT32, Array, Node, const, encodings, ops
-from graphq.ir.ops.movement import reshaped
+from graphq.ir.ops.movement import bordered, reshaped, with_size
 from graphq.lowering.plan.filters import Encodings, Filter, has_sums_below, sum_limit, sums
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import convolution, transposed_convolution
@@ -35,6 +35,8 @@ def lowered_product(node: Node, fixed: FixedValues) -> Node:
     x, weight, bias = node.inputs
     if not fixed.is_constant(weight):
         return _as_matmul(x, weight) + bias if node.op is ops.linear else node
+    if _has_scales_under_window(node):
+        return _tap_by_tap(node, fixed)
     operands = _integer_operands(node, fixed) or _Operands(x, _by_output(node, fixed.value(weight)))
     channels = operands.weight.shape[1] * node.attrs.get("groups", 1)
     if x.shape[_axis(node)] != channels:
@@ -65,6 +67,41 @@ def lowered_product(node: Node, fixed: FixedValues) -> Node:
         else:
             y = y * scale * per_output(operands.weight_scale)
     return y + reshaped(bias, (-1, *[1] * (x.rank - _axis(node) - 1)))
+
+
+def _has_scales_under_window(node: Node) -> bool:
+    """Whether a convolution's data has a scale for each position, which its window moves over."""
+    if node.op is not ops.conv or not encodings(node) or _is_pointwise(node):
+        return False
+    (_, scale, zero), weight = node.inputs[0].inputs, node.inputs[1]
+    is_by_position = scale.shape == with_size(node.inputs[0].shape, 1, 1)
+    is_plain = not zero.rank and not any(_varying_axes(weight, x) - {0} for x in weight.inputs[1:])
+    return node.rank == 3 and is_by_position and scale.shape[2] != 1 and is_plain
+
+
+def _is_pointwise(node: Node) -> bool:
+    if node.op is not ops.conv:
+        return False
+    unpadded = all(widths == (0, 0) for widths in node.attrs["padding"])
+    return unpadded and all(n == 1 for n in (*node.inputs[1].shape[2:], *node.attrs["stride"]))
+
+
+def _tap_by_tap(node: Node, fixed: FixedValues) -> Node:
+    """Only one tap's sums have a scale in common, so each tap is a product of its own."""
+    x, weight, bias = node.inputs
+    (stride,), (widths,), (gap,) = (node.attrs[key] for key in ("stride", "padding", "dilation"))
+    levels, scale, zero = x.inputs
+    padded = bordered(levels, 2, *widths, zero), bordered(scale, 2, *widths, const(1, FLOAT))
+    whole = fixed.value(weight.inputs[0])
+    window = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
+    total = reshaped(bias, (-1, 1))
+    for tap in range(whole.shape[2]):
+        stop = tap * gap + (node.shape[2] - 1) * stride + 1
+        under = (ops.slice_(y, axis=2, start=tap * gap, stop=stop, step=stride) for y in padded)
+        own = weight.with_inputs(whole[..., tap, None], *weight.inputs[1:])
+        operands = ops.dequantize(*under, zero), own, np.zeros(len(whole), FLOAT)
+        total = lowered_product(ops.conv(*operands, **node.attrs | window), fixed) + total
+    return total
 
 
 def _as_matmul(x: Node, weight: Node) -> Node:
@@ -106,7 +143,8 @@ def _integer_operands(node: Node, fixed: FixedValues) -> _Operands | None:
     if not (given := encodings(node)):
         return None
     data, scale, zero = x.inputs
-    summed = {_axis(node)} if node.op is ops.linear else set(range(1, x.rank))
+    by_position = node.op is ops.linear or _is_pointwise(node)
+    summed = {_axis(node)} if by_position else set(range(1, x.rank))
     depthwise = node.attrs.get("groups", 1) == x.shape[_axis(node)]
     scale_by_output = depthwise and fixed.is_constant(scale) and _by_channel(node, scale)
     zero_by_channel = fixed.is_constant(zero) and _by_channel(node, zero)
