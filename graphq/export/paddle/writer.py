@@ -25,6 +25,7 @@ from graphq.frontends.paddle.saved.parameters import parameter_bytes
 from graphq.frontends.paddle.saved.source import parameter_values
 from graphq.ir import FLOAT, Array, Graph, Node, ops
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart
+from graphq.ir.ops.whole_layers import with_whole_layers
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
 
@@ -60,7 +61,7 @@ def _suited(graph: Graph, legacy: bool, trained: bool) -> Graph:
         is_apart = has_run_time_padding(node) and not paddles_padding(node)
         return padded_apart(node, legacy) if is_apart else node
 
-    graph = with_wide_layers_in_float(graph).rebuild(fixed_padding)
+    graph = with_whole_layers(with_wide_layers_in_float(graph)).rebuild(fixed_padding)
     if not legacy:
         return graph
     graph = without_zero_points(with_linear_as_conv(graph), keeps_symmetric=trained)

@@ -113,12 +113,12 @@ def _largest(x: Array) -> Array:
     return np.asarray(x.max(-1, keepdims=True))
 
 
-_NUMPY = Arrays(
+NUMPY = Arrays(
     lambda x: 1 / (1 + np.exp(-x)), np.tanh, lambda x: x.clip(0), np, np.concatenate, _largest
 )
 
 
-@primitive(_NUMPY.recurrent)
+@primitive(NUMPY.recurrent)
 def recurrent(
     needs: Needs,
     inputs: TensorType,

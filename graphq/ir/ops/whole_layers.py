@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from graphq.ir.graph import Graph, expanded, located
-from graphq.ir.node import Needs, Node, Op, TensorType, const
+from graphq.ir.node import Array, Needs, Node, Op, TensorType, const
 from graphq.ir.ops.elementwise import less, maximum, where
 from graphq.ir.ops.movement import concat, expand, pad, permuted, reshaped, sliced, swapped
 from graphq.ir.ops.products import linear, matmul
-from graphq.ir.ops.recurrence import GATES, REVERSED, recurrent
+from graphq.ir.ops.recurrence import GATES, NUMPY, REVERSED, recurrent
 from graphq.ir.ops.sources import size
 from graphq.ir.origin import Origin
 from graphq.ir.size import evaluate
@@ -20,12 +20,24 @@ from graphq.ir.size import evaluate
 
 def _layer_type(needs: Needs, x: TensorType, *others: TensorType, **attrs: Any) -> TensorType:
     count, _, units = others[1].shape
+    needs.equal(x.shape[2], others[0].shape[2], "the input's features must match the weight")
+    for each in others[4:]:
+        batch = each.shape[1] if each.rank == 3 else each.shape[0]
+        needs.equal(batch, x.shape[1], "the state and the lengths must match the batch")
     return TensorType(
         x.dtype, (x.shape[0] + 1 + (attrs["cell"] == "lstm"), x.shape[1], count * units)
     )
 
 
-whole_layer = Op("whole_layer", _layer_type)
+def _layer(x: Array, *operands: Array, cell: str, direction: str) -> Any:
+    weights = [each.reshape(-1, *each.shape[2:]) for each in operands[:4]]
+    state = np.concatenate([each for each in operands[4:] if each.ndim == 3], 2)
+    lengths = operands[-1] if operands[-1].ndim == 1 else np.full(x.shape[1], len(x))
+    given = x @ weights[0].T + weights[2], weights[1], weights[3], state, lengths
+    return NUMPY.recurrent(*given, cell=cell, direction=direction, state_bits=0)
+
+
+whole_layer = Op("whole_layer", _layer_type, _layer)
 """Takes the input; the input's and the state's weight, then bias, each with the directions first;
 the initial output, and an LSTM's cell state; and any lengths. It gives what ``recurrent`` does."""
 

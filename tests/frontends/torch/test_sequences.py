@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 import graphq
 from graphq import GraphqError, QConfig
+from tests.support.paddle_models import predict, predictor
 from tests.support.torch_models import Net, assert_near, assert_same
 
 
@@ -148,6 +149,21 @@ def test_a_quantized_layer_exports_as_onnx_s_own(tmp_path):
     session = onnxruntime.InferenceSession(path)
     name = session.get_inputs()[0].name
     assert_near(model, lambda x: torch.tensor(session.run(None, {name: x.numpy()})[0]), x[:3, :5])
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.json", "m.pdmodel"])
+def test_a_packed_sequence_exports(name, tmp_path):
+    model, other = tagger(lambda m, packed: padded(m, packed)[0][0]), sequences(4, 9)
+    graphq.export(graphq.fuse(model, sequences(3, 5)), path := tmp_path / name)
+    arrays = [x.numpy() for x in other]
+    if name.endswith("onnx"):
+        session = onnxruntime.InferenceSession(path)
+        [found] = session.run(
+            None, dict(zip((x.name for x in session.get_inputs()), arrays, strict=True))
+        )
+    else:
+        [found] = predict(predictor(path), *arrays)
+    assert_same(model, lambda *_: torch.tensor(found), *other)
 
 
 def test_training_leaves_a_layer_and_a_bag_in_float():

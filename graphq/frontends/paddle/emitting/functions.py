@@ -255,6 +255,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "concat": lambda *parts, axis: paddle.concat(list(parts), axis),
     "conv": _conv,
     "conv_transpose": _conv_transpose,
+    "count_to": lambda count, **_: [paddle.arange(scalar(0), count, scalar(1), dtype="int64")],
     "cumsum": lambda x, *, axis: paddle.cumsum(x, axis),
     "div": paddle.divide,
     "elu": lambda x, *, alpha: F.elu(x, alpha),

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from graphq.frontends.calls import Interface
+from graphq.frontends.recurrence import with_own_layers
 from graphq.frontends.torch.eager import inference
 from graphq.frontends.torch.emitting.functions import FUNCTIONS
 from graphq.frontends.torch.emitting.sequences import has_torch_operator
@@ -27,15 +27,11 @@ from graphq.frontends.torch.wrapper import StandIn
 from graphq.ir import FLOAT, OPS, Array, Graph, Node, expanded, ops
 from graphq.ir.binding import admit, bind_results, check_guards
 from graphq.ir.flow import interpreted
-from graphq.ir.ops.whole_layers import with_whole_layers
 from graphq.ir.size import resolve
-from graphq.ir.walk import Walk
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import filled, write_back
 
 _WITH_PARAMETERS = (*ops.WEIGHT_OPS, ops.batch_norm, ops.layer_norm, ops.rms_norm, ops.group_norm)
-_WALKS: WeakKeyDictionary[Graph, Walk] = WeakKeyDictionary()
-"""Each is over its graph's own constants, and so cannot be pickled apart from it."""
 
 
 class FloatModule(StandIn, FloatWrapper):
@@ -67,13 +63,8 @@ class FloatModule(StandIn, FloatWrapper):
         known = admit(graph, described(inputs, graph.inputs))
         given = dict(zip(graph.inputs, inputs, strict=True))
         given.update(zip(graph.constants, map(self.tensor_named, self._names), strict=True))
-        return list(self._walk.values(given, partial(_compute, known, inputs[0].device)))
-
-    @property
-    def _walk(self) -> Walk:
-        if (walk := _WALKS.get(self._graph)) is None:
-            walk = _WALKS[self._graph] = with_whole_layers(self._graph, has_torch_operator).walk
-        return walk
+        walk = with_own_layers(graph, has_torch_operator).walk
+        return list(walk.values(given, partial(_compute, known, inputs[0].device)))
 
     def _runner(self, arrays: Sequence[Array]) -> list[Array]:
         with inference():

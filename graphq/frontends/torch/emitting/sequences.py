@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphq.errors import GraphqError
 from graphq.frontends.torch.converters.sequences import CELLS
-from graphq.ir import Node, ops
+from graphq.ir import Node
 from graphq.ir.ops.recurrence import Arrays
 from graphq.ir.ops.segments import BOUNDS_OUT_OF_RANGE
 from graphq.ir.ops.whole_layers import has_full_lengths
@@ -22,10 +22,9 @@ recurrent = Arrays(
 
 
 def has_torch_operator(layer: Node) -> bool:
-    """Whether ``whole_layer``, which is far quicker than going step by step, takes it."""
+    """Whether ``whole_layer`` takes a recurrent op."""
     is_known = layer.attrs["cell"] in _OPERATORS and layer.attrs["direction"] != "reverse"
-    is_plain = has_full_lengths(layer) and not layer.inputs[5:] and not layer.attrs["state_bits"]
-    return is_known and is_plain and layer.inputs[0].op is ops.linear
+    return is_known and has_full_lengths(layer) and not layer.inputs[5:]
 
 
 def whole_layer(x: Tensor, *operands: Tensor, cell: str, direction: str) -> Tensor:
