@@ -9,6 +9,8 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import graphq
+from graphq.export.paddle import onednn
+from graphq.frontends.paddle.emitting.functions import FUNCTIONS
 from graphq.ir import Graph, ops, reference
 from tests.store import samples
 from tests.store.samples import H, N, W
@@ -91,6 +93,34 @@ def test_the_legacy_export_reaches_paddles_int8_convolutions(source, portable, t
     assert list(precisions(graphq.quantize(path, X)).values()).count("int8") == 3
 
 
+@pytest.mark.parametrize("shape", [(6, 32), (2, 5, 32)])
+def test_linear_layers_reach_paddles_int8_kernels_too(tmp_path, shape):
+    model = settle(nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 8, bias_attr=False)))
+    quantized = graphq.quantize(
+        model, x := randn(*shape), calibration=[x], qconfig=graphq.QConfig.portable()
+    )
+    graphq.export(quantized, path := tmp_path / "out.pdmodel")
+    (found,), (exact,) = predict(predictor(path, int8=True), x), answers(model, x)
+
+    assert int8_ops(path).count("fused_conv2d") == 2
+    assert sqnr(found, exact) > sqnr(quantized(x), exact) - 2 > 25
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [(paddle.tanh, r"is [\d.]+% off"), (lambda x: paddle.reshape(x, [7, 11]), "InvalidArgument")],
+)
+def test_a_program_that_paddle_does_not_agree_with_is_not_written(
+    source, tmp_path, monkeypatch, name, wrong, words
+):
+    fused = graphq.fuse(source, X)
+    monkeypatch.setitem(FUNCTIONS, "hardswish", wrong)
+    with pytest.raises(graphq.GraphqError, match=f"was not written.*{words}"):
+        graphq.export(fused, tmp_path / name)
+    assert os.listdir(tmp_path) == []
+
+
 def test_a_convolution_padded_at_run_time_reaches_an_int8_kernel_too(tmp_path):
     x, same = samples.given("x", N, 8, H, W), ((H % 2, 1), (W % 2, 1))
     data, weight = samples.rounded(ops.relu(x), 0.03, 0), samples.weight(8, 8, 3, 3)
@@ -128,6 +158,27 @@ def test_the_default_predictor_is_right_where_onednn_would_not_be(tmp_path, name
     model = settle(Shared())
     graphq.export(graphq.fuse(saved(model, tmp_path / "m", list(X.shape)), X), tmp_path / name)
     assert_same(predict(predictor(tmp_path / name), X), answers(model, X))
+
+
+def test_a_fault_of_the_predictors_passes_is_met_by_keeping_ops_apart(
+    tmp_path, monkeypatch, caplog
+):
+    model = Net(lambda m, x: (y := x.reshape([0, -1, 4])) @ y.mT)
+    monkeypatch.setattr(onednn, "plain_products", lambda block: None)
+    graphq.export(graphq.fuse(model, X), path := tmp_path / "out.pdmodel")
+
+    assert "a copy between each two ops" in caplog.text
+    assert_same(predict(predictor(path), X), answers(model, X))
+
+
+def test_a_reshape_between_transposes_needs_no_such_help(tmp_path, caplog):
+    x = samples.given("x", 2, 4, 6, 8)
+    y = ops.reshape(ops.transpose(x, axes=(0, 2, 3, 1)), shape=(2, 2, 3, 2, 4, 4))
+    graph = Graph((x,), (ops.transpose(y, axes=(0, 1, 4, 2, 5, 3)),))
+    graphq.export(samples.model_of(graph), path := tmp_path / "out.json")
+
+    assert not caplog.text
+    assert_same(predict(predictor(path), x := randn(2, 4, 6, 8)), reference.run(graph, [x]))
 
 
 def test_finer_scales_point_to_the_portable_ones(source, tmp_path):

@@ -65,7 +65,7 @@ def weight_axis(weight: Node) -> int | None:
 
 def largest_weights(weight: Node, axis: int) -> Array:
     step = np.broadcast_to(weight.inputs[1].value.reshape(-1), weight.inputs[0].value.shape[axis])
-    return (step * LEVELS.high).astype(FLOAT)
+    return np.asarray(step * LEVELS.high, FLOAT)
 
 
 class Builder(Interpreter):
@@ -194,6 +194,9 @@ class Builder(Interpreter):
             w = w - self.parameter(zero.astype(FLOAT), user.layer, "b")
         return w * self.parameter(step, user.layer)
 
+    def factor(self, step: Node) -> Tensor:
+        return self._done[step]
+
     def activation(self, node: Node) -> Tensor | None:
         """``dequantize(quantize(x))``, or None to have the two written apart."""
         quantized = node.inputs[0]
@@ -208,7 +211,7 @@ class Builder(Interpreter):
             )[0]
         x, step, zero = quantized.inputs
         encoding, middle = Encoding.of_dtype(zero.dtype), zero.value.item()
-        levels = paddle.round(self._done[x] / self._done[step])
+        levels = paddle.round(self._done[x] / self.factor(step))
         levels = paddle.clip(levels, encoding.low - middle, encoding.high - middle)
         shift = float(middle - node.inputs[2].value.item())
         return paddle.scale(levels, node.inputs[1].value.item(), shift, bias_after_scale=False)

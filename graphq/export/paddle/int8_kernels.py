@@ -7,7 +7,7 @@ from the wrong weights, and clips the rest, so a linear layer is written as a co
 from __future__ import annotations
 
 from graphq.export.activations import is_per_tensor_rounding
-from graphq.frontends.paddle.converters.views import is_quantized_weight, view
+from graphq.frontends.paddle.converters.views import is_quantized_weight, permuted, view
 from graphq.ir import Graph, Node, Origin, located, ops
 from graphq.ir.size import product
 
@@ -28,16 +28,21 @@ def _is_int8_linear(node: Node) -> bool:
 
 
 def _as_conv(node: Node) -> Node:
+    """A matrix's rows become a batch of pixels. A sequence's run faster as one tall picture."""
     x, weight, bias = node.inputs
     source, *scale = x.inputs[0].inputs
     is_rectified = source.op is ops.relu  # the predictor looks for that right before the rounding
-    rows = source.inputs[0] if is_rectified else source
-    pixels = view(rows, (product(x.shape[:-1]), x.shape[-1], 1, 1))
+    rows, count = source.inputs[0] if is_rectified else source, product(x.shape[:-1])
+    if is_tall := x.rank > 2:
+        pixels = permuted(view(rows, (1, count, 1, x.shape[-1])), (0, 3, 1, 2))
+    else:
+        pixels = view(rows, (count, x.shape[-1], 1, 1))
     levels = ops.quantize(ops.relu(pixels) if is_rectified else pixels, *scale)
     window = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
     data = x.with_inputs(levels, *x.inputs[1:])
     y = ops.conv(data, view(weight, (*weight.shape, 1, 1)), bias, **window)
-    return view(located(y, {*y.inputs}, Origin(node.layer)), node.shape)
+    y = located(y, {*y.inputs}, Origin(node.layer))
+    return view(permuted(y, (0, 2, 3, 1)) if is_tall else y, node.shape)
 
 
 def rounded_only_for_kernels(graph: Graph) -> Graph:

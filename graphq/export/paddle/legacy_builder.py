@@ -106,7 +106,28 @@ class LegacyBuilder(Builder):
             return self._pair(self._done[found[0]], *found[1:])
         if not (self.trained or is_per_tensor_rounding(node)):
             raise finer_scales(self.graph, node, "Paddle's int8 kernels do not take")
-        return super().activation(node)
+        return super().activation(node) if is_per_tensor_rounding(node) else self._in_float(node)
+
+    def factor(self, step: Node) -> Tensor:
+        """oneDNN fails on a tensor of no axes."""
+        if step.rank:
+            return self._done[step]
+        if step.is_const:
+            return self.parameter(step.value.reshape(1), "scale")
+        return paddle.unsqueeze(self._done[step], 0)
+
+    def _in_float(self, node: Node) -> Tensor | None:
+        """With scales that are worked out as it runs. oneDNN misreads a tensor of bytes."""
+        (x, step, zero), (_, back, other) = node.inputs[0].inputs, node.inputs
+        if not (zero.is_const and other.is_const and np.array_equal(zero.value, other.value)):
+            return None
+        if zero.value.size != 1:
+            return None
+        encoding, middle = Encoding.of_dtype(zero.dtype), zero.value.item()
+        levels = paddle.round(self._done[x] / self.factor(step))
+        return paddle.clip(levels, encoding.low - middle, encoding.high - middle) * self.factor(
+            back
+        )
 
     def weight(self, weight: Node, user: Node) -> Tensor:
         axis = None if weight.is_const else weight_axis(weight)

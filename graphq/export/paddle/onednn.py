@@ -60,7 +60,8 @@ def keep_shared_values(program: Any) -> None:
     passes = paddle.pir.PassManager()  # the predictor's own, which makes more values shared
     passes.add_pass("common_subexpression_elimination_pass", {})
     passes.run(program)
-    for op in [inner for top in program.global_block().ops for inner in pir.nested(top)]:
+    _distinct_outputs(program.global_block())
+    for op in _every_op(program.global_block()):
         name = pir.short_name(op)
         if name in _SAFE_IN_PLACE or not hasattr(paddle._C_ops, f"{name}_"):
             continue
@@ -70,17 +71,64 @@ def keep_shared_values(program: Any) -> None:
                 _copy(operand)
 
 
+def _every_op(block: Any) -> list[Any]:
+    return [inner for top in block.ops for inner in pir.nested(top)]
+
+
+def _distinct_outputs(block: Any) -> None:
+    """A value that is fetched twice keeps only one of its names."""
+    latest: dict[int, Any] = {}
+    for operand in (op.operand(0) for op in block.ops if op.name() == "pd_op.fetch"):
+        if (key := operand.source().hash()) in latest:
+            operand.set_source(latest[key])  # two copies of one value would be merged
+            _copy(operand)
+        latest[key] = operand.source()
+
+
 def plain_products(block: Any) -> None:
     """oneDNN reorders a window op's result, and its matmul reads that as if it had not."""
     reordered: set[int] = set()
-    for op in [inner for top in block.ops for inner in pir.nested(top)]:
+    for op in _every_op(block):
         name = pir.short_name(op)
         operands = [x for x in op.operands() if x.source().hash() in reordered]
         if name == "matmul":
+            _unshare(*op.operands())
             for operand in (x for x in operands if len(x.source().shape) > 2):
                 _copy(operand)
         elif any(kind in name for kind in _WINDOWS) or (operands and name != "layer_norm"):
             reordered.update(result.hash() for result in op.results())
+
+
+def _unshare(first: Any, second: Any) -> None:
+    """A pass moves a transpose into the product and drops its operand, though that is read too."""
+    for own, other in ((first, second), (second, first)):
+        maker = other.source().get_defining_op()
+        is_transposed = maker is not None and pir.short_name(maker) == "transpose"
+        if is_transposed and maker.operand_source(0).is_same(own.source()):
+            _copy(own)
+
+
+def keep_apart(block: Any) -> None:
+    """No pass matches across a copy. Those that find the int8 kernels must still match."""
+    for op in _every_op(block):
+        for operand in op.operands() if not pir.short_name(op).endswith("quantize_linear") else ():
+            x = operand.source()
+            if not (pir.is_given(x) and _may_come_from_onednn(x) and x.dtype == paddle.float32):
+                continue
+            maker = x.get_defining_op()
+            if maker is not None and pir.short_name(maker) != "dequantize_linear":
+                _copy(operand)
+
+
+def plain_transposes(block: Any) -> None:
+    """A pass moves a reshape into the transpose before it, and the next one sees the old rank."""
+    for op in _every_op(block):
+        chain = [op]
+        while len(chain) < 3 and chain[-1] is not None and chain[-1].num_operands():
+            x = chain[-1].operand_source(0)
+            chain.append(x.get_defining_op() if pir.is_given(x) else None)
+        if [x and pir.short_name(x) for x in chain] == ["transpose", "reshape", "transpose"]:
+            _copy(chain[1].operand(0))
 
 
 def plain_yields(block: Any) -> None:
@@ -95,7 +143,8 @@ def plain_yields(block: Any) -> None:
 def _copy(operand: Any) -> None:
     """By an op that oneDNN lacks, that never works in place, and that no pass removes."""
     paddle.pir.set_insertion_point(operand.owner())
-    operand.set_source(paddle.maximum(operand.source(), operand.source()))
+    x = operand.source()
+    operand.set_source((paddle.logical_or if x.dtype == paddle.bool else paddle.maximum)(x, x))
     paddle.pir.reset_insertion_point_to_end()
 
 

@@ -13,7 +13,7 @@ import paddle
 from graphq.errors import GraphqError
 from graphq.export.paddle import onednn
 from graphq.export.paddle.builder import Builder
-from graphq.export.paddle.checking import check_program
+from graphq.export.paddle.checking import Files, checked_program
 from graphq.export.paddle.int8_kernels import rounded_only_for_kernels, with_linear_as_conv
 from graphq.export.paddle.legacy import to_legacy
 from graphq.export.paddle.legacy_builder import LegacyBuilder
@@ -26,6 +26,7 @@ from graphq.frontends.paddle.saved.source import parameter_values
 from graphq.ir import FLOAT, Array, Graph, Node, ops
 from graphq.ir.ops.spellings import has_run_time_padding, padded_apart
 from graphq.ir.ops.whole_layers import with_whole_layers
+from graphq.isolation import without_native_log
 
 _OTHER_FORMAT = {".json": ".pdmodel", ".pdmodel": ".json"}
 
@@ -46,12 +47,15 @@ def export_program(
     path = Path(path)
     legacy = path.suffix.lower() == ".pdmodel"
     graph = _suited(graph, legacy, trained)
-    data, parameters = _written(graph, output_names, legacy, trained)
-    files = {path.with_suffix(".pdiparams"): b"".join(parameter_bytes(parameters)), path: data}
-    if not overwrite:
-        _check_targets(path, files, sources)
-    check_program(graph, path, files, sources)
-    return files
+
+    def write(apart: bool) -> Files:
+        data, parameters = _written(graph, output_names, legacy, trained, apart)
+        files = {path.with_suffix(".pdiparams"): b"".join(parameter_bytes(parameters)), path: data}
+        if not overwrite:
+            _check_targets(path, files, sources)
+        return files
+
+    return checked_program(graph, path, write, sources)
 
 
 def _suited(graph: Graph, legacy: bool, trained: bool) -> Graph:
@@ -69,10 +73,10 @@ def _suited(graph: Graph, legacy: bool, trained: bool) -> Graph:
 
 
 def _written(
-    graph: Graph, output_names: Sequence[str], legacy: bool, trained: bool
+    graph: Graph, output_names: Sequence[str], legacy: bool, trained: bool, apart: bool
 ) -> tuple[bytes, dict[str, Array]]:
     program = paddle.pir.Program()
-    with pir.building(program):
+    with pir.building(program), without_native_log():
         inputs = [pir.data(node.attrs["name"], node.type) for node in graph.inputs]
         builder = (LegacyBuilder if legacy else Builder)(graph, inputs, trained)
         stored = dict.fromkeys(filter(builder.is_written_by_its_users, graph.nodes))
@@ -81,8 +85,11 @@ def _written(
         _drop_dead_ops(program.global_block())
         onednn.plain_products(program.global_block())
         if not legacy:
+            onednn.plain_transposes(program.global_block())
             onednn.plain_yields(program.global_block())
             onednn.keep_shared_values(program)
+        if apart:
+            onednn.keep_apart(program.global_block())
         if not parameter_values(program):  # the predictor refuses a program with none
             builder.parameter(np.zeros(1, FLOAT))
     parameters = {name: builder.parameters[name] for name in parameter_values(program)}

@@ -15,7 +15,6 @@ from graphq.frontends.paddle.converters.views import (
     permuted,
     unshaped,
     view,
-    with_bias,
 )
 from graphq.ir import FLOAT, Array, Dim, Node, const, ops
 from graphq.ir.size import product, symbol_name
@@ -54,34 +53,11 @@ def _matmul(x: Node, y: Node, *, transpose_x: bool = False, transpose_y: bool = 
     return ops.matmul(x, y)
 
 
-@converts("legacy_matmul", ops.matmul)
-def _legacy_matmul(x: Node, y: Node, *, transpose_x: bool, transpose_y: bool, alpha: float) -> Node:
-    result = _matmul(x, y, transpose_x=transpose_x, transpose_y=transpose_y)
-    return result if alpha == 1 else result * alpha
-
-
 @converts("matmul_with_flatten", ops.linear)
 def _flat_matmul(x: Node, y: Node, *, x_num_col_dims: int, y_num_col_dims: int) -> Node:
     rows, columns = x.shape[:x_num_col_dims], y.shape[y_num_col_dims:]
     weight = view(y, (-1, product(columns)))
     return view(_matmul(view(x, (*rows, weight.shape[0])), weight), (*rows, *columns))
-
-
-@converts("fc", ops.linear)
-def _fully_connected(
-    x: Node,
-    weight: Node,
-    bias: Node | None,
-    *,
-    in_num_col_dims: int,
-    activation_type: str,
-    padding_weights: bool,
-) -> Node:
-    require(activation_type in ("", "relu") and not padding_weights)
-    y = _flat_matmul(x, weight, x_num_col_dims=in_num_col_dims, y_num_col_dims=1)
-    if bias:
-        y = with_bias(y, row := view(bias, [-1])) or y + row
-    return ops.relu(y) if activation_type else y
 
 
 @converts("addmm", ops.linear)
@@ -101,11 +77,6 @@ def _embedding(ids: Node, table: Node, *, padding_idx: int) -> Node:
         rows[padding_idx] = 0
         table = const(rows, table.dtype)
     return ops.take(table, ids, axis=0)
-
-
-@converts("lookup_table", ops.take)
-def _lookup_table(table: Node, ids: Node, *, padding_idx: int) -> Node:
-    return _embedding(view(ids, ids.shape[:-1]), table, padding_idx=padding_idx)
 
 
 @converts("batch_norm", ops.batch_norm)
@@ -133,9 +104,9 @@ def _batch_norm(
 
 
 @converts("affine_channel", ops.batch_norm)
-def _affine_channel(x: Node, scale: Node, shift: Node, *, data_layout: str = "NCHW") -> Node:
-    require(data_layout != "AnyLayout")
-    return channels_first(x, data_layout, lambda y: ops.batch_norm(y, array(scale), array(shift)))
+def _affine_channel(x: Node, scale: Node, shift: Node, *, data_layout: str) -> Node:
+    layout = "NCHW" if data_layout == "NCHW" else "NHWC"  # even for AnyLayout, the default
+    return channels_first(x, layout, lambda y: ops.batch_norm(y, array(scale), array(shift)))
 
 
 def _affine(
