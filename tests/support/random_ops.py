@@ -151,10 +151,10 @@ def _scale(d, kind):
     return d.op(kind, X=x, ScaleTensor=factor, scale=2.0, bias=bias, bias_after_scale=d.flag())
 
 
-@draws("pow")
+@draws("pow pow_by_tensor")
 def _pow(d, kind):
-    exponent = d.pick(None, d.stored(np.float32([1.5])))
-    return d.op(kind, X=positive(d), FactorTensor=exponent, factor=d.pick(2.0, -1.0, 0.3))
+    exponent = None if kind == "pow" else d.stored(np.float32([1.5]))
+    return d.op("pow", X=positive(d), FactorTensor=exponent, factor=d.pick(2.0, -1.0, 0.3))
 
 
 DRAWS["elementwise_pow"] = lambda d: d.op("elementwise_pow", X=positive(d), Y=d.weight(1))
@@ -237,7 +237,9 @@ def _pool(d, kind):
     form = d.pick({}, {}, {"global_pooling": True}, {"adaptive": True})
     way = "avg" if "adaptive" in form else d.pick("max", "avg")
     window = _window(d, rank) | {"paddings": d.ints(0, 1, rank), "ksize": d.ints(2, 5 - rank, rank)}
-    return d.op(kind, X=x, pooling_type=way, exclusive=d.flag(), **form, **layout, **window)
+    # Uneven padding that counts is left to Paddle.
+    exclusive = d.flag() or window["padding_algorithm"] == "SAME"
+    return d.op(kind, X=x, pooling_type=way, exclusive=exclusive, **form, **layout, **window)
 
 
 @draws("max_pool2d_with_index max_pool3d_with_index")
