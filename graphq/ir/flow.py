@@ -17,6 +17,9 @@ from graphq.ir.blocks import Flows
 from graphq.ir.node import Array, Node, TensorType
 from graphq.ir.size import Size, evaluate, symbol, symbols
 from graphq.ir.walk import Walk
+from graphq.isolation import is_rehearsal
+
+_MOST_MADE_UP_PASSES = 10_000
 
 
 class Pass(NamedTuple):
@@ -177,7 +180,11 @@ def _repeated(
     """The last state, and what each pass gave to stack."""
     (again, *state), types = starts, node.attrs["state"]
     shapes, sizes, passes = None, outer, list[Sequence[Any]]()
-    while again:
+    for count in itertools.count():
+        if not again:
+            break
+        if count == _MOST_MADE_UP_PASSES and is_rehearsal():
+            raise GraphqError("A loop does not end on a made-up input.")
         if shapes != (shapes := [x.shape for x in state]):
             labels, sizes = ["A value that a loop carries"] * len(types), dict(outer)
             bind(labels, types, outlines(state, types), sizes)

@@ -122,7 +122,7 @@ def _times(program: Program, shapes: Shapes) -> dict[KernelInfo, float]:
     """Empty if the model refuses made-up values, as a host op may."""
     try:
         arrays = stand_ins(program.graph, shapes)
-        if any(node.op is ops.host for node in program.graph.nodes):
+        if any(node.op in (ops.host, ops.loop) for node in program.graph.nodes):
             with rehearsal():
                 program(arrays)
         runs = [program.profile(arrays) for _ in range(_TIMED_RUNS)]

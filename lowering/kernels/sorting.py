@@ -1,4 +1,4 @@
-"""A stable merge sort of each row, on integer keys. For a short top, most values are sifted out."""
+"""A stable sort of each row, on integer keys. For a short top, most values are sifted out."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import numpy as np
 from graphq.ir import INT64
 from graphq.lowering.jit.math import across
 from graphq.lowering.jit.memory import Pointer, lane_mask
-from graphq.lowering.jit.values import Value, literal, maximum, minimum, where
+from graphq.lowering.jit.values import Index, Value, literal, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel
 from graphq.lowering.kernels.points import Frame, Point, finish
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.runtime.tasks import Grid
 
 _SHORTEST_SIFTED = 8  # values for each that is wanted
+_FEWEST_FOR_RADIX, _DIGITS = 32, 256
 
 
 def argsort(k: Kernel, fusion: Fusion) -> None:
@@ -33,9 +34,19 @@ def argsort(k: Kernel, fusion: Fusion) -> None:
         with k.when(length >= count * _SHORTEST_SIFTED):
             limit.set(_bound(k, keys + half, length // count, count))
         sifted = _sifted(k, keys + half, length, limit.get(), keys, places)
-        start = _merge_sort(k, keys, places, sifted, half)
+        start = k.variable(0)
+        with k.when(sifted < _FEWEST_FOR_RADIX):
+            start.set(_merge_sort(k, keys, places, sifted, half))
+        with k.when(sifted >= _FEWEST_FOR_RADIX):
+            _radix_sort(k, keys, places, sifted, half)
         for span in k.spans(0, count, lanes):
-            finish(frame, fusion, row, span, (places + start + span.start).load(lanes, span.count))
+            finish(
+                frame,
+                fusion,
+                row,
+                span,
+                (places + start.get() + span.start).load(lanes, span.count),
+            )
 
 
 def _key(x: Value, whole: np.dtype[np.integer]) -> Value:
@@ -75,6 +86,30 @@ def _sifted(
         keys[found.get()], places[found.get()] = key, at
         found.set(found.get() + (key <= limit).cast(INT64))
     return found.get()
+
+
+def _radix_sort(k: Kernel, keys: Pointer, places: Pointer, length: Value, half: Value) -> None:
+    """A byte at a time, from one half to the other. An even number of passes ends in the first."""
+    starts, count = k.scratch(INT64, _DIGITS), keys.dtype.itemsize
+    with k.loop(0, count) as byte:
+        old = k.index(byte) % 2 * half
+
+        def digit(at: Index) -> Value:
+            unsigned = keys[old + at] ^ np.iinfo(keys.dtype).min
+            return unsigned.cast(INT64) >> k.index(byte) * 8 & _DIGITS - 1
+
+        with k.loop(0, _DIGITS) as at:
+            starts[at] = 0
+        with k.loop(0, length) as at:
+            which = digit(at)
+            starts[which] = starts[which] + 1
+        total = k.variable(half - old)
+        with k.loop(0, _DIGITS) as at:
+            some, starts[at] = starts[at], total.get()
+            total.set(total.get() + some)
+        with k.loop(0, length) as at:
+            new = starts[which := digit(at)]
+            keys[new], places[new], starts[which] = keys[old + at], places[old + at], new + 1
 
 
 def _merge_sort(k: Kernel, keys: Pointer, places: Pointer, length: Value, half: Value) -> Value:

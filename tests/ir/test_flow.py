@@ -147,6 +147,14 @@ def test_a_signal_ends_an_endless_loop():
     signal.signal(signal.SIGVTALRM, before)
 
 
+def test_a_loop_that_never_ends_on_made_up_values_is_reported_all_the_same():
+    def body(state):
+        return Pass(ops.equal(STEPS, 0), [ops.tanh(layer(state[0]))])
+
+    graph = Graph((X, STEPS), tuple(loop_results(const(True), [X], body, 0, fresh_sizes())))
+    assert [row.name for row in graphq.report(model_of(graph)).layers] == ["fc"]
+
+
 def last(model, op):
     return [node for node in model["nodes"] if node["op"] == op][-1]
 

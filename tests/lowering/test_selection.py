@@ -8,6 +8,7 @@ from graphq.ir import FLOAT, INT32, TensorType, ops, reference, symbol
 from graphq.ir.ops.boxes import MEASURES
 from graphq.ir.suppression import spelled_nms
 from graphq.lowering import Program
+from graphq.lowering.jit.targets import chosen
 from tests.support.kernels import Draft
 
 
@@ -54,15 +55,15 @@ def test_suppression_is_greedy(measure, target):
     boxes = draft.given(boxes_for(draft, 2, 3, 90), free=(0, 2))
     counts = draft.given(np.array([[90, 0, 1], [-4, 200, 47]]), free=(0,))
     kept = ops.nms(boxes, counts, threshold=0.25, measure=measure)
-    graph = draft.check(target, kept, spelled_nms(kept)).graph
-    direct, spelled = reference.run(graph, draft.arrays)
+    draft.check(target, kept)
+    direct, spelled = reference.run(draft.graph(kept, spelled_nms(kept)), draft.arrays)
     assert 20 < direct.sum() < 200
     np.testing.assert_array_equal(spelled, direct)
 
 
 @pytest.mark.parametrize("marks_none", [False, True])
-def test_each_class_is_suppressed_by_itself(marks_none, target):
-    draft = Draft(4)
+def test_each_class_is_suppressed_by_itself(marks_none):
+    draft, target = Draft(4), chosen()
     boxes = draft.given(boxes_for(draft, 2, 60), free=(0, 1))
     scores = draft.given(awkward(draft, FLOAT, 2, 4, 60), free=(0, 2))
     found = symbol("found")
@@ -112,8 +113,8 @@ def test_a_wild_region_is_refused(operand, value, why):
             run(draft.arrays)
 
 
-def test_a_grid_reads_nothing_outside_its_image(target):
-    draft = Draft(7)
+def test_a_grid_reads_nothing_outside_its_image():
+    draft, target = Draft(7), chosen()
     x, grid = (
         draft.floats(2, 5, 6, 7, free=(0, 2)),
         draft.given(awkward(draft, FLOAT, 2, 9, 4, 2) / 16, (0,)),

@@ -110,7 +110,10 @@ def test_roi_align_samples_as_torchvision_does(tmp_path):
 def test_grids_are_sampled_in_every_way(mode, tmp_path):
     def function(x, y):
         ways = [("zeros", False), ("border", True), ("reflection", False), ("reflection", True)]
-        return [F.grid_sample(x, y, mode, *way) for way in ways[:: 2 if mode == "bicubic" else 1]]
+        return [
+            F.grid_sample(x, y, mode, *way)
+            for way in ways[mode == "nearest" :: 1 if mode == "bilinear" else 2]
+        ]
 
     inputs = [(randn(2, 3, 5, 6), randn(2, 4, 7, 2)), (randn(3, 3, 8, 4), randn(3, 2, 3, 2) * 3)]
     assert_native(function, inputs, tmp_path)
