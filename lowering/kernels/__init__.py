@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphq.lowering.jit.targets import Target
+from graphq.lowering.kernels.appending import append
 from graphq.lowering.kernels.kernel import Generated, Kernel
 from graphq.lowering.kernels.maps import elementwise
 from graphq.lowering.kernels.pool import pool
@@ -22,6 +23,7 @@ from graphq.lowering.kernels.suppression import nms
 from graphq.lowering.plan.fusion import Fusion
 
 _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
+    "append": append,
     "argsort": argsort,
     "attention": attention,
     "conv": convolution,

@@ -30,6 +30,7 @@ from graphq.lowering.jit.values import (
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.matmul import matrix, multiply
+from graphq.lowering.kernels.products.one_query import attend_one
 from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
@@ -41,12 +42,15 @@ from graphq.lowering.runtime.tasks import Grid
 _HIDDEN = 1e8
 """A key whose mask is this far below the highest gets a weight of exactly zero."""
 _KEYS_AT_ONCE = 66
+_MOST_SINGLE_QUERIES = 3
 _Range = tuple[Value, Value]
 
 
 def attention(k: Kernel, fusion: Fusion) -> None:
     views = [fusion.operand_view(i) for i in range(len(fusion.operands))]
     *batch_shape, queries, features = fusion.shape
+    is_step = len(views) > 4
+    past = Frame(k, (1,), None, ()).row_pointer(views.pop(), 0).load() if is_step else 0
     keys, lanes = views[1].shape[-2], k.target.lanes
     microkernel = lanewise_for(k.target, None)
     width = microkernel.widest * lanes
@@ -64,16 +68,24 @@ def attention(k: Kernel, fusion: Fusion) -> None:
         k.scratch(FLOAT, (_KEYS_AT_ONCE + lanes) * width),
         k.scratch(FLOAT, width),
         (k.scratch(FLOAT, width * pitch), pitch),
+        past,
     )
     first, stop = task.rows
     seen, totals = head.keys_seen(stop), k.scratch(FLOAT, width)
-    with k.loop(0, width * pitch, lanes) as at:
-        (head.blends[0] + at).store(literal(k, 0, FLOAT, lanes))
-    with k.when(stop - first > width // 2):
-        totals.store(head.attend(first, (first, stop), seen, width))
-    with k.when(stop - first <= width // 2), k.loop(first, stop, lanes) as start:
-        some = k.index(start), minimum(stop, start + lanes)
-        (totals + (start - first)).store(head.attend(first, some, seen, lanes))
+    fewest = _MOST_SINGLE_QUERIES if is_step else 0
+    with k.when(stop - first > fewest):
+        with k.loop(0, width * pitch, lanes) as at:
+            (head.blends[0] + at).store(literal(k, 0, FLOAT, lanes))
+        with k.when(stop - first > width // 2):
+            totals.store(head.attend(first, (first, stop), seen, width))
+        with k.when(stop - first <= width // 2), k.loop(first, stop, lanes) as start:
+            some = k.index(start), minimum(stop, start + lanes)
+            (totals + (start - first)).store(head.attend(first, some, seen, lanes))
+    if is_step:
+        with k.when(stop - first <= fewest), k.loop(first, stop) as query:
+            own, scale = head.keys_seen(k.index(query + 1)), fusion.attrs["scale"]
+            place = head.blends[0] + (query - first) * pitch
+            totals[query - first] = attend_one(k, views, head.starts, query, own, scale, place)
 
     frame = Frame.along(k, fusion.shape, len(fusion.shape) - 1)
     with k.loop(0, stop - first) as line:
@@ -91,6 +103,7 @@ class _Head:
 
     The rest is scratch. ``blends`` holds each query's weighted values so far, with their pitch.
     When later keys raise a query's highest score, what it has so far shrinks by its ``decay``.
+    So many keys are in the ``past`` of the first query.
     """
 
     k: Kernel
@@ -102,6 +115,7 @@ class _Head:
     scores: Pointer
     decay: Pointer
     blends: tuple[Pointer, int]
+    past: Index
 
     @property
     def _mask_pitch(self) -> Dim | None:
@@ -113,7 +127,7 @@ class _Head:
         k = self.k
         keys = k.index(k.size(self.views[1].shape[-2]))
         if self.fusion.attrs["causal"]:
-            return minimum(keys, stop)
+            return minimum(keys, stop + self.past)
         if self._mask_pitch != 0:
             return keys
         highest, seen = k.variable(literal(k, -math.inf, FLOAT)), k.variable(0)
@@ -164,7 +178,7 @@ class _Head:
             if pitch is not None:
                 scores += pointer.load(width) if pitch else self.starts[3][key]
             if self.fusion.attrs["causal"]:
-                unseen = iota(k, width) < (key - queries[0]).cast(INT32)
+                unseen = iota(k, width) < (key - queries[0] - self.past).cast(INT32)
                 scores = where(unseen, -math.inf, scores)
             pointer.store(scores)
             top.store(maximum(top.load(width), scores))

@@ -70,7 +70,8 @@ class Fuser:
             **dict.fromkeys(REDUCTIONS, self._reduced),
             **dict.fromkeys(_POOLS, self._pooled),
             **dict.fromkeys(("argsort", "nms", "roi_align"), self._selected),
-            "attention": self._attention,
+            **dict.fromkeys(("attention", "step_attention"), self._attention),
+            "appended": self._appended,
             "concat": self._concat,
             "cumsum": self._cumsum,
             "matmul": self._matmul,
@@ -250,6 +251,14 @@ class Fuser:
         order = (*(axis for axis in _order_of(operands[0]) if axis != last), last)
         fusion = Fusion("attention", node.shape, last, operands, node.attrs)
         return self._opened(node, fusion, order=order)
+
+    def _appended(self, node: Node) -> Expr:
+        cache, rows, start = node.inputs
+        view, operands = self._value(cache).view, [self._plain(rows), self._plain(start)]
+        assert view
+        fusion = Fusion("append", rows.shape, rows.rank - 1, operands)
+        written = self.builder.add(fusion, Expr("anchor", (), node.dtype), view)
+        return load(replace(written, whole=False))
 
     def _time_loop(self, node: Node) -> Expr:
         inputs, state, lengths = node.inputs

@@ -1,0 +1,80 @@
+"""Attention for a single query, with the keys across the lanes. It copies no key or value."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphq.ir import FLOAT
+from graphq.lowering.jit.math import exp
+from graphq.lowering.jit.memory import Pointer, lane_mask
+from graphq.lowering.jit.values import Index, Value, fma, literal, maximum, minimum, where
+from graphq.lowering.kernels.kernel import Kernel
+from graphq.lowering.kernels.products.matmul import multiply
+from graphq.lowering.plan.views import View
+
+_KEYS_AHEAD = 32
+
+
+def attend_one(
+    k: Kernel,
+    views: Sequence[View],
+    starts: Sequence[Pointer],
+    query: Index,
+    keys: Value,
+    scale: float,
+    blend: Pointer,
+) -> Value:
+    """Fills ``blend`` with the weighted values of so many ``keys``, and gives the total weight.
+
+    ``views`` and ``starts`` are those of the queries, keys, values and mask.
+    """
+    lanes, (depth, features) = k.target.lanes, (views[0].shape[-1], views[2].shape[-1])
+    assert isinstance(depth, int)
+    pitches = [(0, *view.strides)[-2] for view in views]
+    row, mask = (starts[i] + query * k.size(pitches[i]) for i in (0, 3))
+    counts = {at: depth - at if depth - at < lanes else None for at in range(0, depth, lanes)}
+    pieces = {at: (row + at).load(lanes, count) * scale for at, count in counts.items()}
+
+    def products(key: Value) -> Value:
+        line, total = starts[1] + key * k.size(pitches[1]), literal(k, 0, FLOAT, lanes)
+        for at, count in counts.items():
+            total = fma((line + at).load(lanes, count), pieces[at], total)
+            (line + _KEYS_AHEAD * k.size(pitches[1]) + at).prefetch()
+            (starts[2] + key * k.size(pitches[2]) + at).prefetch()
+        return total
+
+    scores = k.scratch(FLOAT, views[1].shape[-2] + lanes)
+    highest = k.variable(literal(k, float(np.finfo(FLOAT).min), FLOAT, lanes))
+    with k.loop(0, keys, lanes) as key:
+        sums = _sum_of_each([products(minimum(keys - 1, key + i)) for i in range(lanes)])
+        sums += (mask + key).load(lanes, keys - key)
+        (scores + key).store(sums := where(lane_mask(k, lanes, keys - key), sums, -math.inf))
+        highest.set(maximum(highest.get(), sums))
+    top, total = _across(highest.get(), maximum), k.variable(literal(k, 0, FLOAT, lanes))
+    with k.loop(0, keys, lanes) as key:
+        (scores + key).store(weights := exp((scores + key).load(lanes) - top))
+        total.set(total.get() + weights)
+    for span in k.spans(0, k.size(features), 4 * lanes):
+        found = multiply(k, [scores], 1, starts[2], pitches[2], keys, span)
+        (blend + span.start).store(found.rows()[0])
+    return _across(total.get(), operator.add)
+
+
+def _sum_of_each(vectors: list[Value]) -> Value:
+    """Lane i is the sum of vector i. There are as many vectors as lanes."""
+    while len(vectors) > 1:
+        evens, odds = (range(first, 2 * vectors[0].lanes, 2) for first in (0, 1))
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.pick(evens, b) + a.pick(odds, b) for a, b in pairs]
+    return vectors[0]
+
+
+def _across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while vector.lanes > 1:
+        vector = functools.reduce(combine, vector.split(vector.lanes // 2))
+    return vector
