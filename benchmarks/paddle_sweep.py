@@ -5,8 +5,7 @@
 
 Weights are seeded, not trained, and a deep untrained network amplifies any noise. The first column
 shows how much: it is the float model with nothing but its input rounded to 8 bits. The exit status
-is 1 if a model fails, has a host op, has under 90% of its multiply-adds in int8, or has under 15 dB
-while also 20 dB short of that column.
+is 1 if a model fails, has a host op, has under 90% of its multiply-adds in int8, or has under 20 dB.
 """
 
 import argparse
@@ -26,7 +25,7 @@ MODELS = """
 """
 FIXED_SHAPES = {"LeNet": (1, 28, 28), "alexnet": (3, 224, 224), "googlenet": (3, 224, 224)}
 BATCHES = 8
-LEAST_DB, MOST_LOST_DB = 15, 20
+LEAST_DB = 20
 
 
 def settled(name, images):
@@ -35,8 +34,6 @@ def settled(name, images):
     for layer in model.sublayers():
         if hasattr(layer, "_momentum"):
             layer._momentum = 0.0
-            # With no shift, each untrained norm and ReLU multiplies the noise.
-            layer.bias.set_value(np.full(layer.bias.shape, 1.0, np.float32))
     with paddle.no_grad():
         model(paddle.to_tensor(images))
     model.eval()
@@ -70,7 +67,7 @@ def measure(name, small):
             report = graphq.report(quantized)
             hosts = ", ".join(sorted(set(report.host_ops))) or "none"
             ratio = sqnr(quantized(unseen), exact)
-            met &= ratio >= min(LEAST_DB, rounded - MOST_LOST_DB)
+            met &= ratio >= LEAST_DB
             cells.append(f"{ratio:.1f} dB | {report.int8_fraction:.1%} | {hosts}")
             met &= report.int8_fraction >= 0.9 and not report.host_ops
     return " | ".join(cells), met

@@ -5,7 +5,7 @@
 
 Weights are seeded, not trained, so SQNR shows faults and says little about accuracy. The exit
 status is 1 if a model fails, has under 90% of its multiply-adds in int8, is slower than float, has
-under 15 dB, or reports over 6 dB more than it has.
+under 20 dB, or reports over 6 dB more than it has.
 Needs torchvision and transformers.
 """
 
@@ -32,7 +32,7 @@ TORCHVISION = """
 # These take only one size, so --small leaves them as they are.
 FIXED_SIDES = {"inception_v3": 299, "maxvit_t": 224, "vit_b_32": 224}
 BATCHES = 4
-LEAST_DB, MOST_OVERSTATED_DB = 15, 6
+LEAST_DB, MOST_OVERSTATED_DB = 20, 6
 
 
 def vision(name, small):
@@ -47,7 +47,6 @@ def vision(name, small):
     for module in model.eval().modules():
         if isinstance(module, nn.BatchNorm2d):
             module.train().momentum = None
-            module.bias.fill_(1)  # with no shift, each untrained norm and ReLU multiplies the noise
         elif isinstance(module, nn.Linear) and not module.weight.any():
             module.reset_parameters()  # a ViT's head starts at zero
     model(images)  # settles the batch norms
