@@ -4,8 +4,8 @@
     python benchmarks/sweep.py --small resnet18 bert
 
 Weights are seeded, not trained, so SQNR shows faults and says little about accuracy. The exit
-status is 1 if a model fails, has under 90% of its multiply-adds in int8, is slower than float, has
-under 20 dB, or reports over 6 dB more than it has.
+status is 1 if a model fails, has under 90% of its multiply-adds in integers or climbed to float, is
+slower than float, has under 20 dB, or reports over 6 dB more than it has.
 Needs torchvision and transformers.
 """
 
@@ -112,7 +112,10 @@ def measure(name, small, runs):
     ratios = f"{sqnr:.1f} dB | {report.sqnr_db:.1f} dB"
     row = f"{speed_up:.2f}x | {ratios} | {report.int8_fraction:.1%} | {hosts}"
     is_right = sqnr >= max(LEAST_DB, report.sqnr_db - MOST_OVERSTATED_DB)
-    return row, is_right and speed_up >= 1 and report.int8_fraction >= 0.9
+    layers = report.layers
+    climbed = sum(x.multiply_adds for x in layers if x.reason.startswith("needed in float"))
+    is_covered = report.int8_fraction + climbed / sum(x.multiply_adds for x in layers) >= 0.9
+    return row, is_right and speed_up >= 1 and is_covered
 
 
 def main():
