@@ -52,7 +52,8 @@ def converted(
 ) -> Any:
     """The quantized model. With ``evaluate``, its score is at most ``max_drop`` below float's."""
     candidates = Candidates(preparation)
-    steps, warnings = climb(candidates.decibels, lambda: candidates.ladder, min_sqnr)
+    is_made_up = not candidates.examples.held_out
+    steps, warnings = climb(candidates.decibels, lambda: candidates.ladder, min_sqnr, is_made_up)
     tuned: tuple[str, ...] = ()
     if evaluate is not None:
         steps, tuned = tune(candidates, steps, evaluate, max_drop)

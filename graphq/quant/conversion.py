@@ -14,7 +14,7 @@ from graphq.quant.calibration.padding import has_zero_rows
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.equalization import equalized
 from graphq.quant.choice.example_scales import are_uneven, example_scheme, follows_examples
-from graphq.quant.choice.run_time import is_deep, map_scheme
+from graphq.quant.choice.run_time import FEW_ROWS, is_deep, map_scheme
 from graphq.quant.choice.scales import choose_scheme
 from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.choice.sharings import is_open_map
@@ -112,10 +112,11 @@ class Conversion:
         return self._follows_examples(site) or self._is_unknown(site)
 
     def _is_unknown(self, site: Site) -> bool:
-        """Whether ``site`` is a map whose range neither the example nor made-up pictures tell."""
+        """Whether ``site`` is a map whose range neither the data nor made-up pictures tell."""
         whole, seen = self._sites[_key(site)]
-        is_unforeseen = is_deep(seen) or not self.calibrator.unseen_pictures
-        return self.calibrator.has_only_example and is_unforeseen and is_open_map(whole)
+        if self.calibrator.has_only_example:
+            return is_open_map(whole) and (is_deep(seen) or not self.calibrator.unseen_pictures)
+        return is_open_map(whole) and is_deep(seen) and seen.count < FEW_ROWS
 
     def operands(self, placement: Placement) -> Operands:
         sites = {layer: site for site in placement.sites for layer in site.layers}

@@ -52,7 +52,7 @@ def int8_layer(
     folded = is_folded(layer, scheme.encoding)
     step = np.broadcast_to(scheme.step if folded else np.float32(1), groups * inputs)
     scaled = weight * step.reshape(groups, 1, -1, 1) if folded else weight
-    result = rounded(scaled, config, seen and _inputs(layer, config, step, seen))
+    result = rounded(scaled, config, _inputs(layer, config, step, seen) if seen else None)
     change = _bias_change(layer, result, scheme, step, seen if config.bias_correction else None)
     return Int8Layer(result.node(layer), change, folded)
 

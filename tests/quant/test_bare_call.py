@@ -49,3 +49,10 @@ def test_made_up_pictures_keep_to_the_examples_range(shape):
         picture = synthetic_image(like, seed)
         assert (picture.shape, picture.dtype) == (like.shape, like.dtype)
         assert like.min() <= picture.min() < picture.max() <= like.max()
+
+
+def test_a_few_examples_do_not_fix_the_range_of_a_deep_map():
+    model, pattern = template_matcher()
+    data = torch.randn(8, 3, 32, 32)
+    quantized = graphq.quantize(model, data[:1], calibration=[data], min_sqnr=0)
+    assert sqnr(model, quantized, pattern) > 28

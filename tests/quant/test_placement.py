@@ -50,9 +50,10 @@ def test_of_two_branches_only_the_one_that_waits_is_quantized():
 
 def test_squeeze_excite_reads_one_copy_and_keeps_its_gate_in_float():
     result = quantized(lambda net, x: x * net.a(x.mean((2, 3), keepdim=True)).sigmoid())
-    (mean,), (mul,) = nodes(result, ops.mean), nodes(result, ops.mul)
+    (mean,), (gate,) = nodes(result, ops.mean), nodes(result, ops.sigmoid)
+    (mul,) = result._compiled.graph.users(gate)
     assert mean.inputs[0].op is ops.dequantize
-    assert set(mul.inputs) == {mean.inputs[0], *nodes(result, ops.sigmoid)}
+    assert set(mul.inputs) == {mean.inputs[0], gate}
 
 
 def test_a_value_that_is_never_stored_is_not_quantized():

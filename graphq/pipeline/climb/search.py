@@ -12,6 +12,7 @@ FLOOR_DB = 20.0
 _GOAL_DB = 30.0
 _SPARE_TIME = 0.1
 _MARGIN_DB = 1.0  # aimed for beyond the floor, since a miss costs another compilation
+_FLATTERY_DB = 3.0  # by which variations of what calibration saw do better than new data
 _LEAST_GAIN_DB = 0.5
 _LEAST_GAIN_BELOW_FLOOR_DB = 3.0
 
@@ -25,16 +26,19 @@ class _Result(NamedTuple):
 
 
 def climb(
-    measure: Measure, ranked: Callable[[], Ladder], floor: float
+    measure: Measure, ranked: Callable[[], Ladder], floor: float, is_made_up: bool = False
 ) -> tuple[Steps, tuple[str, ...]]:
-    """The steps to take, and a warning if they do not reach ``floor``."""
+    """The steps to take, and a warning if they do not reach ``floor``.
+
+    What ``measure`` tries ``is_made_up`` if no real example was held out for it.
+    """
     if not floor or (start := measure({})) is None or start >= max(floor, _GOAL_DB):
         return {}, ()
     ladder = ranked()
-    tried = _to_floor(ladder, measure, _Result({}, start), floor)
-    if tried[-1].db >= floor:
-        return _with_spare_time(ladder, measure, tried[-1]), ()
-    best = max(result.db for result in tried)
+    tried = _to_floor(ladder, measure, _Result({}, start), floor, _FLATTERY_DB * is_made_up)
+    if (best := max(result.db for result in tried)) >= floor:
+        enough = next(result for result in tried if result.db >= max(floor, best - _MARGIN_DB))
+        return _with_spare_time(ladder, measure, enough), ()
     kept = next(result for result in tried if result.db > best - _LEAST_GAIN_BELOW_FLOOR_DB)
     return kept.steps, (
         f"The result has {kept.db:.1f} dB, short of min_sqnr={floor:g}, and more bits do not get "
@@ -43,12 +47,14 @@ def climb(
     )
 
 
-def _to_floor(ladder: Ladder, measure: Measure, start: _Result, floor: float) -> list[_Result]:
-    """All that was tried. The last has reached ``floor``, or the top of the ladder."""
+def _to_floor(
+    ladder: Ladder, measure: Measure, start: _Result, floor: float, beyond: float
+) -> list[_Result]:
+    """All that was tried. The last is so far ``beyond`` the floor, or at the top of the ladder."""
     tried, waiting = [start], ladder.after(())
-    while (last := tried[-1]).db < floor:
+    while (last := tried[-1]).db < floor + beyond:
         # The margin doubles with each miss, so poor estimates cost few compilations.
-        wanted = floor - last.db + _MARGIN_DB * 2 ** (len(tried) - 1)
+        wanted = floor + beyond - last.db + _MARGIN_DB * 2 ** (len(tried) - 1)
         steps = _gaining(ladder, last.steps, waiting, wanted, f"to reach {floor:g} dB")
         if len(steps) == len(last.steps) or (reached := measure(steps)) is None:
             break

@@ -14,6 +14,9 @@ from graphq.quant.choice.schemes import OfMap, PerRow
 from graphq.quant.choice.sharings import has_rows
 from graphq.quant.placement import Site
 
+FEW_ROWS = 1024
+"""Fewer than this do not show how far each of many channels reaches."""
+
 _MIGRATION_STRENGTHS = (0.35, 0.5, 0.65)
 _ONE_SIDED = (ops.relu, ops.gelu, ops.gelu_tanh, ops.silu, ops.hardswish, ops.mish)
 _SHARES_BELOW_ZERO = (1 / 4, 1 / 8, 1 / 32)

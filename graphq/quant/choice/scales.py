@@ -12,7 +12,7 @@ from graphq.ir import FLOAT, Array
 from graphq.quant.calibration.profiles import Profile, observed_range
 from graphq.quant.calibration.statistics import Statistics
 from graphq.quant.choice.noise import Noise
-from graphq.quant.choice.run_time import is_deep, smoothed_rows
+from graphq.quant.choice.run_time import FEW_ROWS, is_deep, smoothed_rows
 from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.choice.sharings import has_rows, sharings
 from graphq.quant.config import QConfig
@@ -26,7 +26,6 @@ _WIDE_HEADROOM_FACTORS = (WIDE_HEADROOM, 2 * WIDE_HEADROOM, 4 * WIDE_HEADROOM)
 _CAUTIOUS_EXPONENT, _SOME_EXAMPLES = 0.25, 8
 _FEWEST_STEPS = 2
 _NEGLIGIBLE_NOISE, _MOST_NOISE_IN_ROW = 10 ** (-38 / 10), 10 ** (-24 / 10)
-_FEW_ROWS = 1024
 
 _Shaping = Callable[[Array, Array, float], tuple[Array, Array]]
 
@@ -37,7 +36,7 @@ def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) ->
     if "tensor" in allowed:
         return _static(site, statistics, noise, has_few_examples, _whole, (0,))[1]
     by_row = "row" in allowed
-    if by_row and ("channel" not in allowed or has_few_examples or statistics.count < _FEW_ROWS):
+    if by_row and ("channel" not in allowed or has_few_examples or statistics.count < FEW_ROWS):
         return smoothed_rows(site, noise)
     exponents = _exponents(site.config)
     cost, static = _static(site, statistics, noise, has_few_examples, _blended, exponents)

@@ -35,11 +35,13 @@ def has_rows(site: Site) -> bool:
     def suits(layer: Node) -> bool:
         if layer.op is not ops.conv or layer.attrs["groups"] > 1:
             return False
-        _, channels, *window = layer.inputs[1].value.shape
+        shape: tuple[int, ...] = layer.inputs[1].value.shape
+        _, channels, *window = shape
+        if channels < _FEWEST_IN_ROW:
+            return False
         if len(window) == 1:
-            return window[0] <= _MOST_TAPS and channels >= _FEWEST_IN_ROW
-        is_pointwise = {*window, *layer.attrs["stride"]} == {1} and layer.shape[2:] == sides
-        return is_pointwise and channels >= _FEWEST_IN_ROW
+            return window[0] <= _MOST_TAPS
+        return {*window, *layer.attrs["stride"]} == {1} and layer.shape[2:] == sides
 
     sides = site.tensor.shape[2:]
     is_open = is_open_map(site) and bool(site.layers) and not site.others

@@ -89,18 +89,22 @@ def _is_pointwise(node: Node) -> bool:
 def _tap_by_tap(node: Node, fixed: FixedValues) -> Node:
     """Only one tap's sums have a scale in common, so each tap is a product of its own."""
     x, weight, bias = node.inputs
-    (stride,), (widths,), (gap,) = (node.attrs[key] for key in ("stride", "padding", "dilation"))
+    stride, gap = node.attrs["stride"][0], node.attrs["dilation"][0]
+    before, after = node.attrs["padding"][0]
     levels, scale, zero = x.inputs
-    padded = bordered(levels, 2, *widths, zero), bordered(scale, 2, *widths, const(1, FLOAT))
+    padded = (
+        bordered(levels, 2, before, after, zero),
+        bordered(scale, 2, before, after, const(1, FLOAT)),
+    )
     whole = fixed.value(weight.inputs[0])
-    window = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
+    attrs = {**node.attrs, "stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
     total = reshaped(bias, (-1, 1))
     for tap in range(whole.shape[2]):
         stop = tap * gap + (node.shape[2] - 1) * stride + 1
         under = (ops.slice_(y, axis=2, start=tap * gap, stop=stop, step=stride) for y in padded)
         own = weight.with_inputs(whole[..., tap, None], *weight.inputs[1:])
         operands = ops.dequantize(*under, zero), own, np.zeros(len(whole), FLOAT)
-        total = lowered_product(ops.conv(*operands, **node.attrs | window), fixed) + total
+        total = lowered_product(ops.conv(*operands, **attrs), fixed) + total
     return total
 
 
