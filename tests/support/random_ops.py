@@ -515,6 +515,22 @@ def _detections(d, kind):
     return d.op(kind, BBoxes=moved(d, corners(d, 2, 12)), Scores=scores, **limits, **more)
 
 
+@draws("prior_box")
+def _priors(d, kind):
+    x = d.picture()
+    sides = {"min_sizes": [2.0, 3.0], "max_sizes": [4.0, 5.0], "aspect_ratios": [2.0]}
+    options = {"flip": d.flag(), "clip": d.flag(), "min_max_aspect_ratios_order": d.flag()}
+    spread = [0.1, 0.1, 0.2, 0.2]
+    return d.op(kind, 2, True, Input=x, Image=d.x, variances=spread, **sides, **options)[0]
+
+
+@draws("box_coder")
+def _decoded(d, kind):
+    priors = {"PriorBox": d.stored(corners(d, 5)), "PriorBoxVar": d.stored(corners(d, 5))}
+    way = {"code_type": "decode_center_size", "box_normalized": d.flag()}
+    return d.op(kind, TargetBox=moved(d, corners(d, 2, 5)), exact=True, **priors, **way)
+
+
 @draws("roi_align")
 def _regions(d, kind):
     x = d.op("slice", Input=d.picture(), axes=[0], starts=[0], ends=[2], exact=True)

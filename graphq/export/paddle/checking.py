@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from graphq.frontends.paddle.child import Failure
 from graphq.frontends.paddle.original import seeded_apart
 from graphq.frontends.paddle.predictors import Predictor
 from graphq.ir import ACTIVATION, Array, Graph, ops, reference
+from graphq.isolation import rehearsal
 
 Files: TypeAlias = dict[Path, bytes]
 """The parameters, and then the program."""
@@ -34,9 +36,15 @@ def checked_program(
     if any(b'"custom_op.' in call.dump() for call in hosts):
         _LOG.warning(f"graphq: {path} has custom ops, so stock Paddle has not checked it.")
         return files
+
+    def answers(arrays: Sequence[Array]) -> list[Array]:
+        has_loop = any(node.op is ops.loop for node in graph.nodes)  # which may never end
+        with rehearsal() if has_loop else nullcontext():
+            return reference.run(graph, arrays)
+
     original = Original(
         "the model",
-        lambda: lambda arrays: reference.run(graph, arrays),
+        lambda: answers,
         example=None,
         seeded=seeding(graph, seeded_apart),
         # One value that rounds the other way spreads, as far as a nudge of a level would.

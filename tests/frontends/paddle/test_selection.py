@@ -104,3 +104,22 @@ def test_grids_are_sampled_in_every_way(mode):
 
     halves = np.float32([-1, -0.75, -0.5, 0, 0.25, 0.5, 0.75, 1]).reshape(1, 2, 2, 2)
     assert_native(function, (randn(2, 3, 5, 6), randn(2, 4, 7, 2) * 2), (randn(1, 3, 5, 6), halves))
+
+
+@pytest.mark.parametrize("other_way", [False, True])
+def test_predictions_are_decoded_against_prior_boxes(other_way):
+    def function(image, x):
+        options = {"flip": other_way, "clip": other_way, "min_max_aspect_ratios_order": other_way}
+        steps = [4.0, 3.0] if other_way else [0.0, 0.0]
+        found = paddle.vision.ops.prior_box(
+            x, image, [4.0, 6.0], [8.0, 9.0], [1.0, 2.0], steps=steps, **options
+        )
+        priors, variances = (y.reshape([-1, 4]) for y in found)
+        shifts = paddle.sin(priors * x.mean()).unsqueeze(int(other_way))
+        spread = [0.1, 0.2, 0.3, 0.4] if other_way else variances
+        way = "decode_center_size", not other_way, int(other_way)
+        return priors, paddle.vision.ops.box_coder(priors, spread, shifts, *way)
+
+    assert_native(
+        function, (randn(1, 3, 12, 20), randn(1, 2, 3, 5)), (randn(1, 3, 9, 8), randn(1, 2, 4, 2))
+    )

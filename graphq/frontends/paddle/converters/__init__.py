@@ -1,6 +1,7 @@
 """What each Paddle op means in graphq's ops. Importing a family fills the table."""
 
 from graphq.frontends.paddle.converters import (
+    anchors,
     elementwise,
     movement,
     positions,
