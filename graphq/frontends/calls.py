@@ -14,6 +14,7 @@ import numpy as np
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.frontends.framework import Format, Framework
+from graphq.frontends.methods.shell import Shell
 from graphq.ir import Array
 from graphq.ir.floats import as_input
 from graphq.signature import Signature, Slot, filled, slots
@@ -139,11 +140,16 @@ class Call:
 
 @dataclass(frozen=True)
 class Interface:
-    """All that a stand-in for the model needs, apart from the graph, whose ``dtypes`` it takes."""
+    """All that a stand-in for the model needs, apart from the graph, whose ``dtypes`` it takes.
+
+    The ``shell`` has the model's methods and all its attributes. A stand-in with none has the
+    plain ``attributes``.
+    """
 
     call: Call
     dtypes: tuple[np.dtype[Any], ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    shell: Shell | None = None
 
     def arrays(self, leaves: Sequence[Any]) -> list[Array]:
         return list(map(self.array, leaves, range(len(leaves))))

@@ -33,6 +33,7 @@ class Framework(ABC):
     twins: Twins
     tensors: tuple[type, ...]
     plain = PLAIN
+    host: Any = "cpu"
 
     @abstractmethod
     def array(self, tensor: Any) -> Array:
@@ -80,6 +81,10 @@ class Framework(ABC):
     def uses(self, layers: Iterable[Any]) -> AbstractContextManager[Mapping[Any, int] | None]:
         """The multiply-adds done meanwhile with each layer's weights, if ops can be watched."""
         return nullcontext()
+
+    def is_blank(self, tensor: Any) -> bool:
+        """Whether it has a shape, but no values."""
+        return False
 
     def result_array(self, tensor: Any) -> Array:
         """A result may be of a kind that no input may."""

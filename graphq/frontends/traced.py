@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -10,6 +10,7 @@ from graphq.check.original import Original, seeding
 from graphq.frontend import Traced
 from graphq.frontends.calls import Call, Interface
 from graphq.frontends.framework import Framework
+from graphq.frontends.methods.shell import Shell
 from graphq.frontends.original import of_stateless
 from graphq.frontends.rounded_inputs import in_working_types
 from graphq.ir import Array
@@ -33,11 +34,18 @@ class TracedModel(Traced):
     def arrays(self, batch: Any) -> list[Array]:
         return self.interface.arrays(self.signature.batch_leaves(batch))
 
-    def finished(self, original: Original, attributes: Mapping[str, Any]) -> Self:
+    def keeping(self, model: Any, written: Collection[str]) -> Self:
+        """With the methods and the attributes of ``model``, but for what its calls have written."""
+        framework = self.interface.call.framework
+        attributes = _plain_attributes(framework, model, written)
+        shell = Shell.of(framework, model, written)
+        return replace(self, interface=replace(self.interface, attributes=attributes, shell=shell))
+
+    def finished(self, original: Original) -> Self:
         """With a graph in its working types, where it had the model's own."""
         graph, original = in_working_types(self.graph, original)
         dtypes = tuple(node.dtype for node in graph.inputs)
-        interface = replace(self.interface, dtypes=dtypes, attributes=attributes)
+        interface = replace(self.interface, dtypes=dtypes)
         return replace(self, graph=graph, interface=interface, original=original)
 
     def original_of(self, fused: FloatWrapper, example: Any) -> Original:
@@ -53,7 +61,7 @@ Tracer: TypeAlias = Callable[[Any, Call, list[Array], str], TracedModel]
 """Traces one call of a model. The last argument is the model's path, if it is part of another."""
 
 
-def kept_attributes(framework: Framework, model: Any, written: Collection[str]) -> dict[str, Any]:
+def _plain_attributes(framework: Framework, model: Any, written: Collection[str]) -> dict[str, Any]:
     """What callers read off a model: its ``config``, and plain values such as ``num_classes``."""
     layer = framework.twins.layer
     stale = {"training", *(name.partition(".")[0] for name in written)}
@@ -67,4 +75,4 @@ def kept_attributes(framework: Framework, model: Any, written: Collection[str]) 
         if not isinstance(value := getattr(model, name, model), layer):
             kept[name] = value
     with framework.inference():
-        return dict(framework.twins.of(kept))
+        return dict(framework.twins.of(kept), _class_name=type(model).__name__)

@@ -48,10 +48,23 @@ class Twins:
 
     def contents(self, model: Any) -> Iterator[tuple[str, Any]]:
         """All that a twin has its own copy of, and the values in that, by dotted name."""
+        return ((name, value) for name, value, _ in self._walk(model))
+
+    def shared(self, model: Any) -> Iterator[tuple[str, Any]]:
+        """Those ``contents`` that a twin has as they are, with all that they refer to."""
+        for name, value, depth in self._walk(model):
+            kind = type(self.unwrapped(value))
+            is_copied = kind in (types.MethodType, functools.partial) or issubclass(
+                kind, self.tensor
+            )
+            if not is_copied and self._members(value, depth) is None:
+                yield name, value
+
+    def _walk(self, model: Any) -> Iterator[tuple[str, Any, int]]:
         seen, waiting = set(), deque([("", model, 0)])
         while waiting:
             name, value, depth = waiting.popleft()
-            yield name, value
+            yield name, value, depth
             if id(value) not in seen and (members := self._members(value, depth)):
                 seen.add(id(value))
                 for key, member in members.items():

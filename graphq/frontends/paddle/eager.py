@@ -90,6 +90,9 @@ class _Paddle(Framework):
             )
         return np.asarray(tensor)
 
+    def is_blank(self, tensor: Any) -> bool:
+        return not tensor._is_initialized()
+
     def tensor(self, array: Array, format: Format) -> Any:
         return paddle.to_tensor(as_input(array, format.dtype))
 

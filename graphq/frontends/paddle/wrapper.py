@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import paddle
 
 from graphq.errors import explains_no_memory
 from graphq.frontends.calls import Call, Interface
+from graphq.frontends.methods.result import Result
 from graphq.ir import Array
 from graphq.model import Compiled, Runner, Wrapper
 from graphq.signature import filled, write_back
@@ -34,18 +37,36 @@ class StandIn(paddle.nn.Layer, Wrapper):
         self.__dict__.update(interface.attributes, _interface=interface, training=False)
 
 
-class QuantizedLayer(StandIn):
+class Forward:
+    """A Layer's ``forward``. It does not refer to the Layer, which is so freed when dropped."""
+
+    def __init__(self, interface: Interface, runner: Runner) -> None:
+        self.interface, self.runner = interface, runner
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return self.interface.call.parameters
+
+    @explains_no_memory
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = self.interface.call.leaves(args, kwargs)
+        results = self.runner(self.interface.arrays(given))
+        return result_of(self.interface.call, list(map(_tensor, results)), given)
+
+
+class QuantizedLayer(Result, StandIn):
     """For inference, in dynamic mode. Its state dict is a .graphq file, as one uint8 tensor."""
 
     def __init__(self, interface: Interface, runner: Runner) -> None:
-        super().__init__(interface)
-        self._runner = runner
+        super().__init__(replace(interface, attributes={}) if interface.shell else interface)
+        self._start(interface, Forward(interface, runner))
 
-    @explains_no_memory
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._interface.call.leaves(args, kwargs)
-        results = self._runner(self._interface.arrays(given))
-        return result_of(self._interface.call, list(map(_tensor, results)), given)
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        interface, state = self._state()
+        return QuantizedLayer, (interface, self._runner), state
 
     def _state_dict_impl(
         self,
@@ -63,6 +84,9 @@ class QuantizedLayer(StandIn):
             destination[structured_name_prefix + _STATE] = state
         elif self._compiled:
             destination[structured_name_prefix + _STATE] = _Receiver(self, self._compiled)
+        for name, child in self._sub_layers.items():
+            prefix = f"{structured_name_prefix}{name}."
+            child._state_dict_impl(destination, structured_name_prefix=prefix, use_hook=use_hook)
         return destination
 
 
@@ -81,7 +105,7 @@ class _Receiver:
         self.layer, self.compiled = layer, compiled
 
     def set_value(self, state: Any) -> None:
-        self.layer._runner = restored(self.compiled, np.asarray(state).tobytes())
+        self.layer._own.runner = restored(self.compiled, np.asarray(state).tobytes())
 
 
 def _tensor(y: Array) -> Any:

@@ -61,6 +61,7 @@ class _Torch(Framework):
     )
     tensors = (torch.Tensor, np.ndarray)
     plain = (*PLAIN, torch.dtype, torch.device, torch.Size)
+    host = torch.device("cpu")
     marks = staticmethod(marks_of)
     inference = staticmethod(inference)
     version = staticmethod(private.version)
@@ -74,6 +75,9 @@ class _Torch(Framework):
                 "Got a sparse, nested, quantized or meta tensor; give a dense one with values."
             )
         return to_array(tensor)
+
+    def is_blank(self, tensor: Any) -> bool:
+        return bool(tensor.is_meta)
 
     def result_array(self, tensor: Any) -> Array:
         return to_array(torch.as_tensor(tensor).to_dense())

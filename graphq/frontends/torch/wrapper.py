@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from graphq.errors import explains_no_memory
 from graphq.frontends.calls import Interface
+from graphq.frontends.methods.result import Result
 from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
 from graphq.model import Runner, Wrapper
@@ -72,9 +73,13 @@ class StandIn(nn.Module, Wrapper):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "_interface" not in vars(self) or name not in self._interface.attributes:
+            if "_interface" not in vars(self) or name not in self._attributes:
                 raise
-            return self._interface.attributes[name]
+            return self._attributes[name]
+
+    @property
+    def _attributes(self) -> Mapping[str, Any]:
+        return self._interface.attributes
 
     # A transformers pipeline asks for these three.
     @property
@@ -89,16 +94,22 @@ class StandIn(nn.Module, Wrapper):
         return False
 
 
-class QuantizedModule(StandIn):
-    """Its state dict is one tensor: the bytes of a .graphq file."""
+class QuantizedModule(Result, StandIn):
+    """Its state dict is one tensor for each graph: the bytes of a .graphq file."""
 
     def __init__(self, interface: Interface, runner: Runner) -> None:
         super().__init__(interface)
-        self.forward = Forward(interface, runner)
+        self._start(interface, Forward(interface, runner))
+
+    def _use(self, call: Callable[..., Any]) -> None:
+        vars(self)["forward"] = call
 
     @property
-    def _runner(self) -> Runner:  # type: ignore[override]
-        return self.forward.runner
+    def _attributes(self) -> Mapping[str, Any]:
+        return {} if self._interface.shell else self._interface.attributes
+
+    def can_generate(self) -> bool:
+        return bool(getattr(self._model, "can_generate", bool)())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._compiled:
@@ -116,16 +127,17 @@ class QuantizedModule(StandIn):
         errors: list[str],
     ) -> None:
         key = prefix + _STATE_KEY if self._compiled else None
-        unexpected += [name for name in state if name.startswith(prefix) and name != key]
+        inner = tuple(f"{prefix}{name}." for name, _ in self.named_children())
+        others = (name for name in state if name.startswith(prefix) and name != key)
+        unexpected += [name for name in others if not name.startswith(inner)]
         if self._compiled and key and key in state:
-            compiled = restored(self._compiled, to_array(state[key]).tobytes())
-            self.forward = Forward(self._interface, compiled)
+            self._own.runner = restored(self._compiled, to_array(state[key]).tobytes())
         elif key:
             missing.append(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {k: v for k, v in vars(self).items() if k != "forward"}
-        return wrap, (self._interface, self._runner), state
+        interface, state = self._state()
+        return wrap, (interface, self._runner), state
 
 
 @functools.cache

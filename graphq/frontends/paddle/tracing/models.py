@@ -20,7 +20,7 @@ from graphq.frontends.paddle.marks import quantized_outputs
 from graphq.frontends.paddle.tracing.recording import record
 from graphq.frontends.paddle.tracing.sizes import Types, example_sizes, settled, symbolic_types
 from graphq.frontends.paddle.wrapper import QuantizedLayer
-from graphq.frontends.traced import TracedModel, kept_attributes
+from graphq.frontends.traced import TracedModel
 from graphq.ir import Array, Graph, Node, TensorType, reference
 from graphq.ir.binding import bind_inputs
 from graphq.model import Runner
@@ -71,8 +71,7 @@ def trace_call(model: Any, call: Call, arrays: list[Array], path: str) -> Traced
     def retrace(hosted: Hosted) -> Graph:
         return _recorded(model, path, call, arrays, free, hosted).graph
 
-    attributes = kept_attributes(PADDLE, model, written)
-    return best.finished(replace(original, retrace=retrace), attributes)
+    return best.finished(replace(original, retrace=retrace)).keeping(model, written)
 
 
 def _free(types: Iterable[TensorType]) -> int:

@@ -28,7 +28,7 @@ from graphq.frontends.torch.tracing.mutation import functional
 from graphq.frontends.torch.tracing.programs import is_user_tensor, to_graph, updates, user_results
 from graphq.frontends.torch.tracing.sizes import Inexpressible
 from graphq.frontends.torch.wrapper import QuantizedModule, wrap
-from graphq.frontends.traced import TracedModel, kept_attributes
+from graphq.frontends.traced import TracedModel
 from graphq.ir import Array, Graph
 from graphq.ir.binding import bind_inputs
 from graphq.isolation import TURN
@@ -69,10 +69,9 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
     traced_call = replace(traced_call, updates=interface.call.updates)
     original, written = of_model(model, traced_call, graph, interface.arrays(arrays))
     retrace = partial(to_graph, exported, call.input_names, [x.shape for x in arrays], ROOT, path)
-    return _Traced(graph, interface, layers=TORCH.classes(model, path)).finished(
-        replace(original, retrace=retrace, precision=precision_of(exported.program)),
-        kept_attributes(TORCH, model, written) | {"_class_name": type(model).__name__},
-    )
+    original = replace(original, retrace=retrace, precision=precision_of(exported.program))
+    traced = _Traced(graph, interface, layers=TORCH.classes(model, path))
+    return traced.finished(original).keeping(model, written)
 
 
 def _trace_fused(model: FloatModule, example_inputs: Any) -> TracedModel:
@@ -124,7 +123,7 @@ def _trace_program(program: ExportedProgram, example_inputs: Any) -> TracedModel
     interface = _interface(call, exported, graph)
     bind_inputs(graph, arrays := interface.arrays(leaves))
     original = replace(of_program(given, interface.call, graph, arrays), retrace=retrace)
-    return _Traced(graph, interface, layers=_recorded_layers(program)).finished(original, {})
+    return _Traced(graph, interface, layers=_recorded_layers(program)).finished(original)
 
 
 def _own_example(program: ExportedProgram) -> tuple[Any, ...]:

@@ -1,0 +1,108 @@
+"""What a graph has taken over from its model, and so would not follow if it were changed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from graphq.errors import GraphqError
+from graphq.frontends.framework import Framework
+from graphq.frontends.methods.shell import holder_of
+
+
+class Frozen:
+    """The layers of ``model``, their weights and hooks, and the settings that a forward names."""
+
+    def __init__(self, framework: Framework, model: Any, exempt: set[tuple[int, str]]) -> None:
+        """``exempt`` has places that may change, by the ``id`` of the dictionary and the key."""
+        self._version = framework.version
+        self._names: list[str] = []
+        self._holders: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._values: list[Any] = []
+        self._tensors: list[tuple[str, Any, int]] = []
+        layers = framework.layers(model)
+        for path, layer in layers.items():
+            parent = layers.get(path.rpartition(".")[0], layer)
+            named = names_in_forward(type(layer)) | names_in_forward(type(parent))
+            for holder, key, value in _places(framework, layer, named):
+                if (id(holder), key) not in exempt:
+                    name = path if key in framework.twins.registries else f"{path}.{key}"
+                    self._add(name.lstrip("."), holder, key, value)
+                    if isinstance(value, framework.twins.tensor):
+                        self._tensors.append((self._names[-1], value, self._version(value)))
+
+    def _add(self, name: str, holder: dict[str, Any], key: str, value: Any) -> None:
+        self._names.append(name)
+        self._holders.append(holder)
+        self._keys.append(key)
+        self._values.append(value)
+
+    def changed(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        for name, tensor, version in self._tensors:
+            if self._version(tensor) != version:
+                return name
+        now = list(map(dict.get, self._holders, self._keys))
+        if _equal(now, self._values):
+            return None
+        triples = zip(self._names, now, self._values, strict=True)
+        return next(name for name, new, old in triples if not _equal([new], [old]))
+
+
+def refuse_change(name: str) -> None:
+    raise GraphqError(
+        f"{repr(name) if name else 'A layer or a weight'} has been changed since the model was "
+        "quantized, and the graph cannot follow that. Change the float model, and quantize again."
+    )
+
+
+def _equal(a: list[Any], b: list[Any]) -> bool:
+    """Lists and dictionaries compare by identity first, so only a replaced tensor is asked."""
+    with contextlib.suppress(Exception):
+        return a == b
+    return False
+
+
+def _places(
+    framework: Framework, layer: Any, named: frozenset[str]
+) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    own, (*structure, buffers) = vars(layer), framework.twins.registries
+    for key, value in own.items():
+        if key in structure or (key.startswith("_forward_") and key.endswith("_hooks")):
+            yield own, key, value.copy()
+    for key in sorted(named - {"training", "forward"}):
+        if key in own or key in own[buffers]:
+            value = (holder := holder_of(framework, layer, key))[key]
+            if isinstance(value, framework.twins.tensor):
+                yield holder, key, value
+            elif framework.is_plain(value):
+                yield holder, key, framework.twins.of(value)
+        elif framework.is_plain(default := inspect.getattr_static(layer, key, ...)):
+            yield own, key, own.setdefault(key, default)  # the class's, which may yet be shadowed
+
+
+@functools.lru_cache(1024)
+def names_in_forward(kind: type) -> frozenset[str]:
+    """Those in the code of ``forward``, and of the methods and properties that it names in turn."""
+    names, waiting = {"forward"}, ["forward"]
+    while waiting:
+        name = waiting.pop()
+        for member in (vars(base).get(name) for base in kind.__mro__):
+            function = member.fget if isinstance(member, property) else member
+            if isinstance(function, types.FunctionType):
+                new = set(_names(getattr(inspect.unwrap(function), "__code__", None))) - names
+                names |= new
+                waiting += new
+    return frozenset(names)
+
+
+def _names(code: Any) -> Iterator[str]:
+    if isinstance(code, types.CodeType):
+        yield from code.co_names
+        for constant in code.co_consts:
+            yield from _names(constant)

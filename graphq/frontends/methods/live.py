@@ -1,0 +1,106 @@
+"""A twin of a shell whose calls run a graph, and on which the user's methods therefore work."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from graphq.errors import GraphqError
+from graphq.frontends.methods.absent import Absent
+from graphq.frontends.methods.frozen import Frozen, refuse_change
+from graphq.frontends.methods.shell import NO_WEIGHT, Shell
+
+_NOT_THE_CALL = (
+    "The graph holds the model's whole call, with its hooks or its __call__, and not forward "
+    "alone; call the model itself."
+)
+_IN_TRAINING = (
+    "A method has put the model in train mode, and its graph is of eval mode; use the float model "
+    "for that."
+)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_post_hooks")
+
+
+class Checked:
+    """``forward``, for as long as the model is what its graph was made from."""
+
+    def __init__(self, forward: Callable[..., Any], changed: str | None) -> None:
+        self.__wrapped__, self._changed = forward, changed
+        self.frozen: Frozen | None = None
+        self.stale: list[tuple[dict[str, Any], str, Absent]] = []
+
+    def changed(self) -> str | None:
+        return self.frozen.changed() if self._changed is None and self.frozen else self._changed
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (name := self.changed()) is not None:
+            refuse_change(name)
+        for holder, key, absent in self.stale:
+            holder[key] = absent
+        return self.__wrapped__(*args, **kwargs)
+
+
+class _AtInference:
+    def __init__(self, forward: Checked, layers: list[dict[str, Any]]) -> None:
+        self.__wrapped__, self._layers = forward, layers
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(layer["training"] for layer in self._layers):
+            raise GraphqError(_IN_TRAINING)
+        return self.__wrapped__(*args, **kwargs)
+
+
+class Live:
+    """``model`` is of the user's class. It calls ``forward``, and has ``parts`` at their paths.
+
+    A shell that was taken from another ``Live`` may have been ``changed`` there.
+    """
+
+    def __init__(
+        self,
+        shell: Shell,
+        forward: Callable[..., Any],
+        parts: Mapping[str, Any],
+        changed: str | None = None,
+    ) -> None:
+        framework, self._shell = shell.framework, shell
+        originals = framework.layers(shell.model, duplicates=True)
+        self._replaced = {id(part): originals[path] for path, part in parts.items()}
+        with framework.inference():
+            memo = {id(originals[path]): part for path, part in parts.items()}
+            self.model = model = framework.twins.of(shell.model, memo)
+        layers = framework.layers(model)
+        for path, layer in layers.items():
+            if path and any(isinstance(x, Absent) for x in framework.parameters(layer).values()):
+                vars(layer)["forward"] = Absent(NO_WEIGHT.format(f" of {path!r}"))
+        self.forward = checked = Checked(forward, changed)
+        self._install(_AtInference(checked, list(map(vars, layers.values()))))
+        checked.stale = shell.stale_places(model)
+        exempt = {(id(holder), key) for holder, key, _ in checked.stale}
+        exempt |= {(id(vars(model)), key) for key in _HOOKS}
+        checked.frozen = Frozen(framework, model, exempt)
+
+    def _install(self, forward: Callable[..., Any]) -> None:
+        kind, own = type(self.model), vars(self.model)
+        usual = self._shell.framework.twins.layer.__call__
+        if kind.__call__ is usual and not any(map(own.get, _HOOKS)):
+            own["forward"] = forward
+            return
+        refusal = Absent(_NOT_THE_CALL)
+        own["forward"] = lambda *args, **kwargs: refusal()
+        own["forward"].__signature__ = inspect.signature(forward)
+        body = {"__call__": staticmethod(forward), "__module__": kind.__module__}
+        object.__setattr__(self.model, "__class__", type(kind)(kind.__name__, (kind,), body))
+
+    def shell(self) -> Shell:
+        """With the settings that the model has now."""
+        framework, own = self._shell.framework, vars(self.model)
+        with framework.inference():
+            model = framework.twins.of(self.model, {**self._replaced, id(own["forward"]): None})
+        object.__setattr__(model, "__class__", type(self._shell.model))
+        for layer in framework.layers(model).values():
+            if layer is model or isinstance(vars(layer).get("forward"), Absent):
+                vars(layer).pop("forward", None)
+        return replace(self._shell, model=model)
