@@ -12,8 +12,8 @@ import numpy as np
 
 from graphq.forking import NO_FORK
 from graphq.guard.ranges import RangeGuard, Verdict
-from graphq.guard.verdicts import batch_axis
 from graphq.ir import Array, Graph, Node
+from graphq.ir.batches import batch_axis, batch_symbols
 from graphq.lowering import Program
 
 _log = logging.getLogger("graphq")
@@ -50,6 +50,7 @@ class Rerouter:
 
     def __init__(self, graph: Graph, guard: RangeGuard, fast: Program) -> None:
         self._graph, self._guard, self._fast = graph, guard, fast
+        self._batches = batch_symbols(graph)
         self._slow: dict[Verdict, Program] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may find one taken
 
@@ -91,7 +92,7 @@ class Rerouter:
         probed = self._fast(self._rows(arrays, others))
         merged = slow(arrays)
         for index, node in enumerate(self._graph.outputs):
-            ours, axis = fast[index], _axis_of(node, fast[index], len(chosen))
+            ours, axis = fast[index], self._axis_of(node, fast[index], len(chosen))
             shapes = {x[index].shape for x in (fast, probed, merged, answers)}
             if axis is not None and len(shapes) == 1:
                 differs = np.moveaxis(ours != probed[index], axis, 0).reshape(len(chosen), -1)
@@ -103,9 +104,13 @@ class Rerouter:
     def _rows(self, arrays: Sequence[Array], index: Array) -> list[Array]:
         """``index`` applied to each input that has a row for each of its values."""
         pairs = zip(self._graph.inputs, arrays, strict=True)
-        axes = [_axis_of(node, x, len(index)) for node, x in pairs]
+        axes = [self._axis_of(node, x, len(index)) for node, x in pairs]
         rows = np.flatnonzero(index) if index.dtype == bool else index
         return [x if at is None else x.take(rows, at) for x, at in zip(arrays, axes, strict=True)]
+
+    def _axis_of(self, node: Node, x: Array, examples: int) -> int | None:
+        axis = batch_axis(node, self._batches)
+        return axis if x.ndim and x.shape[axis] == examples else None
 
     def _program(self, verdict: Verdict) -> Program:
         with NO_FORK:
@@ -127,10 +132,6 @@ class Rerouter:
             f"layer {layer!r}" if layer else "the model",
             _HOW[verdict],
         )
-
-
-def _axis_of(node: Node, x: Array, examples: int) -> int | None:
-    return batch_axis(node) if x.ndim and x.shape[batch_axis(node)] == examples else None
 
 
 def _with_rows(x: Array, rows: Array, chosen: Array, axis: int) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from graphq.guard.ranges import Bounds, RangeGuard, Verdict, keyed_layers
 from graphq.ir import FLOAT, Array, Dim, Graph, Node, Origin, ancestors, const, located, ops
+from graphq.ir.batches import batch_axis, batch_symbols
 from graphq.ir.blocks import Flows
 from graphq.ir.ops.control import FLOW_OPS
 from graphq.ir.ops.movement import reshaped
@@ -26,16 +27,11 @@ def with_verdicts(graph: Graph, guard: RangeGuard) -> Graph:
     )
 
 
-def batch_axis(node: Node) -> int:
-    names = (symbol_name(size) or "" for size in node.shape)
-    return next((axis for axis, name in enumerate(names) if name.startswith("batch")), 0)
-
-
 def _verdict(bounds: Bounds, layer: Node, graph: Graph) -> Node:
     x = bounds.tensor(layer)
     is_linear = layer.op is ops.linear
     x = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
-    axis, batch = _examples(x, range(x.rank - 1) if is_linear else [0])
+    axis, batch = _examples(x, range(x.rank - 1) if is_linear else [0], batch_symbols(graph))
     # A line is a row of features, or one channel of a feature map.
     x = x if is_linear else reshaped(x, (*x.shape[:2], product(x.shape[2:])))
     positions = product(x.shape[:-1]) if is_linear else x.shape[0] * x.shape[2]
@@ -77,14 +73,16 @@ def _choice(condition: Node, *choices: Node | float) -> Node:
     return ops.where(condition, *(x if isinstance(x, Node) else const(x, FLOAT) for x in choices))
 
 
-def _examples(x: Node, axes: Iterable[int]) -> tuple[int | None, Dim]:
+def _examples(x: Node, axes: Iterable[int], names: frozenset[str]) -> tuple[int | None, Dim]:
     """Which of ``axes`` runs over the examples, if any does, and their number.
 
     Axis 0 may hold several positions of each in turn, as where a clip's frames make a batch.
     """
     before = ancestors([x])
     batches = [
-        node.shape[batch_axis(node)] for node in before if node.op is ops.input_ and node.rank
+        node.shape[batch_axis(node, names)]
+        for node in before
+        if node.op is ops.input_ and node.rank
     ]
     for axis in axes:
         if x.shape[axis] in batches and (axis == 0 or symbols(x.shape[axis])):

@@ -16,11 +16,11 @@ from graphq.errors import GraphqError, Untraceable
 from graphq.frontend import Marks, Traced
 from graphq.guard.rerouting import Once
 from graphq.ir import Array, ops
+from graphq.ir.batches import is_separable, split_batch
 from graphq.model import Compiled
 from graphq.notes import Notes, outline
 from graphq.patterns.loading import RuleSource, chosen
 from graphq.pipeline import steps
-from graphq.quant.calibration.batches import is_separable, split_batch
 from graphq.quant.config import QConfig
 from graphq.quant.selection import Choice, Layers, QConfigs, Selector, choose, layer_names
 from graphq.training import conversion

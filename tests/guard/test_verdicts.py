@@ -202,6 +202,24 @@ def test_mates_keep_their_bits_unless_they_depend_on_the_far_example(name):
     assert torch.equal(quantized(x)[[0, 1, 3]], usual[[0, 1, 3]]) == are_apart
 
 
+TIME_FIRST = {
+    "lstm": lambda m, x: m.lstm(x)[0],
+    "its last step": lambda m, x: m.lstm(x)[0][-1:],
+    "attention": lambda m, x: m.attention(m.rest(x)),
+}
+
+
+@pytest.mark.parametrize("name", TIME_FIRST)
+def test_mates_keep_their_bits_where_time_comes_first(name):
+    layers = {"lstm": nn.LSTM(12, 16), "attention": nn.TransformerEncoderLayer(8, 2, 16)}
+    model, data = Net(TIME_FIRST[name], rest=mlp(), **layers), torch.randn(8, 7, 5, 12)
+    quantized = graphq.quantize(model, data[0], calibration=list(data))
+    usual = quantized(x := data[0])
+    x[:, 2] *= 100
+    assert sqnr(model, quantized, x) > 28
+    assert torch.equal(quantized(x)[:, [0, 1, 3, 4]], usual[:, [0, 1, 3, 4]])
+
+
 @pytest.mark.parametrize(("make", "shape"), [(cnn, (3, 12, 12)), (mlp, (12,))], ids=["cnn", "mlp"])
 def test_an_input_needs_no_batch_axis(make, shape, warnings):
     model, data = make(bias=False), list(torch.rand(40, *shape))

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import graphq
 from graphq import GraphqError, QConfig
 from graphq.ir import FLOAT, Graph, TensorType, ops, symbol
+from graphq.ir.batches import is_separable
 from graphq.quant.calibration import calibrator
-from graphq.quant.calibration.batches import is_separable
 from tests.quant.helpers import batches, fixed_scales, in_one_step, in_two_steps, sqnr
 
 MINMAX = QConfig.portable(activation_observer="minmax")

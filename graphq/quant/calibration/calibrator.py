@@ -15,9 +15,9 @@ from graphq.caching import cached_property
 from graphq.check.inputs import affordable
 from graphq.errors import GraphqError
 from graphq.ir import FLOAT, Array, Graph, Node, Shape, ops
+from graphq.ir.batches import is_separable, split_batch
 from graphq.ir.binding import admit
 from graphq.ir.size import evaluate
-from graphq.quant.calibration.batches import is_separable, split_batch
 from graphq.quant.calibration.holdout import Held, HoldOut, key_of
 from graphq.quant.calibration.padding import real_positions, visibilities
 from graphq.quant.calibration.sites import (

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.guard.ranges import Bounds, LayerKey, RangeGuard, layer_keys
 from graphq.ir import FLOAT, Array, Graph, Node, ancestors, ops
-from graphq.quant.calibration.batches import is_separable
+from graphq.ir.batches import is_separable
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.sites import channel_count
 from graphq.quant.calibration.statistics import Statistics
