@@ -50,7 +50,7 @@ def assert_only_conv_kernels(quantized, count):
 def test_snake_runs_in_a_torch_convolutions_epilogue(custom_op):
     model, x = SNAKE["vocoder"](8, 2, custom_op), torch.from_numpy(WAVE)
     assert bool(graphq.report(graphq.fuse(model, x)).host_ops) == custom_op
-    quantized = graphq.quantize(model, x, rules=SNAKE["fuse_snake"])
+    quantized = graphq.quantize(model, x, calibration=[x], rules=SNAKE["fuse_snake"])
     assert_only_conv_kernels(quantized, 2)
     assert sqnr(quantized(x), model(x).detach()) > 25
 

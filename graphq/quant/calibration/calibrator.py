@@ -134,7 +134,10 @@ class Calibrator:
             return
         count = np.clip(_SYNTHETIC_VALUES // (1 + self._watch.values(example)), *_SYNTHETIC_IMAGES)
         for seed in range(_UNSEEN_IMAGES + count):
-            made_up = [synthetic_image(x, seed) if is_picture(x) else x for x in example]
+            made_up = [
+                synthetic_image(x.astype(FLOAT), seed).astype(x.dtype) if is_picture(x) else x
+                for x in example
+            ]
             if seed < _UNSEEN_IMAGES:
                 self.unseen_pictures.append(made_up)
                 continue

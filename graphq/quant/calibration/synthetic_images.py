@@ -18,7 +18,7 @@ _MOST_COLOURS, _SMALLEST_SIDE = 4, 4
 
 
 def is_picture(array: Array) -> bool:
-    if array.dtype != FLOAT or array.ndim != 4 or not np.isfinite(array).all():
+    if array.dtype.kind != "f" or array.ndim != 4 or not np.isfinite(array).all():
         return False
     return bool(array.shape[1] <= _MOST_COLOURS and min(array.shape[2:]) >= _SMALLEST_SIDE)
 
