@@ -103,7 +103,8 @@ def test_linear_layers_reach_paddles_int8_kernels_too(tmp_path, shape):
     (found,), (exact,) = predict(predictor(path, int8=True), x), answers(model, x)
 
     assert int8_ops(path).count("fused_conv2d") == 2
-    assert sqnr(found, exact) > sqnr(quantized(x), exact) - 2 > 25
+    # Without VNNI, oneDNN drops a bit of the weights that meet signed data.
+    assert sqnr(found, exact) > sqnr(quantized(x), exact) - 6 > 25
 
 
 @FORMATS
