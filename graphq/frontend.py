@@ -91,6 +91,10 @@ class Traced(ABC):
     def emit(self, graph: Graph) -> FloatWrapper:
         """``graph`` as a float model of the user's kind."""
 
+    def step_fault(self, graph: Graph) -> str | None:
+        """Why ``graph`` cannot write text with a cache, if so. None where no text is written."""
+        return None
+
 
 @dataclass(frozen=True)
 class Parts:

@@ -57,6 +57,7 @@ class Notes:
 
     The two ratios are of the whole model against the user's, on the inputs ``measured_on``. A part
     of a model has so many ``calls`` for one of the whole. No file holds ``before`` or ``speed``.
+    A model ``has_step`` if its graph, a token at a time, was found to answer as with its cache.
     """
 
     layers: tuple[LayerNote, ...] = ()
@@ -69,6 +70,7 @@ class Notes:
     measured_on: str = ""
     calls: int = 1
     speed: Speed | None = None
+    has_step: bool = False
 
 
 def outline(graph: Graph) -> Graph:

@@ -10,6 +10,7 @@ from typing import Any
 from graphq import frontend
 from graphq.check.original import Original
 from graphq.check.trials import Trials
+from graphq.decoding.rereading import SLOW
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontend import Marks, Traced
 from graphq.ir import Array, Graph, ops
@@ -103,6 +104,10 @@ def _pieces(
 
         result = verified(traced, rules, build, lambda node: layers[node.layer])
         notes = rewrite_notes(traced, result)
+        if (fault := traced.step_fault(result.model.graph)) is not None:
+            messages = (*notes.messages, SLOW.format(fault)) if fault else notes.messages
+            notes = replace(notes, messages=messages, has_step=not fault)
+            result.model.has_step = notes.has_step
         made = Piece(result.model, traced.wrap, notes, traced.signature, traced.sources)
         return made, result.original
 

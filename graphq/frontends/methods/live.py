@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -71,6 +72,7 @@ class Live:
         with framework.inference():
             memo = {id(originals[path]): part for path, part in parts.items()}
             self.model = model = framework.twins.of(shell.model, memo)
+        self._stand_ins: list[Checked] = []
         layers = framework.layers(model)
         for path, layer in layers.items():
             if path and any(isinstance(x, Absent) for x in framework.parameters(layer).values()):
@@ -91,16 +93,32 @@ class Live:
         refusal = Absent(_NOT_THE_CALL)
         own["forward"] = lambda *args, **kwargs: refusal()
         own["forward"].__signature__ = inspect.signature(forward)
-        body = {"__call__": staticmethod(forward), "__module__": kind.__module__}
-        object.__setattr__(self.model, "__class__", type(kind)(kind.__name__, (kind,), body))
+        self._subclass({"__call__": staticmethod(forward)})
+
+    def _subclass(self, body: Mapping[str, Any]) -> None:
+        kind = type(self.model)
+        kind = type(kind)(kind.__name__, (kind,), {**body, "__module__": kind.__module__})
+        object.__setattr__(self.model, "__class__", kind)
+
+    def override(self, **methods: Callable[..., Any]) -> None:
+        """Those of ``methods`` that the user's class has take the place of its own."""
+        olds = {name: getattr(type(self.model), name, None) for name in methods}
+        self._subclass({k: functools.wraps(old)(methods[k]) for k, old in olds.items() if old})
+
+    def stand_in(self, layer: Any, forward: Callable[..., Any]) -> None:
+        """``forward`` runs the part of the graph that is one of the model's layers."""
+        vars(layer)["forward"] = checked = Checked(forward, self.forward.changed())
+        checked.frozen = self.forward.frozen
+        self._stand_ins.append(checked)
 
     def shell(self) -> Shell:
         """With the settings that the model has now."""
         framework, own = self._shell.framework, vars(self.model)
+        gone = dict.fromkeys(map(id, (own["forward"], *self._stand_ins)), Absent(_NOT_THE_CALL))
         with framework.inference():
-            model = framework.twins.of(self.model, {**self._replaced, id(own["forward"]): None})
+            model = framework.twins.of(self.model, {**self._replaced, **gone})
         object.__setattr__(model, "__class__", type(self._shell.model))
         for layer in framework.layers(model).values():
-            if layer is model or isinstance(vars(layer).get("forward"), Absent):
+            if isinstance(vars(layer).get("forward"), Absent):
                 vars(layer).pop("forward", None)
         return replace(self._shell, model=model)

@@ -79,12 +79,16 @@ class Result(Wrapper):
         others = [other._own for path, other in self._others if not path]
         return Forms([self._own, *others]) if others else self._own
 
+    def _equip(self, live: Live) -> None:
+        """Gives the user's class whatever else its methods need of the graph."""
+
     @property
     def _model(self) -> Any:
         """An instance of the user's class, or None if that is not known."""
         if self._live is None and (shell := self._interface.shell):
             parts = {path: other for path, other in self._others if path}
             live = Live(shell, self._forms(), parts, self._changed)
+            self._equip(live)
             self._use(vars(self).setdefault("_live", live).forward)
         return self._live and self._live.model
 

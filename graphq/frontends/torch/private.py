@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -44,6 +45,8 @@ open_attention = FunctionType(
     {**_ATTENTION.__globals__, "has_torch_function": lambda tensors: False},
     argdefs=_ATTENTION.__defaults__,
 )
+
+_set_openmp_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", int)
 
 
 def schema(operator: OpOverload) -> Any:
@@ -86,6 +89,17 @@ def set_graph_module(program: torch.export.ExportedProgram, module: fx.GraphModu
 
 def shape_environment(fake: torch.Tensor) -> Any:
     return fake.fake_mode.shape_env
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For this thread's ops alone, where ``torch.set_num_threads`` would change other threads'."""
+    before = torch.get_num_threads()
+    _set_openmp_threads(1)
+    try:
+        yield
+    finally:
+        _set_openmp_threads(before)
 
 
 def sizes_may_be_one() -> AbstractContextManager[Any]:

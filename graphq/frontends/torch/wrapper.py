@@ -12,7 +12,11 @@ from torch import nn
 
 from graphq.errors import explains_no_memory
 from graphq.frontends.calls import Interface
+from graphq.frontends.methods.live import Live
 from graphq.frontends.methods.result import Result
+from graphq.frontends.torch.generation.calling import Generation
+from graphq.frontends.torch.generation.driving import equip
+from graphq.frontends.torch.generation.keywords import can_generate
 from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
 from graphq.model import Runner, Wrapper
@@ -34,6 +38,7 @@ class Forward:
             for dtype in call.result_dtypes
         )
         self._is_bare = isinstance(call.result, Slot)
+        self.generation = Generation.of(interface)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -41,7 +46,9 @@ class Forward:
 
     @explains_no_memory
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.interface.call
+        call, generation = self.interface.call, self.generation
+        if generation and (given := generation.arguments(args, kwargs)) is not None:
+            return generation.step(generation.decoder(self.runner), given)
         leaves = call.leaves(args, kwargs)
         arrays: list[Array] = []
         for leaf, dtype in zip(leaves, self._dtypes):  # noqa: B905 (the keyword costs 0.2 us)
@@ -103,6 +110,10 @@ class QuantizedModule(Result, StandIn):
 
     def _use(self, call: Callable[..., Any]) -> None:
         vars(self)["forward"] = call
+
+    def _equip(self, live: Live) -> None:
+        if self._own.generation and can_generate(live.model):
+            equip(live, self._own.generation, self._own)
 
     @property
     def _attributes(self) -> Mapping[str, Any]:

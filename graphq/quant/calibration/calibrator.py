@@ -59,6 +59,7 @@ class Calibrator:
         self.graph, self.layers, self.outputs = with_imports_in_place(graph), layers, outputs
         self.examples = 0
         self.has_only_example = False
+        self.has_step = False  # as the notes will say
         self.kept: list[list[Array]] = []
         self.unseen_pictures: list[list[Array]] = []
         self.statistics = [

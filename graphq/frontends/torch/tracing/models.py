@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,9 @@ from graphq.frontends.framework import Format
 from graphq.frontends.original import of_model
 from graphq.frontends.torch.eager import TORCH
 from graphq.frontends.torch.emitting.model import FloatModule
+from graphq.frontends.torch.generation.checking import step_fault
+from graphq.frontends.torch.generation.examples import with_decoder_tokens
+from graphq.frontends.torch.generation.keywords import can_generate
 from graphq.frontends.torch.original import coarsest, of_program, precision_of
 from graphq.frontends.torch.private import tree_unflatten
 from graphq.frontends.torch.tracing.attempts import freest_graph
@@ -36,7 +39,20 @@ from graphq.model import Runner
 from graphq.signature import Slot
 
 
+@dataclass(frozen=True)
 class _Traced(TracedModel):
+    """A model that writes text is kept as the ``writer``."""
+
+    writer: Any = None
+
+    def arrays(self, batch: Any) -> list[Array]:
+        return super().arrays(with_decoder_tokens(self.writer, batch))
+
+    def step_fault(self, graph: Graph) -> str | None:
+        if self.writer is None or self.original is None:
+            return None
+        return step_fault(self.writer, self.interface, self.original, graph)
+
     @property
     def wrap(self) -> Callable[[Runner], QuantizedModule]:
         return partial(wrap, self.interface)
@@ -54,7 +70,7 @@ def trace(model: Any, example_inputs: Any) -> TracedModel:
         example_inputs = _own_example(model) if example_inputs is None else example_inputs
         with TURN:
             return _trace_program(model, example_inputs)
-    call, arrays = example_of(TORCH, model, example_inputs)
+    call, arrays = example_of(TORCH, model, with_decoder_tokens(model, example_inputs))
     return replace(trace_call(model, call, arrays, ""), marks=TORCH.marks(model, call, arrays))
 
 
@@ -70,7 +86,8 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
     original, written = of_model(model, traced_call, graph, interface.arrays(arrays))
     retrace = partial(to_graph, exported, call.input_names, [x.shape for x in arrays], ROOT, path)
     original = replace(original, retrace=retrace, precision=precision_of(exported.program))
-    traced = _Traced(graph, interface, layers=TORCH.classes(model, path))
+    writer = model if can_generate(model) else None
+    traced = _Traced(graph, interface, writer, layers=TORCH.classes(model, path))
     return traced.finished(original).keeping(model, written)
 
 

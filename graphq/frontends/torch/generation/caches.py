@@ -1,0 +1,91 @@
+"""A ``Text`` inside one of transformers' caches, where beams reorder it and drafts crop it."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+
+from graphq.decoding.texts import Text
+from graphq.errors import GraphqError
+
+_FOREIGN = (
+    "A quantized model's cache serves only that model, and it takes no other's; start with an "
+    "empty DynamicCache."
+)
+
+
+class _Layer(DynamicLayer):
+    """It shows no keys or values: those of a graph need not be the model's own."""
+
+    def __init__(self, text: Text) -> None:
+        self.text, self.is_initialized = text, True
+
+    @property
+    def keys(self) -> torch.Tensor:  # type: ignore[override]
+        return torch.empty(self.text.batch, 0, 0, 0)
+
+    values = keys  # type: ignore[assignment]
+
+    def get_seq_length(self) -> int:
+        return self.text.length
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphqError(_FOREIGN)
+
+    def _select(self, rows: Any) -> None:
+        """The first layer acts for all."""
+
+    def crop(self, tokens: int) -> None:
+        """The same."""
+
+    def reset(self) -> None:
+        self.text.length = 0
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self._select(beam_idx.numpy(force=True))
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._select(np.asarray(indices))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(np.arange(self.text.batch).repeat(repeats))
+
+
+class _FirstLayer(_Layer):
+    def _select(self, rows: Any) -> None:
+        self.text.select(np.arange(self.text.batch)[rows])
+
+    def crop(self, tokens: int) -> None:
+        """A positive number is the length to keep, as it is in older releases of transformers."""
+        length, tokens = self.text.length, int(tokens)
+        self.text.length = min(length, tokens) if tokens > 0 else max(length + tokens, 0)
+
+
+def new_cache(has_encoder: bool) -> Any:
+    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if has_encoder else DynamicCache()
+
+
+def text_in(cache: Any, owner: object) -> Text:
+    """An empty cache gets a new one."""
+    is_pair = isinstance(cache, EncoderDecoderCache)
+    parts = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
+    first = next(iter(getattr(parts[0], "layers", ())), None)
+    if isinstance(first, _FirstLayer) and first.text.owner is owner:
+        return first.text
+    for part in parts:
+        is_plain = type(part) is DynamicCache and not part.offloading
+        if not is_plain or not all(isinstance(layer, DynamicLayer) for layer in part.layers):
+            raise GraphqError(
+                f"A quantized model cannot fill this {type(part).__name__}; give generate "
+                "cache_implementation='dynamic', or else use_cache=False."
+            )
+        if any(layer.get_seq_length() for layer in part.layers):
+            raise GraphqError(_FOREIGN)
+    text = Text(owner)
+    for part in parts:
+        part.layers = [_Layer(text) for _ in part.layers]
+    parts[0].layers[:1] = [_FirstLayer(text)]
+    return text

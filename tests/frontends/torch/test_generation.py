@@ -1,0 +1,154 @@
+import copy
+import functools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import graphq
+from graphq import GraphqError
+
+IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LAYERS |= {"initializer_range": 0.15, **IDS}
+GROUPED = {**LAYERS, "intermediate_size": 48, "num_key_value_heads": 2}
+SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
+MODELS = {
+    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**LAYERS, n_positions=40)),
+    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**GROUPED)),
+    "window": lambda: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**GROUPED | {"num_hidden_layers": 1}, sliding_window=9)
+    ),
+    "t5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(
+            **IDS, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=2, decoder_start_token_id=0
+        )
+    ),
+    "whisper": lambda: transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(
+            **IDS,
+            **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in SIDES.items()},
+            d_model=32,
+            num_mel_bins=8,
+            max_source_positions=20,
+            max_target_positions=40,
+            decoder_start_token_id=1,
+            begin_suppress_tokens=None,
+            init_std=0.15,
+        )
+    ),
+}
+TWELVE = {"min_new_tokens": 12, "max_new_tokens": 12}
+# With 16 bits, a wrong position or a stale key shows far above the rounding.
+FINE = graphq.QConfig(activation_bits=16, weight_bits=16)
+
+
+def prompts(name, rows=3, seed=0):
+    """Row i has i tokens of padding, at the start where the text goes on from the end."""
+    random = torch.Generator().manual_seed(seed)
+    if name == "whisper":
+        return {"input_features": torch.randn(rows, 8, 40, generator=random)}
+    mask = (torch.arange(7) >= torch.arange(rows)[:, None] % 4).long()
+    mask = mask.flip(1) if name == "t5" else mask
+    ids = torch.randint(3, 64, mask.shape, generator=random)
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def quantize(model, name):
+    data = [prompts(name, 8, 1)]
+    return graphq.quantize(model, prompts(name, 1), calibration=data, qconfig=FINE)
+
+
+@functools.cache
+def pair(name):
+    torch.manual_seed(0)
+    return (model := MODELS[name]().eval()), quantize(model, name)
+
+
+def assert_writes_alike(model, quantized, inputs, **options):
+    options |= TWELVE | {"return_dict_in_generate": True, "output_logits": True}
+    found = []
+    for each in (model, quantized):
+        torch.manual_seed(1)
+        found.append(each.generate(**inputs, **options))
+    assert torch.equal(found[0].sequences, found[1].sequences)
+    torch.testing.assert_close(found[1].logits, found[0].logits, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3}, {"do_sample": True}, {"use_cache": False}], ids=str
+)
+def test_a_padded_batch_gets_the_models_own_tokens(name, options):
+    model, quantized = pair(name)
+    assert quantized._compiled.notes.has_step
+    assert_writes_alike(model, quantized, prompts(name), **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_token_is_one_native_call_with_no_new_schedule(name):
+    quantized = pickle.loads(pickle.dumps(pair(name)[1]))
+    quantized.generate(**prompts(name, 1), **TWELVE)
+    program = quantized._own.generation.decoder(quantized._runner)._run
+    assert len(program.executable.stages) == 1
+    assert len(program._schedules) <= 2
+
+
+def test_threads_get_their_own_texts():
+    _, quantized = pair("llama")
+
+    def write(seed):
+        return quantized.generate(**prompts("llama", 1 + seed % 2, seed), **TWELVE).tolist()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(write, range(16))) == list(map(write, range(16)))
+
+
+def test_drafts_are_cropped_and_a_copied_cache_carries_on():
+    model, quantized = pair("llama")
+    ids = prompts("llama", 1)["input_ids"].repeat(1, 2)
+    expected = model.generate(ids, **TWELVE)
+    assert torch.equal(quantized.generate(ids, **TWELVE, prompt_lookup_num_tokens=3), expected)
+    key = "cache" if "cache" in model(ids) else "past_key_values"
+    cache = quantized(ids[:, :9], use_cache=True)[key]
+    for _ in range(2):
+        assert torch.equal(
+            quantized.generate(ids, **TWELVE, **{key: copy.deepcopy(cache)}), expected
+        )
+    with pytest.raises(GraphqError, match="serves only that model"):
+        model(ids[:, 9:], **{key: cache})
+    with pytest.raises(GraphqError, match="serves only that model"):
+        quantized(ids[:, 9:], **{key: model(ids[:, :9])[key]})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"min_new_tokens": 40, "max_new_tokens": 40}, "out of range"),
+    ],
+)
+def test_what_a_step_cannot_do_is_refused(options, cause):
+    with pytest.raises(GraphqError, match=cause):
+        pair("gpt2")[1].generate(**prompts("gpt2"), **TWELVE | options)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_a_prepared_model_generates_by_reading_the_whole_text(name):
+    model, _ = pair(name)
+    prepared = graphq.prepare(model, prompts(name, 1))
+    assert_writes_alike(model, prepared, prompts(name), num_beams=2)
+
+
+def test_a_step_that_is_not_the_models_own_is_not_used():
+    model = MODELS["gpt2"]().eval()
+
+    def doubled_with_a_cache(module, args, kwargs, result):
+        result.logits = result.logits * (2 if kwargs.get("use_cache") else 1)
+
+    model.register_forward_hook(doubled_with_a_cache, with_kwargs=True)
+    quantized = graphq.quantize(model, prompts("gpt2", 1))
+    assert not quantized._compiled.notes.has_step
+    assert any("off the model's own" in text for text in graphq.report(quantized).messages)
