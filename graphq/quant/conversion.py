@@ -26,6 +26,7 @@ from graphq.quant.placement import Placement, Site, is_imported
 from graphq.quant.recurrence import int8_recurrence
 from graphq.quant.rungs import Steps, climbed, widening_reason
 from graphq.quant.tables import Int8Table, int8_table
+from graphq.quant.ties import tied_table, ties
 
 _ENOUGH_EXAMPLES = 8
 _UNEVEN = (
@@ -80,7 +81,8 @@ class Conversion:
         self.placement = replace(self.placement, sites=tuple(sites)).without({})
         self._schemes: dict[tuple[Site, int, int], Scheme] = {}
         self._layers: dict[tuple[Node, int, int], Int8Layer] = {}
-        self._tables: dict[Node, Int8Table] = {}
+        self._tables: dict[tuple[Node, Node | None], Int8Table] = {}
+        self.ties = ties(self.placement)
 
     def scheme(self, site: Site, config: QConfig | None = None) -> Scheme:
         """For ``site`` at its own widths, or at those of ``config``."""
@@ -130,9 +132,19 @@ class Conversion:
                 recurrences[node] = int8_recurrence(node, config)
             elif node.op is not ops.take:
                 layers[node] = self._layer(node, config, sites.get(node))
-            elif node not in self._tables:
-                self._tables[node] = int8_table(node, config)
-        return Operands(schemes, layers, {**self._tables, **recurrences})
+        tables = {
+            node: self._table(node, config, layers.get(self.ties.get(node, node)))
+            for node, config in placement.choices.items()
+            if node.op is ops.take and isinstance(config, QConfig)
+        }
+        return Operands(schemes, layers, {**tables, **recurrences})
+
+    def _table(self, lookup: Node, config: QConfig, tied: Int8Layer | None) -> Int8Table:
+        key = lookup, tied.weight if tied else None
+        if key not in self._tables:
+            shared = tied_table(lookup, config, tied.weight) if tied else None
+            self._tables[key] = shared or int8_table(lookup, config)
+        return self._tables[key]
 
     def _layer(self, layer: Node, config: QConfig, site: Site | None) -> Int8Layer:
         scheme = self.scheme(site) if site else None

@@ -5,9 +5,9 @@ Nothing is timed, so that the same model climbs in the same way on every machine
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from graphq.ir import Dim, Graph, Node, ops
+from graphq.ir import Dim, Graph, Node, ancestors, ops
 from graphq.ir.size import evaluate, product, symbols
 from graphq.quant.placement import MOVES
 from graphq.quant.weights import is_depthwise
@@ -19,14 +19,31 @@ _BYTE = 8  # read or written
 _RESULT = 16  # scaling a sum, and its activation
 _GATE = 100  # the same for a recurrent layer, with its exponential
 _DEPTHWISE_PRODUCT = 4  # no operand is used twice
+_WRITTEN_TOKENS = 128  # in a typical text
+
+
+def stepped_layers(graph: Graph) -> set[Node]:
+    """Of a graph with a step, whose other results are its encoder's: what runs for each token."""
+    if not (encoder := set(ancestors(graph.outputs[1:]))):
+        return set()
+    reached = set(graph.inputs) - encoder
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return reached
 
 
 class Costs:
-    """At the sizes ``known``. Widths are in bytes: 1, 2, or ``FLOAT_BYTES``."""
+    """At the sizes ``known``. Widths are in bytes: 1, 2, or ``FLOAT_BYTES``.
 
-    def __init__(self, known: Mapping[str, int], calls: int) -> None:
+    The ``stepped`` layers read their weights again for each token that is written.
+    """
+
+    def __init__(
+        self, known: Mapping[str, int], calls: int, stepped: Collection[Node] = ()
+    ) -> None:
         self._known = dict(known)
-        self._calls = calls
+        self._calls, self._stepped = calls, stepped
 
     def of_layer(self, layer: Node, input_width: int, weight_width: int) -> int:
         if layer.op is ops.take:
@@ -37,6 +54,8 @@ class Costs:
             return self._count(ops.multiply_adds(layer) * slowdown + gates)
         slowdown *= _DEPTHWISE_PRODUCT if is_depthwise(layer) else 1
         work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
+        if layer in self._stepped:  # a wide input may have the weights widened too
+            weight_width = max(input_width, weight_width) * _WRITTEN_TOKENS
         return self._count(work + product(layer.inputs[1].shape) * weight_width * _BYTE)
 
     def of_tensor(self, tensor: Node, width: int) -> int:

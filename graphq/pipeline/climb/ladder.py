@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphq.check.inputs import cropped
 from graphq.ir import Array, Node, ops
 from graphq.ir.binding import bind_inputs
-from graphq.pipeline.climb.costs import FLOAT_BYTES, Costs
+from graphq.pipeline.climb.costs import FLOAT_BYTES, Costs, stepped_layers
 from graphq.pipeline.climb.harms import Operand, harms
 from graphq.quant.config import QConfig
 from graphq.quant.conversion import Conversion
@@ -29,11 +29,16 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """A site with the layers that read it, or a layer with none. Each climbs by itself."""
+    """A site with the layers that read it, or a layer with none. Each climbs by itself.
+
+    A table may be ``tied`` to a layer. In float it is stored again, which counts as much as that
+    layer would cost in float.
+    """
 
     site: Site | None
     configs: Mapping[Node, QConfig]
     costs: Costs
+    tied: Node | None = None
 
     @property
     def steps(self) -> list[Step]:
@@ -68,7 +73,7 @@ class Unit:
             cost += self.costs.of_tensor(site.tensor, width)
         for layer, config in self.configs.items():
             if in_float:
-                cost += self.costs.of_layer(layer, FLOAT_BYTES, FLOAT_BYTES)
+                cost += self.costs.of_layer(self.tied or layer, FLOAT_BYTES, FLOAT_BYTES)
             elif layer in wide:
                 cost += self.costs.of_layer(layer, width, 2)
             else:
@@ -114,7 +119,8 @@ class Ladder:
     def add(self, conversion: Conversion, examples: Sequence[Sequence[Array]], calls: int) -> None:
         """Rank the operands of a graph that runs so many ``calls`` for one of the model."""
         graph = conversion.placement.graph
-        costs = Costs(bind_inputs(graph, examples[0]), calls)
+        stepped = stepped_layers(graph) if conversion.calibrator.has_step else ()
+        costs = Costs(bind_inputs(graph, examples[0]), calls, stepped)
         steps = {unit: unit.steps for unit in _units(conversion, costs)}
         self._steps |= steps
         self._rest += costs.of_rest(graph)
@@ -175,5 +181,5 @@ def _units(conversion: Conversion, costs: Costs) -> list[Unit]:
     ]
     for layer, config in configs.items():
         kind = RecurrentUnit if layer.op is ops.recurrent else Unit
-        units.append(kind(None, {layer: config}, costs))
+        units.append(kind(None, {layer: config}, costs, conversion.ties.get(layer)))
     return units
