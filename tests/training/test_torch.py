@@ -88,7 +88,9 @@ def squeeze_excite():
 def test_tensors_are_quantized_where_quantize_puts_them(build):
     model, x = build(), torch.randn(IMAGE)
     converted = deployed(model, x)
-    data = torch.randn(8, *IMAGE)  # with too little, some scales would be taken at run time
+    data = torch.randn(
+        2, 700, *IMAGE[1:]
+    )  # with too little, some scales would be taken at run time
     assert placement(converted) == placement(graphq.quantize(model, x, calibration=list(data)))
 
 
