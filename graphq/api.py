@@ -10,9 +10,10 @@ from typing import Any
 
 from graphq import frontend
 from graphq.errors import GraphqError, explains_no_memory
+from graphq.frontends.methods.recording import log_of
 from graphq.ir import Graph
 from graphq.patterns.loading import RuleSource, chosen
-from graphq.pipeline import steps
+from graphq.pipeline import recorded, steps
 from graphq.pipeline.climb.search import FLOOR_DB
 from graphq.pipeline.preparation import Preparation, calibrate, merged, preparation_of, resumed
 from graphq.quant.selection import QConfigs, Selector
@@ -63,14 +64,20 @@ def quantize(
 @explains_no_memory
 def prepare(
     model: Any,
-    example_inputs: Any,
+    example_inputs: Any = ...,
     *,
     qconfig: QConfigs = None,
     skip: Collection[Selector] = (),
     rules: RuleSource = (),
 ) -> Any:
-    """A float model that records ranges whenever it is called, to be given to ``convert``."""
+    """A float model that records ranges whenever it is called, to be given to ``convert``.
+
+    With no ``example_inputs`` it is a copy of ``model``, and ``convert`` traces whatever the copy's
+    own methods, or a pipeline, have called.
+    """
     workflow.refuse_trained(model)
+    if example_inputs is ...:
+        return recorded.prepared(model, recorded.Settings(qconfig, skip, rules))
     preparation, _ = preparation_of(model, example_inputs, qconfig, skip, rules)
     prepared = preparation.observing()
     vars(prepared)["_preparation"] = preparation
@@ -122,6 +129,8 @@ def convert(
                 "layers in float, give prepare_qat skip=."
             )
         return workflow.converted(training)
+    if log_of(prepared):
+        return recorded.converted([prepared, *others], min_sqnr, evaluate, max_drop or 0)
     preparation, *rest = map(_preparation, (prepared, *others))
     if rest:
         preparation = merged(preparation, rest)

@@ -13,6 +13,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+from graphq.bundle import Bundle
 from graphq.check.original import Original
 from graphq.errors import GraphqError, Untraceable
 from graphq.forking import NO_FORK
@@ -29,9 +30,7 @@ Marks: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 """The settings that a model carries for its layers, by path. None keeps a layer in float."""
 
 
-class Frontend(Protocol):
-    def accepts(self, model: Any) -> bool: ...
-
+class Source(Protocol):
     def trace(self, model: Any, example_inputs: Any) -> Traced:
         """It raises ``Untraceable`` for a model that runs, but not as one graph."""
 
@@ -39,6 +38,22 @@ class Frontend(Protocol):
         self, model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]
     ) -> Parts:
         """What can be traced of a model that raised ``error``, but for the paths ``refused``."""
+
+
+class Frontend(Source, Protocol):
+    def accepts(self, model: Any) -> bool: ...
+
+    def recording(self, model: Any) -> Any:
+        """A float copy of ``model`` that writes down how it is called."""
+
+    def site(self, root: Any, path: str, obstacle: Untraceable | None) -> Source:
+        """For the layer at ``path``, which is traced only in parts if there is an ``obstacle``."""
+
+    def bundle(self, model: Any) -> Bundle | None:
+        """The finished graphs in ``model``, if it has any, with their places."""
+
+    def restored(self, bundle: Bundle, into: Any) -> Any:
+        """A model of the class of ``into`` that runs these graphs."""
 
     def members(self, model: Any) -> Iterable[Any]:
         """The layers within ``model``, at any depth."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import numpy as np
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.ir import FLOAT, Array
 from graphq.ir.floats import as_input
+from graphq.kinds import framework_of, maker
 from graphq.model import Compiled, FloatWrapper, Runner, Wrapper
 from graphq.signature import Signature, flat_signature, write_back
 
@@ -33,7 +34,7 @@ class Plain(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.flatten(args, kwargs)
         results = self._runner(list(map(as_array, given, self._dtypes)))
-        restore = _maker(given[0]) if given else np.asarray
+        restore = maker(given[0]) if given else np.asarray
         results = [restore(result) for result in results]
         if self._signature.updates:
             write_back(given, results, self._signature.updates)
@@ -56,7 +57,7 @@ class FloatPlain(Plain, FloatWrapper):
 def as_array(value: Any, wanted: np.dtype[Any] = FLOAT) -> Array:
     """An array or a tensor in NumPy, for an input of the ``wanted`` type."""
     if not isinstance(value, np.ndarray):
-        framework = _framework_of(value)
+        framework = framework_of(value)
         if framework and value.dtype == sys.modules[framework].bfloat16:  # which NumPy lacks
             value = value.to(sys.modules[framework].float32)
         if framework == "torch":
@@ -67,21 +68,3 @@ def as_array(value: Any, wanted: np.dtype[Any] = FLOAT) -> Array:
             )
         value = np.asarray(value)
     return as_input(value, wanted)
-
-
-def _framework_of(value: Any) -> str | None:
-    for name in ("torch", "paddle"):
-        if isinstance(value, getattr(sys.modules.get(name), "Tensor", ())):
-            return name
-    return None
-
-
-def _maker(like: Any) -> Callable[[Array], Any]:
-    framework = None if isinstance(like, np.ndarray) else _framework_of(like)
-    if framework is None:
-        return np.asarray
-    maker: Callable[[Array], Any] = getattr(sys.modules[framework], _MAKERS[framework])
-    return maker
-
-
-_MAKERS = {"torch": "from_numpy", "paddle": "to_tensor"}

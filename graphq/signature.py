@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph
+from graphq.kinds import maker
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,44 @@ def fields(values: Mapping[str, Any]) -> Fields:
 
 
 @dataclass(frozen=True)
+class Arguments:
+    """One call, exactly as it was made."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A tensor of one ``value``, whose sizes are those of input ``like`` along ``axes``."""
+
+    value: int
+    dtype: np.dtype[Any]
+    like: int
+    axes: tuple[int, ...]
+
+    def array(self, like: Any) -> Array:
+        """An input of the wrong rank is left for the graph to refuse."""
+        sizes = dict(enumerate(getattr(like, "shape", ())))
+        return np.full([sizes.get(axis, 1) for axis in self.axes], self.value, self.dtype)
+
+
+@dataclass(frozen=True)
 class Signature:
     """``arguments``, by parameter name, and ``result`` hold a ``Slot`` for each tensor.
 
     ``positional`` names the parameters that can be given by position, in order. The model
     overwrites the inputs at ``updates``, and their new values are the graph's last outputs.
+    An argument in ``fills`` may be left out. The values at the dotted paths in ``unused`` may be
+    anything, and None too where that says so.
     """
 
     positional: tuple[str, ...]
     arguments: Mapping[str, Any]
     result: Any
     updates: tuple[int, ...] = ()
+    fills: Mapping[str, Fill] = field(default_factory=dict)
+    unused: Mapping[str, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "positional", tuple(self.positional))
@@ -87,10 +115,15 @@ class Signature:
                 raise GraphqError(f"Got an input {name!r}, but {takes}.")
         leaves: dict[int, Any] = {}
         for name, expected in self.arguments.items():
+            if name in self.fills and given.get(name) is None:
+                continue
             if name in given:
-                _match(expected, given[name], name, leaves)
+                _match(expected, given[name], (name,), leaves, self.unused)
             elif slots(expected):
                 raise GraphqError(f"The input {name!r} is missing: {takes}.")
+        for name, fill in self.fills.items():
+            if (index := self.arguments[name].index) not in leaves:
+                leaves[index] = maker(like := leaves[fill.like])(fill.array(like))
         return [leaves[index] for index in range(len(leaves))]
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
@@ -121,7 +154,7 @@ class Signature:
             yield dict(zip(names, batch, strict=False))
             yield dict(zip((n for n in names if slots(self.arguments[n])), batch, strict=False))
         yield dict.fromkeys(names[:1], batch)
-        if isinstance(batch, tuple | list) and batch and _children(batch[0]) is not None:
+        if isinstance(batch, tuple | list) and batch and children_of(batch[0]) is not None:
             yield from self._readings(batch[0])
 
 
@@ -173,7 +206,7 @@ def slots(tree: Any) -> list[tuple[int, str]]:
 
 def leaves_of(tree: Any, path: str = "") -> list[tuple[Any, str]]:
     """All in ``tree`` that is no container, with the dotted keys that lead to it."""
-    if (children := _children(tree)) is None:
+    if (children := children_of(tree)) is None:
         return [(tree, path)]
     return [
         found
@@ -199,19 +232,19 @@ def filled(tree: Any, leaves: Sequence[Any]) -> Any:
     """The inverse of ``split``. It runs in every call, where ``mapped`` would cost more."""
     if type(tree) is Slot:
         return leaves[tree.index]
-    if (children := _children(tree)) is None:
+    if (children := children_of(tree)) is None:
         return tree
-    return _rebuilt(tree, {key: filled(child, leaves) for key, child in children.items()})
+    return rebuilt(tree, {key: filled(child, leaves) for key, child in children.items()})
 
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     """``tree`` in containers of the same classes, with ``change`` applied to each leaf."""
-    if (children := _children(tree)) is None:
+    if (children := children_of(tree)) is None:
         return change(tree)
-    return _rebuilt(tree, {key: mapped(child, change) for key, child in children.items()})
+    return rebuilt(tree, {key: mapped(child, change) for key, child in children.items()})
 
 
-def _children(value: Any) -> Mapping[Any, Any] | None:
+def children_of(value: Any) -> Mapping[Any, Any] | None:
     """What a container holds, by key or position. This alone decides what a container is."""
     if type(value) is Slot:
         return None
@@ -221,11 +254,11 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return None
 
 
-def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
+def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
     kind = type(container)
     if kind in (dict, Record):
         return kind(children)
@@ -248,7 +281,7 @@ def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
 
 def _plain(value: Any) -> Any:
     """In classes that need no import. Any other leaf, such as a dtype, is known by its text."""
-    if (found := _children(value)) is None:
+    if (found := children_of(value)) is None:
         is_plain = value is None or type(value) in (Slot, bool, int, float, str)
         return value if is_plain else str(value)
     children = {_plain(key): _plain(child) for key, child in found.items()}
@@ -260,20 +293,36 @@ def _plain(value: Any) -> Any:
     return Record(children) if is_record else children
 
 
-def _match(expected: Any, value: Any, path: str, leaves: dict[int, Any]) -> None:
+def _match(
+    expected: Any,
+    value: Any,
+    keys: tuple[Any, ...],
+    leaves: dict[int, Any],
+    unused: Mapping[str, bool],
+) -> None:
     if isinstance(expected, Slot):
         leaves[expected.index] = value
-    elif (wanted := _children(expected)) is None:
+        return
+    takes_none = unused.get(".".join(map(str, keys))) if unused else None
+    if takes_none or (takes_none is False and value is not None):
+        return
+    if (wanted := children_of(expected)) is None:
         if _plain(value) != expected:
             raise GraphqError(
-                f"The argument {path} was {expected!r} in the example, and that is now part of "
-                "the model; pass the same, or quantize again with the new value."
+                f"The argument {_subscripted(keys)} was {expected!r} in the example, and that is "
+                "now part of the model; pass the same, or quantize again with the new value."
             )
-    else:
-        given = {_plain(key): child for key, child in (_children(value) or {}).items()}
-        if isinstance(value, tuple | list) and len(value) == len(wanted):
-            given = {} if isinstance(expected, dict) else dict(zip(wanted, value, strict=True))
-        if given.keys() != wanted.keys():
-            raise GraphqError(f"The input {path} must hold {list(wanted)}, as in the example.")
-        for key, child in wanted.items():
-            _match(child, given[key], f"{path}[{key!r}]", leaves)
+        return
+    given = {_plain(key): child for key, child in (children_of(value) or {}).items()}
+    if isinstance(value, tuple | list) and len(value) == len(wanted):
+        given = {} if isinstance(expected, dict) else dict(zip(wanted, value, strict=True))
+    if given.keys() != wanted.keys():
+        raise GraphqError(
+            f"The input {_subscripted(keys)} must hold {list(wanted)}, as in the example."
+        )
+    for key, child in wanted.items():
+        _match(child, given[key], (*keys, key), leaves, unused)
+
+
+def _subscripted(keys: Sequence[Any]) -> str:
+    return f"{keys[0]}" + "".join(f"[{key!r}]" for key in keys[1:])

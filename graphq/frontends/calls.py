@@ -17,7 +17,7 @@ from graphq.frontends.framework import Format, Framework
 from graphq.frontends.methods.shell import Shell
 from graphq.ir import Array
 from graphq.ir.floats import as_input
-from graphq.signature import Signature, Slot, filled, slots
+from graphq.signature import Arguments, Fill, Signature, Slot, filled, slots
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -29,7 +29,7 @@ def parameters_of(framework: Framework, model: Any) -> inspect.Signature:
         is_kept = p.default is p.empty or framework.is_plain(p.default)
         return Parameter(p.name, p.kind, default=p.default if is_kept else ...)
 
-    forward = inspect.signature(framework.twins.unwrapped(model.forward))
+    forward = framework.forward_signature(model)
     return inspect.Signature(list(map(bare, forward.parameters.values())))
 
 
@@ -45,6 +45,8 @@ def arguments_of(
     example: Any, parameters: inspect.Signature
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The call that ``example`` stands for. A list or dict may also be the only argument."""
+    if isinstance(example, Arguments):
+        return example.args, dict(example.kwargs)
     if isinstance(example, Mapping) and binds(parameters, (), example):
         return (), dict(example)
     if isinstance(example, tuple | list) and binds(parameters, example, {}):
@@ -65,7 +67,7 @@ class Call:
     """The example's ``args`` and ``kwargs`` and the model's ``result``, with slots for tensors.
 
     ``implied`` holds keywords that a caller may spell out without changing anything. The model
-    overwrites the inputs at ``updates``.
+    overwrites the inputs at ``updates``. ``fills`` and ``unused`` are those of the signature.
     """
 
     framework: Framework
@@ -77,13 +79,23 @@ class Call:
     result: Any = None
     result_dtypes: tuple[Any, ...] = ()
     updates: tuple[int, ...] = ()
+    fills: Mapping[str, Fill] = field(default_factory=dict)
+    unused: Mapping[str, bool] = field(default_factory=dict)
+
+    @cached_property
+    def _positional(self) -> tuple[str, ...]:
+        names = [p.name for p in self.parameters.parameters.values() if p.kind in _POSITIONAL]
+        return (*names, *(f"args_{i}" for i in range(len(self.args) - len(names))))
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self._positional, self.args, strict=False)) | dict(self.kwargs)
 
     @cached_property
     def signature(self) -> Signature:
-        names = [p.name for p in self.parameters.parameters.values() if p.kind in _POSITIONAL]
-        names += [f"args_{i}" for i in range(len(self.args) - len(names))]
-        arguments = dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
-        return Signature(tuple(names), arguments, self.result, self.updates)
+        return Signature(
+            self._positional, self.arguments, self.result, self.updates, self.fills, self.unused
+        )
 
     @cached_property
     def input_names(self) -> list[str]:
@@ -112,7 +124,9 @@ class Call:
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """What a call gives for each input of the graph."""
         if self._flat == (len(args), tuple(kwargs)):
-            return (*args, *kwargs.values())
+            leaves = (*args, *kwargs.values())
+            if not self.fills or all(leaf is not None for leaf in leaves):
+                return leaves
         positional, expected = self.signature.positional, self.signature.arguments
         if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
             return self.signature.flatten(args, kwargs)
@@ -129,6 +143,11 @@ class Call:
                     "the model; leave it out, or quantize again with the new value."
                 )
         return self.signature.flatten((), omitted | given)
+
+    def batch_leaves(self, batch: Any) -> Sequence[Any]:
+        if isinstance(batch, Arguments):
+            return self.leaves(batch.args, batch.kwargs)
+        return self.signature.batch_leaves(batch)
 
     def _is_idle(self, name: str, value: Any) -> bool:
         accepted = [

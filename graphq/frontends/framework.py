@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -44,6 +45,14 @@ class Framework(ABC):
         """It shares nothing with ``array``."""
 
     @abstractmethod
+    def typed(self, array: Array, dtype: str) -> Any:
+        """A new tensor on the CPU, of the dtype with this name."""
+
+    @abstractmethod
+    def refilled(self, tensor: Any, array: Array) -> Any:
+        """A new tensor or parameter like ``tensor``, on the CPU and with other values."""
+
+    @abstractmethod
     def formats(self, model: Any, leaves: Sequence[Any]) -> tuple[list[Format], list[Format]]:
         """Of these inputs: as they are, and with float64 in the model's usual float type."""
 
@@ -81,6 +90,9 @@ class Framework(ABC):
     def uses(self, layers: Iterable[Any]) -> AbstractContextManager[Mapping[Any, int] | None]:
         """The multiply-adds done meanwhile with each layer's weights, if ops can be watched."""
         return nullcontext()
+
+    def forward_signature(self, model: Any) -> inspect.Signature:
+        return inspect.signature(self.twins.unwrapped(model.forward))
 
     def is_blank(self, tensor: Any) -> bool:
         """Whether it has a shape, but no values."""

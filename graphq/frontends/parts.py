@@ -119,7 +119,7 @@ def trace_parts(
 
 
 def _arrays(call: Call, batch: Any) -> list[Array]:
-    return list(map(call.framework.array, call.signature.batch_leaves(batch)))
+    return list(map(call.framework.array, call.batch_leaves(batch)))
 
 
 def _runner(call: Call, assembled: Any) -> Runner:

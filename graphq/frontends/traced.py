@@ -6,17 +6,20 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
+from graphq.check.inputs import sample
 from graphq.check.original import Original, seeding
 from graphq.frontend import Traced
 from graphq.frontends.calls import Call, Interface
 from graphq.frontends.framework import Framework
+from graphq.frontends.methods.masks import fills_of
 from graphq.frontends.methods.shell import Shell
+from graphq.frontends.methods.unused import unused_arguments
 from graphq.frontends.original import of_stateless
 from graphq.frontends.rounded_inputs import in_working_types
 from graphq.ir import Array
 from graphq.ir.binding import bind_inputs
 from graphq.model import FloatWrapper
-from graphq.signature import Signature
+from graphq.signature import Signature, leaves_of
 
 _NOT_PLAIN_BUT_KEPT = ("config", "main_input_name", "input_modalities")
 
@@ -32,14 +35,21 @@ class TracedModel(Traced):
         return self.interface.call.signature
 
     def arrays(self, batch: Any) -> list[Array]:
-        return self.interface.arrays(self.signature.batch_leaves(batch))
+        return self.interface.arrays(self.interface.call.batch_leaves(batch))
 
     def keeping(self, model: Any, written: Collection[str]) -> Self:
         """With the methods and the attributes of ``model``, but for what its calls have written."""
-        framework = self.interface.call.framework
-        attributes = _plain_attributes(framework, model, written)
-        shell = Shell.of(framework, model, written)
-        return replace(self, interface=replace(self.interface, attributes=attributes, shell=shell))
+        interface = replace(self.interface, call=self._loosened(model, written))
+        return replace(self, interface=with_shell(interface, model, written))
+
+    def _loosened(self, model: Any, written: Collection[str]) -> Call:
+        """The call, with what may differ from the example."""
+        call, example = self.interface.call, self.original and self.original.example
+        if not example or len(leaves_of(call.arguments)) == 1:
+            return call
+        twin = call.framework.twin(model, same_weights=not written)
+        unused = unused_arguments(twin, call, sample(self.graph, example))
+        return replace(call, unused=unused, fills=fills_of(twin, call, self.graph, example))
 
     def finished(self, original: Original) -> Self:
         """With a graph in its working types, where it had the model's own."""
@@ -59,6 +69,16 @@ class TracedModel(Traced):
 
 Tracer: TypeAlias = Callable[[Any, Call, list[Array], str], TracedModel]
 """Traces one call of a model. The last argument is the model's path, if it is part of another."""
+
+
+def with_shell(
+    interface: Interface, model: Any, written: Collection[str], kept: Collection[int] = ()
+) -> Interface:
+    """``kept`` has the ``id`` of each float weight that the model's methods still need."""
+    framework = interface.call.framework
+    attributes = _plain_attributes(framework, model, written)
+    shell = Shell.of(framework, model, written, kept)
+    return replace(interface, attributes=attributes, shell=shell)
 
 
 def _plain_attributes(framework: Framework, model: Any, written: Collection[str]) -> dict[str, Any]:

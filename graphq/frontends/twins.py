@@ -72,7 +72,7 @@ class Twins:
                     waiting.append((inner, member, self._depth(value, depth)))
 
     def _depth(self, owner: Any, depth: int) -> int:
-        return 0 if issubclass(type(owner), self.layer) else depth + _is_plain_object(owner)
+        return 0 if issubclass(type(owner), self.layer) else depth + is_plain_object(owner)
 
     def _members(self, value: Any, depth: int) -> Mapping[Any, Any] | None:
         """What a twin's copy of ``value`` holds, or None if the twin shares it."""
@@ -81,7 +81,7 @@ class Twins:
             return dict(value)
         if kind in (*SEQUENCES, tuple):
             return dict(enumerate(value))
-        if issubclass(kind, self.layer) or (depth < _DEEPEST_OBJECT and _is_plain_object(value)):
+        if issubclass(kind, self.layer) or (depth < _DEEPEST_OBJECT and is_plain_object(value)):
             return None if issubclass(kind, self.opaque) else dict(vars(value))
         if kind is types.FunctionType and self._holds_state(value):
             return _closed_over(value)
@@ -134,7 +134,7 @@ def _blank(kind: type) -> Any:
     return kind() if kind is types.SimpleNamespace else object.__new__(kind)
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     """An instance that is no more than its attributes, such as a cache or a configuration."""
     kind = type(value)
     if kind is types.SimpleNamespace:

@@ -12,7 +12,7 @@ from graphq.check.original import Original
 from graphq.check.trials import Trials
 from graphq.decoding.rereading import SLOW
 from graphq.errors import GraphqError, Untraceable
-from graphq.frontend import Marks, Traced
+from graphq.frontend import Marks, Source, Traced
 from graphq.ir import Array, Graph, ops
 from graphq.model import Compiled, Runner
 from graphq.notes import Notes, outline
@@ -62,21 +62,29 @@ class Preparation:
     def observing(self) -> Any:
         return self.model(piece.calibrator for piece in self.pieces.values())
 
+    def in_float(self) -> Any:
+        return self.model(x.compiled(x.calibrator.graph) for x in self.pieces.values())
+
     @property
     def examples(self) -> int:
         return max(piece.calibrator.examples for piece in self.pieces.values())
 
 
 def preparation_of(
-    model: Any, example: Any, qconfig: QConfigs, skip: Collection[Selector], rules: RuleSource
+    model: Any,
+    example: Any,
+    qconfig: QConfigs,
+    skip: Collection[Selector],
+    rules: RuleSource,
+    source: Source | None = None,
 ) -> tuple[Preparation, Callable[[Any], object]]:
     """The model traced, rewritten and checked, and a function that calibrates it on one batch."""
-    rule_set = chosen(rules)
+    rule_set, source = chosen(rules), source or frontend.of(model)
     try:
-        whole = frontend.trace(model, example)
+        whole = source.trace(model, example)
         piece, original = _pieces(whole, {"": whole}, qconfig, skip, rule_set)("")
     except Untraceable as error:
-        preparation = _in_parts(model, example, error, qconfig, skip, rule_set)
+        preparation = _in_parts(source, model, example, error, qconfig, skip, rule_set)
         return preparation, _parts_observer(preparation)
     arrays = whole.arrays
     return Preparation({"": piece}, original), lambda batch: piece.calibrator(arrays(batch))
@@ -115,6 +123,7 @@ def _pieces(
 
 
 def _in_parts(
+    source: Source,
     model: Any,
     example: Any,
     error: Untraceable,
@@ -125,7 +134,7 @@ def _in_parts(
     """A part that fails its check gives way to the parts inside it."""
     refused: set[str] = set()
     while True:
-        parts = frontend.of(model).trace_parts(model, example, error, refused)
+        parts = source.trace_parts(model, example, error, refused)
         make, pieces = _pieces(parts, parts.traced, qconfig, skip, rules), {}
         for path in parts.traced:
             try:

@@ -36,14 +36,18 @@ def report(model: Any) -> Report:
 
     The model is run a few times, on made-up inputs of the example's shapes, to time its kernels.
     """
-    if compiled := compiled_of(model):
-        if isinstance(model, FloatWrapper):
-            return describe(compiled.graph, compiled.notes)
-        return _timed(compiled)
-    # A model that could not be traced whole has a wrapper for each of its parts.
+    if isinstance(model, FloatWrapper):
+        return describe((compiled := model._compiled).graph, compiled.notes)
+    # A model has a wrapper for each part that was traced alone, and for each form of call.
     frontends = map(frontend.named, frontend.frameworks_of(model))
-    members = [x for each in frontends for x in each.members(model)]
-    if parts := [x for m in members if not isinstance(m, FloatWrapper) and (x := compiled_of(m))]:
+    members = {id(x): x for each in frontends for x in each.members(model)}
+    wrappers = (
+        x for x in {id(model): model, **members}.values() if not isinstance(x, FloatWrapper)
+    )
+    parts = [part for wrapper in wrappers if (part := compiled_of(wrapper))]
+    if len(parts) == 1 and compiled_of(model):
+        return _timed(parts[0])
+    if parts:
         return _joined(list(map(_timed, parts)), _untraced(model, parts))
     raise GraphqError(
         f"Cannot report on a {type(model).__name__}: give what graphq.quantize, convert, fuse or "

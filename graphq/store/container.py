@@ -17,7 +17,9 @@ from graphq.lowering.runtime.arena import require_headroom
 from graphq.store import limits
 from graphq.store.limits import at_most, require
 
-VERSION = 1
+WHOLE, IN_PARTS = "1", "2"
+"""The formats: with a graph of the whole model, which any graphq loads, and without one."""
+
 START_BYTES = 9
 
 _SPARE_BYTES = 8 << 20
@@ -33,11 +35,13 @@ def checksum(model: str, tensors: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def pieces(model: str, tensors: Mapping[str, Array]) -> list[bytes | memoryview]:
+def pieces(
+    model: str, tensors: Mapping[str, Array], version: str = WHOLE
+) -> list[bytes | memoryview]:
     """The file's bytes, in two pieces."""
     size = sum(array.nbytes for array in tensors.values())
     at_most(size, limits.FILE_BYTES, "The tensors' size in bytes")
-    metadata = {"graphq": str(VERSION), "checksum": checksum(model, tensors), "model": model}
+    metadata = {"graphq": version, "checksum": checksum(model, tensors), "model": model}
     require_headroom(2 * size + _SPARE_BYTES)
     data = safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in tensors.items()})
     # The metadata is added here, as the library writes it in another order each time.
@@ -105,9 +109,9 @@ def _metadata(header: bytes) -> Any:
     is_ours = isinstance(metadata, dict) and "graphq" in metadata
     require(is_ours, "It is a safetensors file, but not one written by graphq.save")
     require(
-        metadata["graphq"] == str(VERSION),
-        f"It is of format {str(metadata['graphq'])[:20]!r}, and this graphq reads format "
-        f"{VERSION}; upgrade graphq",
+        metadata["graphq"] in (WHOLE, IN_PARTS),
+        f"It is of format {str(metadata['graphq'])[:20]!r}, and this graphq reads formats "
+        f"{WHOLE} and {IN_PARTS}; upgrade graphq",
     )
     require(isinstance(metadata.get("model"), str), "It is damaged: it holds no graph")
     return metadata

@@ -22,16 +22,20 @@ from graphq.store.sizes import SizeReader
 from graphq.store.values import Reader, Writer
 
 # What a missing key, or a shape rule that is given nonsense, raises.
-_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
+MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 
 
-def pieces(model: Compiled, aside: list[HostCall] | None = None) -> list[bytes | memoryview]:
+def pieces(
+    model: Compiled, aside: list[HostCall] | None = None, more: Mapping[str, Any] = {}
+) -> list[bytes | memoryview]:
+    """``more`` has further keys for the JSON, which reading the graph passes over."""
     writer = Writer(aside)
     data = {
         **write_graph(model.graph, writer),
         "signature": model.signature and write_signature(model.signature),
         "notes": writer.write(model.notes and replace(model.notes, before=None, speed=None)),
         **({"range_guard": writer.write(model.range_guard)} if model.range_guard else {}),
+        **writer.write(more),
         "sizes": writer.sizes.entries,
     }
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
@@ -57,6 +61,11 @@ def from_bytes(data: bytes, aside: Sequence[HostCall] = ()) -> Compiled:
 def _parse(text: str, tensors: Mapping[str, Array], aside: Sequence[HostCall]) -> Compiled:
     try:
         data = json.loads(text)
+        require(
+            "nodes" in data or "parts" not in data,
+            "Its model was quantized in parts, and needs its own class to run; load it with "
+            "graphq.load(path, into=model)",
+        )
         reader = Reader(SizeReader(data["sizes"]), tensors, aside)
         graph = read_graph(data, reader)
         signature = data["signature"] and read_signature(data["signature"], graph, reader)
@@ -64,7 +73,7 @@ def _parse(text: str, tensors: Mapping[str, Array], aside: Sequence[HostCall]) -
             {**data["notes"], "before": None, "speed": None}, Notes
         )
         guard = data.get("range_guard") and read_range_guard(data["range_guard"], graph, reader)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise GraphqError(f"Its graph is malformed ({type(error).__name__}: {error}).") from error
     if notes and notes.shapes:
         ranks = [node.rank for node in graph.inputs]

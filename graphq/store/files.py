@@ -6,10 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from graphq import frontend
+from graphq.bundle import Bundle
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.model import Compiled, compiled_of
-from graphq.store import atomic, document
-from graphq.store.loading import checked_path, opened
+from graphq.store import atomic, bundles, document
+from graphq.store.loading import Loaded, checked_path, opened
 
 PADDLE_SUFFIXES = (".json", ".pdmodel")
 
@@ -19,9 +21,10 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write ``model`` as a .graphq file. Until that is whole, ``path`` keeps what it held."""
     if checked_path(path).suffix.lower() in (".onnx", *PADDLE_SUFFIXES):
         raise GraphqError(f"save writes graphq's own format; use graphq.export for {path}.")
-    compiled = whole(model, "save")
+    found = (frontend.named(name).bundle(model) for name in frontend.frameworks_of(model))
+    bundle = next(found, None) or Bundle([whole(model, "save")], None)
     try:
-        pieces = document.pieces(compiled)
+        pieces = [model._entry.file] if isinstance(model, Loaded) else bundles.pieces(bundle)
     except GraphqError as error:
         raise GraphqError(f"Cannot save this model. {error}") from error.__cause__
     atomic.write({Path(path): pieces})
@@ -37,6 +40,6 @@ def whole(model: Any, verb: str) -> Compiled:
         return compiled
     raise GraphqError(
         f"Cannot {verb} a {type(model).__name__}: give what graphq.quantize, convert, fuse or load "
-        "returned. A model that was quantized in parts has no single graph; keep it with its own "
-        "framework's save."
+        "returned. A model that was quantized in parts has no single graph; keep it with "
+        "graphq.save."
     )

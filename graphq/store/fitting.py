@@ -58,7 +58,8 @@ def _differences(state: Compiled, model: Compiled) -> Iterator[tuple[str, str]]:
         if names(theirs) != names(ours):
             yield names(theirs), names(ours)
     if state.signature and model.signature:
-        a, b = _arguments(state.signature), _arguments(model.signature)
+        unused = tuple(f"{name}." for name in {**state.signature.unused, **model.signature.unused})
+        a, b = _arguments(state.signature, unused), _arguments(model.signature, unused)
         for name in sorted(a | b):
             if a.get(name) != b.get(name):
                 yield a.get(name, f"no argument {name}"), b.get(name, f"no argument {name}")
@@ -81,12 +82,12 @@ def _output_names(graph: Graph) -> str:
     return f"the outputs ({', '.join(graph.output_names or ['output'] * len(graph.outputs))})"
 
 
-def _arguments(signature: Signature) -> dict[str, str]:
+def _arguments(signature: Signature, unused: tuple[str, ...]) -> dict[str, str]:
     """Those that are not tensors, and so are part of the graph."""
     return {
         name: f"the argument {name}={_ADDRESS.sub('', repr(value))}"
         for value, name in leaves_of(signature.arguments)
-        if value is not None and not isinstance(value, Slot)
+        if value is not None and not isinstance(value, Slot) and not f"{name}.".startswith(unused)
     }
 
 

@@ -54,15 +54,21 @@ class Loaded(Plain):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds the same entry, and so shares the weights."""
-        return _from_bytes, (bytes(self._entry.file),)
+        return from_bytes, (bytes(self._entry.file),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Loaded:
         return self
 
 
 @explains_no_memory
-def load(path: str | os.PathLike[str]) -> Plain:
-    """The model in a .graphq file. It takes NumPy arrays, or either framework's tensors."""
+def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
+    """The model in a .graphq file. It takes NumPy arrays, or either framework's tensors.
+
+    With ``into``, a model built like the one that was quantized, the result has its methods and
+    attributes. Its weights are not read, and it is not changed.
+    """
+    if into is not None:
+        return _restored(path, into)
     with opened(path) as file:
         entry = executables.cached(hashlib.file_digest(file, "sha256").hexdigest())
         if entry is None:
@@ -97,7 +103,7 @@ def checked_path(path: Any) -> Path:
 
 
 @explains_no_memory
-def _from_bytes(data: bytes) -> Loaded:
+def from_bytes(data: bytes) -> Loaded:
     return Loaded(executables.cached(hashlib.sha256(data).hexdigest()) or _built(data))
 
 
@@ -110,5 +116,17 @@ def _built(data: bytes) -> Entry:
 
 def _parsed(data: bytes) -> Compiled:
     with NO_FORK:
-        from graphq.store.document import from_bytes
-    return from_bytes(data)
+        from graphq.store import document
+    return document.from_bytes(data)
+
+
+def _restored(path: str | os.PathLike[str], into: Any) -> Any:
+    with NO_FORK:
+        from graphq import frontend
+        from graphq.store import bundles
+    if not (names := frontend.frameworks_of(into)):
+        raise GraphqError(
+            f"into= takes a torch module or a Paddle layer, not a {type(into).__name__}."
+        )
+    with opened(path) as file:
+        return frontend.named(names[0]).restored(bundles.read(file.read()), into)

@@ -7,10 +7,10 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.ir import Graph
-from graphq.signature import Fields, Record, Signature, Slot, fields, slots
+from graphq.signature import Fields, Fill, Record, Signature, Slot, fields, slots
 from graphq.store import limits
 from graphq.store.limits import at_most, require
-from graphq.store.values import Reader
+from graphq.store.values import Reader, Writer
 
 _KEYED: dict[str, Callable[[Any], Any]] = {"dict": dict, "record": Record, "fields": fields}
 
@@ -21,6 +21,8 @@ def write_signature(signature: Signature) -> dict[str, Any]:
         "arguments": {name: _write(tree) for name, tree in signature.arguments.items()},
         "result": _write(signature.result),
         **({"updates": list(signature.updates)} if signature.updates else {}),
+        **({"fills": Writer().write(signature.fills)} if signature.fills else {}),
+        **({"unused": dict(signature.unused)} if signature.unused else {}),
     }
 
 
@@ -37,7 +39,19 @@ def read_signature(data: dict[str, Any], graph: Graph, reader: Reader) -> Signat
     require(fits, "Each output needs a place in the result")
     for index, new in zip(updates, graph.outputs[results:], strict=True):
         require(index in taken and graph.inputs[index].rank == new.rank, "An update has no input")
-    return Signature(reader.read(data["positional"], tuple[str, ...]), arguments, result, updates)
+    fills = reader.read(data.get("fills", {}), dict[str, Fill])
+    optional = [arguments.get(name) for name in fills]
+    for slot, fill in zip(optional, fills.values(), strict=True):
+        has_source = fill.like in taken and Slot(fill.like) not in optional
+        is_whole = isinstance(slot, Slot) and graph.inputs[slot.index].rank == len(fill.axes)
+        is_small = fill.value in (0, 1) and len({*fill.axes}) == len(fill.axes)
+        require(has_source and is_whole and is_small, "A fill does not suit its input")
+    unused = reader.read(data.get("unused", {}), dict[str, bool])
+    paths = [f"{path}." for _, path in slots(arguments)]
+    is_input = any(path.startswith(f"{name}.") for path in paths for name in unused)
+    require(not is_input, "An input is marked as unused")
+    positional = reader.read(data["positional"], tuple[str, ...])
+    return Signature(positional, arguments, result, updates, fills, unused)
 
 
 def _write(tree: Any) -> Any:

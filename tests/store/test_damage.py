@@ -52,7 +52,7 @@ DAMAGED = {
     "ends inside its header": WHOLE[:100],
     "checksum": WHOLE[:-1] + bytes([WHOLE[-1] ^ 1]),
     "checksum does not match": WHOLE.replace(b"stem", b"stew"),
-    "format '2'.*upgrade": WHOLE.replace(b'"graphq":"1"', b'"graphq":"2"'),
+    "format '3'.*upgrade": WHOLE.replace(b'"graphq":"1"', b'"graphq":"3"'),
     "not a .graphq file": b"PK\3\4" + bytes(100),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "not one written by graphq": safetensors.numpy.save({"w": np.zeros(3)}),

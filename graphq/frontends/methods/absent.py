@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 from graphq.errors import GraphqError
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_USES = (
+USES = (
     *(side + name for name in _OPERATORS for side in ("", "r")),
     *("neg", "abs", "invert", "lt", "le", "gt", "ge", "bool", "int", "float", "index"),
     *("array", "dlpack", "call", "iter", "contains", "getitem", "setitem"),
@@ -59,7 +59,7 @@ class Absent:
         return f"<absent: {self._why}>"
 
 
-for _name in _USES:
+for _name in USES:
     setattr(Absent, f"__{_name}__", Absent.refuse)
 
 

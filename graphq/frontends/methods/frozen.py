@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import types
@@ -11,7 +12,9 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.frontends.framework import Framework
-from graphq.frontends.methods.shell import holder_of
+from graphq.frontends.methods.shell import holder_of, joined
+from graphq.frontends.twins import is_plain_object
+from graphq.model import Wrapper
 
 
 class Frozen:
@@ -25,16 +28,13 @@ class Frozen:
         self._keys: list[str] = []
         self._values: list[Any] = []
         self._tensors: list[tuple[str, Any, int]] = []
-        layers = framework.layers(model)
-        for path, layer in layers.items():
-            parent = layers.get(path.rpartition(".")[0], layer)
-            named = names_in_forward(type(layer)) | names_in_forward(type(parent))
-            for holder, key, value in _places(framework, layer, named):
-                if (id(holder), key) not in exempt:
-                    name = path if key in framework.twins.registries else f"{path}.{key}"
-                    self._add(name.lstrip("."), holder, key, value)
-                    if isinstance(value, framework.twins.tensor):
-                        self._tensors.append((self._names[-1], value, self._version(value)))
+        for name, holder, key, value in _all_places(framework, model):
+            if (id(holder), key) not in exempt:
+                if key not in holder:  # the class's value, which may yet be shadowed
+                    holder[key] = value
+                self._add(name, holder, key, value)
+                if isinstance(value, framework.twins.tensor):
+                    self._tensors.append((name, value, self._version(value)))
 
     def _add(self, name: str, holder: dict[str, Any], key: str, value: Any) -> None:
         self._names.append(name)
@@ -54,6 +54,11 @@ class Frozen:
         return next(name for name, new, old in triples if not _equal([new], [old]))
 
 
+def settings_of(framework: Framework, model: Any) -> Iterator[tuple[str, Any]]:
+    """All that a ``Frozen`` watches, by dotted name."""
+    return ((name, value) for name, _, _, value in _all_places(framework, model))
+
+
 def refuse_change(name: str) -> None:
     raise GraphqError(
         f"{repr(name) if name else 'A layer or a weight'} has been changed since the model was "
@@ -66,6 +71,31 @@ def _equal(a: list[Any], b: list[Any]) -> bool:
     with contextlib.suppress(Exception):
         return a == b
     return False
+
+
+def _all_places(framework: Framework, model: Any) -> Iterator[tuple[str, dict[str, Any], str, Any]]:
+    """Each with its name, dictionary, key and value. A configuration's are among them."""
+    layers, seen = framework.layers(model), set()
+    for path, layer in layers.items():
+        if isinstance(layer, (Wrapper, *framework.twins.opaque)):
+            continue
+        parent = layers.get(path.rpartition(".")[0], layer)
+        named = names_in_forward(type(layer)) | names_in_forward(type(parent))
+        for holder, key, value in _places(framework, layer, named):
+            yield (
+                path if key in framework.twins.registries else joined(path, key),
+                holder,
+                key,
+                value,
+            )
+        own = names_in_forward(type(layer))
+        for name in sorted(own & vars(layer).keys()):
+            if not is_plain_object(config := vars(layer)[name]):
+                continue
+            for key in sorted(own & (holder := vars(config)).keys()):
+                if (id(holder), key) not in seen and framework.is_plain(holder[key]):
+                    seen.add((id(holder), key))
+                    yield joined(path, f"{name}.{key}"), holder, key, copy.deepcopy(holder[key])
 
 
 def _places(
@@ -83,7 +113,7 @@ def _places(
             elif framework.is_plain(value):
                 yield holder, key, framework.twins.of(value)
         elif framework.is_plain(default := inspect.getattr_static(layer, key, ...)):
-            yield own, key, own.setdefault(key, default)  # the class's, which may yet be shadowed
+            yield own, key, default
 
 
 @functools.lru_cache(1024)

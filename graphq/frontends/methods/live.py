@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphq.errors import GraphqError
+from graphq.frontends.framework import Framework
 from graphq.frontends.methods.absent import Absent
 from graphq.frontends.methods.frozen import Frozen, refuse_change
 from graphq.frontends.methods.shell import NO_WEIGHT, Shell
@@ -22,6 +23,12 @@ _IN_TRAINING = (
     "for that."
 )
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_post_hooks")
+
+
+def has_plain_call(framework: Framework, layer: Any) -> bool:
+    """Whether calling it does no more than its ``forward``."""
+    is_usual = type(layer).__call__ is framework.twins.layer.__call__
+    return is_usual and not any(map(vars(layer).get, _HOOKS))
 
 
 class Checked:
@@ -85,9 +92,8 @@ class Live:
         checked.frozen = Frozen(framework, model, exempt)
 
     def _install(self, forward: Callable[..., Any]) -> None:
-        kind, own = type(self.model), vars(self.model)
-        usual = self._shell.framework.twins.layer.__call__
-        if kind.__call__ is usual and not any(map(own.get, _HOOKS)):
+        own = vars(self.model)
+        if has_plain_call(self._shell.framework, self.model):
             own["forward"] = forward
             return
         refusal = Absent(_NOT_THE_CALL)

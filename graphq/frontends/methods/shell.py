@@ -41,10 +41,13 @@ class Shell:
     stale: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, framework: Framework, model: Any, written: Collection[str] = ()) -> Self:
+    def of(
+        cls, framework: Framework, model: Any, written: Collection[str], kept: Collection[int] = ()
+    ) -> Self:
+        """Of the float weights it has only those whose ``id`` is in ``kept``."""
         twins = framework.twins
         with framework.inference():
-            hollow = twins.of(model, dict(_replacements(framework, model)))
+            hollow = twins.of(model, dict(_replacements(framework, model, kept)))
         for layer in framework.layers(hollow).values():
             layer.training = False
         shell = cls(framework, hollow, tuple(written))
@@ -86,13 +89,23 @@ def is_frameworks_own(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in _FRAMEWORKS
 
 
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def is_within(path: str, parent: str) -> bool:
+    return not parent or f"{path}.".startswith(f"{parent}.")
+
+
 def holder_of(framework: Framework, owner: Any, key: str) -> dict[str, Any]:
     """The dictionary in which ``owner`` has its attribute ``key``."""
     registries = (vars(owner).get(name, {}) for name in framework.twins.registries)
     return next((found for found in registries if key in found), vars(owner))
 
 
-def _replacements(framework: Framework, model: Any) -> Iterator[tuple[int, Any]]:
+def _replacements(
+    framework: Framework, model: Any, kept: Collection[int]
+) -> Iterator[tuple[int, Any]]:
     """What the shell has in place of each tensor, and of whatever else leads to the weights."""
     twins = framework.twins
     contents = list(twins.contents(model))
@@ -104,7 +117,7 @@ def _replacements(framework: Framework, model: Any) -> Iterator[tuple[int, Any]]
     targets = {*map(id, layers), *weights} - {id(None)}
     for name, value in contents:
         if issubclass(type(value), twins.tensor):
-            size = math.prod(value.shape)
+            size = 0 if id(value) in kept else math.prod(value.shape)
             if size > (1 if id(value) in weights else _LARGEST_BUFFER) or framework.is_blank(value):
                 why = NO_WEIGHT.format(f" {name!r}")
                 yield id(value), AbsentWeight(why, value.shape, value.dtype, framework.host)

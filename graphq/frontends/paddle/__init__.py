@@ -10,14 +10,19 @@ from typing import Any
 
 import paddle
 
+from graphq.bundle import Bundle
 from graphq.frontend import Frontend, Traced
 from graphq.frontends.fusion import fuse_layers
+from graphq.frontends.methods.bundling import bundle_of, restored
+from graphq.frontends.methods.recording import recording
+from graphq.frontends.methods.sites import Site
 from graphq.frontends.paddle.eager import PADDLE
 from graphq.frontends.paddle.fusion import FUSIBLE
 from graphq.frontends.paddle.host import load_host
 from graphq.frontends.paddle.saved.source import read_live, read_saved
 from graphq.frontends.paddle.tracing.models import trace, trace_call
 from graphq.frontends.paddle.tracing.programs import trace_program
+from graphq.frontends.paddle.wrapper import QuantizedLayer
 from graphq.frontends.parts import trace_parts
 from graphq.ir import Array
 
@@ -28,6 +33,12 @@ class _Frontend:
     trace_parts = staticmethod(partial(trace_parts, PADDLE, trace_call))
     fuse_layers = staticmethod(partial(fuse_layers, PADDLE, trace_call, FUSIBLE))
     load_host = staticmethod(load_host)
+    recording = staticmethod(partial(recording, PADDLE))
+    site = staticmethod(partial(Site, PADDLE, trace_call))
+    bundle = staticmethod(partial(bundle_of, PADDLE))
+
+    def restored(self, bundle: Bundle, into: Any) -> Any:
+        return restored(PADDLE, lambda layer, *rest: QuantizedLayer(*rest), bundle, into)
 
     def accepts(self, model: Any) -> bool:
         if isinstance(model, str | os.PathLike):

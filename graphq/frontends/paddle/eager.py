@@ -96,6 +96,13 @@ class _Paddle(Framework):
     def tensor(self, array: Array, format: Format) -> Any:
         return paddle.to_tensor(as_input(array, format.dtype))
 
+    def typed(self, array: Array, dtype: str) -> Any:
+        return paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype)
+
+    def refilled(self, tensor: Any, array: Array) -> Any:
+        new = paddle.to_tensor(array, place=paddle.CPUPlace()).astype(tensor.dtype)
+        return EagerParamBase.from_tensor(new) if isinstance(tensor, EagerParamBase) else new
+
     def formats(self, model: Any, leaves: Sequence[Any]) -> tuple[list[Format], list[Format]]:
         """These are for floats alone: any other input keeps its dtype."""
         given = [Format(DOUBLE if "float64" in str(x.dtype) else FLOAT) for x in leaves]

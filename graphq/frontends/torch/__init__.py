@@ -11,11 +11,14 @@ from torch import nn
 
 from graphq.frontend import Frontend
 from graphq.frontends.fusion import fuse_layers
+from graphq.frontends.methods.bundling import bundle_of, restored
+from graphq.frontends.methods.sites import Site
 from graphq.frontends.parts import trace_parts
 from graphq.frontends.torch.eager import TORCH
 from graphq.frontends.torch.fusion import FUSIBLE
 from graphq.frontends.torch.host import load_host
-from graphq.frontends.torch.tracing.models import trace, trace_call
+from graphq.frontends.torch.recording import recording
+from graphq.frontends.torch.tracing.models import trace, trace_call, wrap_saved
 from graphq.ir import Array
 
 
@@ -24,10 +27,13 @@ class _Frontend:
     trace_parts = staticmethod(partial(trace_parts, TORCH, trace_call))
     fuse_layers = staticmethod(partial(fuse_layers, TORCH, trace_call, FUSIBLE))
     load_host = staticmethod(load_host)
+    recording = staticmethod(recording)
+    site = staticmethod(partial(Site, TORCH, trace_call))
+    bundle = staticmethod(partial(bundle_of, TORCH))
+    restored = staticmethod(partial(restored, TORCH, wrap_saved))
 
     def accepts(self, model: Any) -> bool:
-        is_module = isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
-        return is_module or isinstance(model, torch.export.ExportedProgram)
+        return isinstance(model, nn.Module | torch.export.ExportedProgram)
 
     def members(self, model: Any) -> Iterable[Any]:
         return list(model.modules()) if isinstance(model, nn.Module) else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,19 @@ def _scramble(tensor: torch.Tensor) -> None:
         tensor.data = tensor + 1000 if tensor.is_floating_point() else (tensor == 0).to(tensor)
 
 
+def _class_of(layer: nn.Module) -> type:
+    """A TorchScript module has only the name of its class, so only torch's own are found."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return vars(nn).get(getattr(layer, "original_name", ""), type(layer))
+    return nn.utils.parametrize.type_before_parametrizations(layer)
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(argument.name.replace(".", "_"), kind, default=default)
+
+
 class _Torch(Framework):
     twins = Twins(
         nn.Module,
@@ -84,6 +98,13 @@ class _Torch(Framework):
 
     def tensor(self, array: Array, format: Format) -> torch.Tensor:
         return to_tensor(array).to(format.device, format.dtype)
+
+    def typed(self, array: Array, dtype: str) -> torch.Tensor:
+        return to_tensor(array).to(getattr(torch, dtype))
+
+    def refilled(self, tensor: Any, array: Array) -> torch.Tensor:
+        new = to_tensor(array).to(tensor.dtype)
+        return private.parameter_like(tensor, new) if isinstance(tensor, nn.Parameter) else new
 
     def formats(self, model: Any, leaves: Sequence[Any]) -> tuple[list[Format], list[Format]]:
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
@@ -125,7 +146,12 @@ class _Torch(Framework):
 
     def classes(self, model: Any, path: str = "") -> dict[str, type]:
         layers = self.layers(model, path, duplicates=True)
-        return {k: nn.utils.parametrize.type_before_parametrizations(x) for k, x in layers.items()}
+        return {name: _class_of(layer) for name, layer in layers.items()}
+
+    def forward_signature(self, model: Any) -> inspect.Signature:
+        if not isinstance(model.forward, torch.ScriptMethod):
+            return super().forward_signature(model)
+        return inspect.Signature(list(map(_parameter, model.forward.schema.arguments[1:])))
 
     def learns(self, layer: Any) -> bool:
         return layer.training or is_fake_quantizer(layer)

@@ -35,7 +35,7 @@ POST_HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_al
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 """The dictionaries in ``vars(module)``."""
 
-check = torch._check
+check, parse_schema = torch._check, torch._C.parse_schema
 pack_padded_sequence, pad_packed_sequence = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 # torch's attention hands itself to a mode whole, and so hides its projections. This copy does not.
@@ -61,6 +61,15 @@ def is_dispatched(operator: OpOverload) -> bool:
 def custom_op_module(name: str) -> str | None:
     """Where the ``torch.library.custom_op`` of this name is defined, if there is one."""
     return OPDEFS[name]._init_fn.__module__ if name in OPDEFS else None
+
+
+def script_children(script: torch.jit.ScriptModule) -> list[tuple[str, Any]]:
+    """Also one that is there twice, which ``named_children`` gives once."""
+    return list(script._modules.items())
+
+
+def script_methods(script: torch.jit.ScriptModule) -> dict[str, Any]:
+    return {name: script._c._get_method(name) for name in script._c._method_names()}
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -19,6 +19,7 @@ from torch import nn
 
 from graphq.frontends.calls import Call
 from graphq.frontends.torch import private
+from graphq.frontends.torch.tracing import scripts
 from graphq.frontends.torch.tracing.fast_paths import follow_fast_paths
 from graphq.frontends.torch.tracing.mutation import functional
 from graphq.frontends.torch.tracing.packing import packed_sequences
@@ -88,7 +89,7 @@ def export(
     """``free`` holds, for each tensor, the axes to keep symbolic where the model allows."""
     notes: list[Any] = []
     twin = call.framework.twin(model, same_weights=True)
-    flat = _Flat(twin, call, lambda *found: notes.extend(found))
+    flat = _Flat(scripts.interpreted(twin), call, lambda *found: notes.extend(found))
     follow_fast_paths(flat.model)
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in free]
     with quiet(), call.framework.inference(), _uncollected(), private.sizes_may_be_one():
@@ -108,7 +109,11 @@ def _recording(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[sympy.Bas
     def note(condition: sympy.Basic, frame: FrameType) -> None:
         file = frame.f_code.co_filename
         site = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if not file.startswith(_LIBRARIES) and not (site in _SHORTCUTS and is_shortcut(condition)):
+        if file == scripts.__file__:
+            branches.append((condition, "a line of its TorchScript code"))
+        elif not file.startswith(_LIBRARIES) and not (
+            site in _SHORTCUTS and is_shortcut(condition)
+        ):
             branches.append((condition, f"{Path(file).name}, line {frame.f_lineno}"))
 
     with private.watching_branches(tensors[0], note):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from graphq.errors import GraphqError
+from graphq.errors import GraphqError, Untraceable
 from graphq.frontends.calls import Call, Interface, binds
 from graphq.frontends.eager import example_of
 from graphq.frontends.framework import Format
@@ -25,6 +26,7 @@ from graphq.frontends.torch.generation.keywords import can_generate
 from graphq.frontends.torch.original import coarsest, of_program, precision_of
 from graphq.frontends.torch.private import tree_unflatten
 from graphq.frontends.torch.tracing.attempts import freest_graph
+from graphq.frontends.torch.tracing.caches import without_caches
 from graphq.frontends.torch.tracing.exporting import ROOT, Exported, users_line
 from graphq.frontends.torch.tracing.inference import at_inference
 from graphq.frontends.torch.tracing.mutation import functional
@@ -81,6 +83,9 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
     has_cache = "use_cache" in call.implied and binds(call.parameters, call.args, uncached)
     traced_call = replace(call, kwargs=uncached) if has_cache else call
     exported, graph = freest_graph(model, traced_call, arrays, path)
+    if exported.branches and (fresh := without_caches(model, traced_call, arrays)) is not None:
+        with contextlib.suppress(Untraceable):
+            exported, graph = freest_graph(fresh, traced_call, arrays, path)
     interface = _interface(call, exported, graph)
     traced_call = replace(traced_call, updates=interface.call.updates)
     original, written = of_model(model, traced_call, graph, interface.arrays(arrays))
@@ -89,6 +94,15 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
     writer = model if can_generate(model) else None
     traced = _Traced(graph, interface, writer, layers=TORCH.classes(model, path))
     return traced.finished(original).keeping(model, written)
+
+
+def wrap_saved(model: nn.Module, interface: Interface, runner: Runner) -> QuantizedModule:
+    """``interface`` is from a file, which knows the results' dtypes by name."""
+    dtypes = tuple(vars(torch).get(name) for name in interface.call.result_dtypes)
+    if not all(isinstance(dtype, torch.dtype) for dtype in dtypes):
+        raise GraphqError("It names a dtype that this torch lacks; upgrade torch.")
+    call = replace(interface.call, implied=_transformers_keywords(model), result_dtypes=dtypes)
+    return wrap(replace(interface, call=call), runner)
 
 
 def _trace_fused(model: FloatModule, example_inputs: Any) -> TracedModel:

@@ -105,6 +105,25 @@ def _dividing(real: Callable[..., Any]) -> Callable[..., Any]:
     return divide
 
 
+def _filling(real: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """Export would read a number out of a tensor that is given as the value."""
+
+    def full(*args: Any, **options: Any) -> Any:
+        value = args[position] if len(args) > position else options.get("fill_value")
+        if not isinstance(value, torch.Tensor) or value.ndim:
+            return real(*args, **options)
+        options.pop("fill_value", None)
+        if real is torch.full and options.get("dtype") is None:
+            options["dtype"] = torch.get_default_dtype() if value.is_floating_point() else None
+        zeros = real(
+            *args[:position], fill_value=False if value.dtype == torch.bool else 0, **options
+        )
+        return zeros + value.to(zeros)
+
+    return full
+
+
+_FILLS = {torch.full: 1, torch.full_like: 1, torch.Tensor.new_full: 2}
 _DIVISIONS = [
     torch.Tensor.__truediv__,
     *(getattr(x, name) for x in (torch, torch.Tensor) for name in ("div", "divide", "true_divide")),
@@ -112,10 +131,16 @@ _DIVISIONS = [
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
     **{real: _dividing(real) for real in _DIVISIONS},
+    **{real: _filling(real, position) for real, position in _FILLS.items()},
     **{getattr(F, name): pool for name, pool in _POOLING.items()},
     **{getattr(torch, name): pool for name, pool in _POOLING.items() if hasattr(torch, name)},
     **{getattr(torch, name): _recurrent(name) for name in CELLS},
 }
+BY_NAME: dict[str, Callable[..., Any]] = {
+    **{f"aten::{name}": pool for name, pool in _POOLING.items()},
+    **{f"aten::{name}.input": _REPLACEMENTS[getattr(torch, name)] for name in CELLS},
+}
+"""The same stand-ins, for code that calls ATen's operators themselves."""
 
 
 class TooIntricate(Inexpressible):
