@@ -9,7 +9,7 @@ import numpy as np
 
 from graphq.ir.node import Array, Node
 
-Sharing: TypeAlias = Literal["tensor", "channel", "row", "example"]
+Sharing: TypeAlias = Literal["tensor", "channel", "row", "example", "group"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class Encoding:
     """A value is ``(level - zero) * scale``.
 
     One scale serves the whole ``tensor``, each ``channel``, or each ``row`` or ``example`` as found
-    at run time. A ``narrow`` encoding leaves out its lowest level, to reach as far down as up.
+    at run time, or each ``group`` of one output's weights. A ``narrow`` encoding leaves out its
+    lowest level, to reach as far down as up.
     """
 
     bits: int = 8
@@ -72,6 +73,11 @@ class Encoding:
 
 ACTIVATION = Encoding()
 WEIGHT = Encoding(signed=True, sharing="channel", narrow=True)
+NIBBLE = Encoding(4, signed=True, sharing="group")
+GROUP = 32
+"""The neighbouring inputs whose 4-bit weights share a scale."""
+LARGEST_MULTIPLIER = WEIGHT.largest // NIBBLE.largest
+"""A group's scale is its output's times a whole number, of either sign and up to this size."""
 
 
 def encoding_of(operand: Node) -> Encoding | None:
@@ -79,6 +85,8 @@ def encoding_of(operand: Node) -> Encoding | None:
     if operand.op.name != "dequantize":
         return None
     levels, scale, zero = operand.inputs
+    if levels.op.name == "unpack_nibbles":
+        return NIBBLE
     sharing: Sharing = "row"
     if scale.is_const and zero.is_const:
         sharing = "tensor" if scale.value.size == zero.value.size == 1 else "channel"

@@ -10,6 +10,7 @@ from graphq.lowering.jit.targets import Target
 from graphq.lowering.microkernels import dot_instructions, floats, pair_sums, portable
 from graphq.lowering.microkernels.interface import Microkernel
 from graphq.lowering.microkernels.lanewise import Lanewise
+from graphq.lowering.microkernels.nibbles import PairedNibbles, WidenedNibbles
 from graphq.lowering.microkernels.passes import Passes
 from graphq.lowering.plan.filters import BYTES, WORDS, Encodings
 
@@ -33,6 +34,10 @@ def microkernel_for(target: Target, encodings: Encodings | None) -> Microkernel:
     if encodings and not encodings[0].signed and max(x.bits for x in encodings) == 16:
         ways = (passes_for(target, encodings, digits) for digits in (WORDS, BYTES))
         return min(ways, key=lambda way: way.cost)
+    if encodings and encodings[1].bits == 4:
+        inner = _first((x for x in MICROKERNELS if issubclass(x, Lanewise)), target, BYTES)
+        kind = WidenedNibbles if inner.takes_any_weights else PairedNibbles
+        return kind(target, inner=inner)
     return _first(MICROKERNELS, target, encodings)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeAlias
 
 from graphq.ir import FLOAT, Array
@@ -18,6 +18,7 @@ Scratch: TypeAlias = Callable[[DType, int], Pointer]
 """Reserves a thread's own memory for so many values."""
 
 _WORDS_IN_LINE = 16
+_STREAM_WORDS = 512
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Microkernel(ABC):
 
         There are at most ``height`` rows. Levels may be read up to 256 bytes past a run's end.
         """
+
+    def for_tiles(self, panel: Panel, has_tiles: Value, ahead: Prefetch | None) -> Panel:
+        """The form in which tiles of several rows read ``panel``, filled if it ``has_tiles``."""
+        return panel
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,16 @@ class Panel:
         """Its first output, among the padded ones of all groups."""
         return self.group * self.packed.padded + self.start
 
+    @property
+    def weights(self) -> Pointer:
+        return self.memory.weights + self.column * self.packed.depth
+
+    def unpacked(self, microkernel: Microkernel, weights: Pointer, steps: int) -> Panel:
+        """The same outputs, with their ``weights`` elsewhere and in ``microkernel``'s layout."""
+        memory = replace(self.memory, weights=weights, first=self.memory.first + self.column)
+        packed = replace(self.packed, microkernel=microkernel, steps=steps)
+        return Panel(self.k, packed, memory, 0, 0, self.vectors)
+
     def tap_offset(self, tap: Index) -> Index:
         return self.memory.taps[tap] if self.packed.taps > 1 else 0
 
@@ -158,3 +173,15 @@ class Prefetch:
     def step(self) -> None:
         (self._start + self._at.get()).prefetch()
         self._at.set(self._at.get() + self._pace)
+
+
+class Stream(Prefetch):
+    """For weights that are read only once: fetches all of them, a fixed way ahead."""
+
+    def __init__(self, k: Function, start: Pointer, width: int) -> None:
+        self._start, self._at, self._width = start + _STREAM_WORDS, k.variable(0), width
+
+    def step(self) -> None:
+        for line in range(0, self._width, _WORDS_IN_LINE):
+            (self._start + self._at.get() + line).prefetch()
+        self._at.set(self._at.get() + self._width)

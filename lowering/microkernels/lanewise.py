@@ -65,7 +65,7 @@ class Lanewise(Microkernel):
         padded[:, :outputs, :, :length] = runs
         return padded
 
-    def _panel_width(self, outputs: int) -> int:
+    def panel_width(self, outputs: int) -> int:
         vectors, widest = outputs // self.target.lanes, self.widest
         if vectors <= widest + 1:
             return outputs
@@ -75,7 +75,7 @@ class Lanewise(Microkernel):
     def _in_panels(self, filter: Filter, runs: Array) -> Packed:
         words = runs.view(INT32) if filter.encodings else runs
         groups, padded, taps, steps = words.shape
-        outputs, width = len(filter.weight) // groups, self._panel_width(padded)
+        outputs, width = len(filter.weight) // groups, self.panel_width(padded)
         panels = [words[:, at : at + width].transpose(0, 2, 3, 1) for at in range(0, padded, width)]
         weights = np.concatenate([panel.reshape(groups, -1) for panel in panels], 1)
         first = self.first_sums(filter).reshape(groups, outputs)
@@ -92,7 +92,7 @@ class Lanewise(Microkernel):
         k, packed, memory, lanes = panel.k, panel.packed, panel.memory, self.target.lanes
         width, in_word = panel.vectors * lanes, self.in_word
         turn = width * self.steps_at_once
-        start = memory.weights + panel.column * packed.depth
+        start = panel.weights
         first = (memory.first + panel.column).load(width).split(lanes)
         sums = self.accumulators(k, len(rows), first)
         read = k.variable(0)

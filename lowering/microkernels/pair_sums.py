@@ -39,12 +39,12 @@ _MOST_MOVED_OUT = 0.25
 """Beyond this share of the weights, products of 16 bits are quicker."""
 
 
-def _add_words(sums: Value, data: Value, weights: Value) -> Value:
+def add_words(sums: Value, data: Value, weights: Value) -> Value:
     name = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[sums.lanes]
     return sums + intrinsic(name, INT32, sums.lanes, data.view(INT16), weights.view(INT16))
 
 
-def _pairs(data: Value, weights: Value) -> Value:
+def pair_sums(data: Value, weights: Value) -> Value:
     name = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[data.lanes]
     return intrinsic(name, INT16, data.lanes * 2, data.view(UINT8), weights.view(INT8))
 
@@ -54,7 +54,7 @@ def _permute_words(vector: Value, order: Value) -> Value:
     return intrinsic(name, INT32, vector.lanes, vector, order)
 
 
-def _shuffle_bytes(data: Value, order: Value) -> Value:
+def shuffle_bytes(data: Value, order: Value) -> Value:
     name = {32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}[data.lanes]
     return intrinsic(name, UINT8, data.lanes, data, order)
 
@@ -68,7 +68,7 @@ class PairedWords(Lanewise):
     spare = 3
 
     def dot(self, sums: Value, data: Value, weights: Value) -> Value:
-        return _add_words(sums, data, weights)
+        return add_words(sums, data, weights)
 
 
 class PairedBytes(Lanewise):
@@ -81,8 +81,8 @@ class PairedBytes(Lanewise):
     takes_any_weights = False
 
     def dot(self, sums: Value, data: Value, weights: Value) -> Value:
-        pairs = _pairs(data, weights)
-        return _add_words(sums, pairs, pairs.like(1))
+        pairs = pair_sums(data, weights)
+        return add_words(sums, pairs, pairs.like(1))
 
     def pack(self, filter: Filter, taps: int) -> Packed:
         runs, tables = filter.runs(taps), {}
@@ -90,7 +90,7 @@ class PairedBytes(Lanewise):
         reader = replace(self, steps_at_once=steps)
         runs = reader._padded(runs)
         if reorder:
-            runs, tables["orders"] = _reordered(runs, self._panel_width(runs.shape[1]), steps)
+            runs, tables["orders"] = _reordered(runs, self.panel_width(runs.shape[1]), steps)
         tables |= _moved_out(runs.reshape(-1, *runs.shape[2:]), self.target.lanes, steps)
         packed = reader._in_panels(filter, runs)
         moved = tables["excess"].size if "excess" in tables else 0
@@ -126,7 +126,7 @@ class PairedBytes(Lanewise):
                 order = (orders + (number * packed.taps + tap) * run + at).load(block)
                 for i, row in enumerate(rows):
                     data = (row + offset + at).load(block)
-                    (copies + tap * run + at + i * pitch).store(_shuffle_bytes(data, order))
+                    (copies + tap * run + at + i * pitch).store(shuffle_bytes(data, order))
         return [copies + i * pitch for i in range(len(rows))]
 
     def _add_excess(self, sums: VectorSums, panel: Panel, rows: Sequence[Pointer]) -> None:
@@ -156,8 +156,8 @@ class _TwoStepSums(VectorSums):
         for totals, words in zip(self._totals, data, strict=True):
             a, b = (words[step].stretched(weights[0].lanes) for step in (0, 1))
             for total, first, second in zip(totals, weights[:count], weights[count:], strict=True):
-                both = _pairs(a, first) + _pairs(b, second)
-                total.set(_add_words(total.get(), both, both.like(1)))
+                both = pair_sums(a, first) + pair_sums(b, second)
+                total.set(add_words(total.get(), both, both.like(1)))
 
 
 def _bundling(runs: Array) -> tuple[int, bool]:

@@ -28,6 +28,8 @@ from graphq.lowering.plan.filters import WIDE_PRODUCTS_IN_INT32, Encodings, Filt
 
 _MOST_STEPS = WIDE_PRODUCTS_IN_INT32 // 2
 """Of one pass. A step has two products of words, or four far smaller ones of bytes."""
+_FEWEST_WIDENED = 1 << 17
+"""Fewer weights than this stay in the cache, and are quicker to hold as words."""
 RADIX = 256
 _WEIGHT_FACTORS = (1, RADIX, RADIX)
 """Two signed bytes reach only 32639, so on a dot of bytes a third takes what is left."""
@@ -35,14 +37,23 @@ _WEIGHT_FACTORS = (1, RADIX, RADIX)
 
 @dataclass(frozen=True, kw_only=True)
 class Passes(Microkernel):
-    """A panel is laid out as [digit][tap][step][output]."""
+    """A panel is laid out as [digit][tap][step][output].
+
+    If it ``widens``, 8-bit weights stay bytes until a dot of words reads them, and each of the
+    packed steps holds two of the dot's.
+    """
 
     inner: Lanewise
     encodings: Encodings
+    widens: bool = False
 
     @property
     def _takes_bytes(self) -> bool:
         return self.inner.dtypes[0] == UINT8
+
+    @property
+    def _in_step(self) -> int:
+        return 2 if self.widens else 1
 
     @property
     def _data_factors(self) -> tuple[int, ...]:
@@ -91,7 +102,10 @@ class Passes(Microkernel):
 
     def pack(self, filter: Filter, taps: int) -> Packed:
         runs = filter.runs(taps)
-        runs = np.pad(runs, [(0, 0)] * 3 + [(0, -runs.shape[-1] % self.inner.in_word)])
+        is_large = not filter.window and filter.weight.size >= _FEWEST_WIDENED
+        widens = is_large and not self._takes_bytes and not self.encodings[1].is_wide
+        in_step = self.inner.in_word * (2 if widens else 1)
+        runs = np.pad(runs, [(0, 0)] * 3 + [(0, -runs.shape[-1] % in_step)])
         flat = np.concatenate(self.weight_digits(runs.reshape(len(filter.weight), -1)), 1)
         no_zero = np.zeros(filter.groups * flat.shape[1], self.inner.dtypes[0])
         packed = self.inner.pack(replace(filter, weight=flat, zero=no_zero), 1)
@@ -99,16 +113,42 @@ class Passes(Microkernel):
         first = np.pad(first, ((0, 0), (0, packed.padded - packed.outputs)))
         is_one_pass = self._pairs_of_digits == 1 and packed.depth <= _MOST_STEPS
         first = first.astype(INT32 if is_one_pass else DOUBLE)
-        return replace(packed, microkernel=self, first=first, taps=taps, steps=packed.depth // taps)
+        packed = replace(
+            packed, microkernel=self, first=first, taps=taps, steps=packed.depth // taps
+        )
+        if not widens:
+            return packed
+        weights = packed.weights.view(INT16).astype(INT8).view(INT32)
+        reader = replace(self, widens=True)
+        return replace(packed, microkernel=reader, weights=weights, steps=packed.steps // 2)
+
+    def for_tiles(self, panel: Panel, has_tiles: Value, ahead: Prefetch | None) -> Panel:
+        if not self.widens:
+            return panel
+        packed, width = panel.packed, panel.vectors * self.target.lanes
+        words = panel.memory.scratch(INT32, 2 * packed.depth * width)
+        with panel.k.when(has_tiles), panel.k.loop(0, packed.depth) as step:
+            for i, line in enumerate(self._lines(panel.weights + step * width, width)):
+                (words + (2 * step + i) * width).store(line)
+            if ahead:
+                ahead.step()
+        return panel.unpacked(replace(self, widens=False), words, 2 * packed.steps)
+
+    def _lines(self, weights: Pointer, width: int) -> list[Value]:
+        """The dot's steps in one packed step."""
+        if not self.widens:
+            return [weights.load(width)]
+        halves = (weights.view(INT8) + at for at in (0, 2 * width))
+        return [half.load(2 * width).cast(INT16).view(INT32) for half in halves]
 
     def accumulate(self, panel: Panel, rows: Sequence[Pointer], ahead: Prefetch | None) -> Sums:
         k, packed, width = panel.k, panel.packed, panel.vectors * self.target.lanes
         first = (panel.memory.first + panel.column).load(width)
-        steps = packed.steps // len(self.weight_factors)
-        weights = panel.memory.weights + panel.column * packed.depth
+        weights, in_step = panel.weights, self._in_step
+        steps = packed.steps * in_step // len(self.weight_factors)
         if first.dtype == INT32:
             [copies] = self._copied(panel, rows, (0, packed.taps), 0, steps)
-            return self._pass(panel, copies, weights, packed.depth, first, ahead)
+            return self._pass(panel, copies, weights, packed.depth * in_step, first, ahead)
         totals = _Totals(panel.memory.scratch(DOUBLE, len(rows) * width), len(rows), width)
         totals.fill(first)
         # A pass takes several whole taps, or a stretch of one.
@@ -118,7 +158,7 @@ class Passes(Microkernel):
             length = minimum(k.index(steps - step), _MOST_STEPS)
             digits = self._copied(panel, rows, (tap, stop), step, length)
             for number, of_weight in enumerate(self.weight_factors):
-                own = weights + ((number * packed.taps + tap) * steps + step) * width
+                own = weights + ((number * packed.taps + tap) * steps + step) // in_step * width
                 for copies, of_data in zip(digits, self._data_factors, strict=True):
                     sums = self._pass(panel, copies, own, (stop - tap) * length, zeros, ahead)
                     totals.add(sums.rows(), of_data * of_weight)
@@ -161,9 +201,10 @@ class Passes(Microkernel):
     ) -> Sums:
         k, lanes = panel.k, self.target.lanes
         sums = self.inner.accumulators(k, len(rows), first.split(lanes))
-        with k.loop(0, steps) as step:
-            line = (weights + step * first.lanes).load(first.lanes)
-            sums.add_all([row + step for row in rows], line.split(lanes))
+        in_step = self._in_step
+        with k.loop(0, steps // in_step) as step:
+            for i, line in enumerate(self._lines(weights + step * first.lanes, first.lanes)):
+                sums.add_all([row + (step * in_step + i) for row in rows], line.split(lanes))
             if ahead:
                 ahead.step()
         return sums

@@ -30,7 +30,8 @@ class Filter:
     """Sums ``(x - zero) * weight``. A linear layer has no window, and its channels last.
 
     ``weight`` is (out, in / groups, *window), and ``zero`` has a value for each input channel.
-    With ``encodings`` both operands are levels, and without they are floats.
+    With ``encodings`` both operands are levels, and without they are floats. Weights of 4 bits
+    come multiplied out to bytes, with the ``multipliers`` of each output's groups.
     """
 
     weight: Array
@@ -41,6 +42,7 @@ class Filter:
     padding: Padding = ()
     dilation: Ints = ()
     groups: int = 1
+    multipliers: Array | None = None
 
     @property
     def window(self) -> Ints:
@@ -90,7 +92,8 @@ def sum_limit(encodings: Encodings) -> int:
 
 def _sum_bound(weight: Array, encodings: Encodings) -> int:
     """For any weights of this shape."""
-    return int(weight[0].size * encodings[0].largest * encodings[1].largest)
+    held = encodings[1] if encodings[1].bits >= 8 else BYTES[1]
+    return int(weight[0].size * encodings[0].largest * held.largest)
 
 
 def has_sums_below(limit: int, weight: Array, encodings: Encodings) -> bool:

@@ -206,3 +206,16 @@ def test_nan_and_infinity_are_refused_and_large_numbers_clipped(draft, target):
         x[-1] = value
         with pytest.raises(GraphqError, match="NaN or an infinity"):
             program([x])
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(603, 222), (151, 901)])
+def test_a_large_layer_with_wide_data_keeps_its_weights_in_bytes(draft, target, outputs, inputs):
+    data, weight = levels(draft, "uint16", (9, inputs)), levels(draft, "int8", (outputs, inputs))
+    x = ops.dequantize(draft.given(data, (0,)), ONE, np.uint16(5))
+    y = ops.linear(x, ops.dequantize(weight, ONE, np.int8(0)), np.zeros(outputs, np.float32))
+    program = Program(draft.graph(y), target)
+    assert program.executable.stages[0].constants.nbytes < 1.2 * weight.size
+    exact = ((data.astype(float) - 5) @ weight.T).astype(np.float32)
+    np.testing.assert_array_equal(run_guarded(program.graph, [data], target)[0], exact)
+    for rows in (1, 2, 3):
+        np.testing.assert_array_equal(program([data[:rows]])[0], exact[:rows])

@@ -20,6 +20,7 @@ from graphq.ir.ops.movement import (
     transpose,
     with_size,
 )
+from graphq.ir.ops.nibbles import from_nibbles, unpack_nibbles
 from graphq.ir.ops.norms import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
 from graphq.ir.ops.ordering import argsort, nonzero, picked_along, sorted_along, true_positions
 from graphq.ir.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, resize

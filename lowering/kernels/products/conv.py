@@ -15,9 +15,9 @@ from graphq.lowering.jit.values import Index, Value
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products import padding
-from graphq.lowering.kernels.products.tiles import sweep
+from graphq.lowering.kernels.products.tiles import has_tiles, sweep
 from graphq.lowering.microkernels import microkernel_for
-from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Sums
+from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Stream, Sums
 from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
@@ -67,16 +67,21 @@ def _write_panel(
     k, packed, microkernel = frame.k, panel.packed, panel.packed.microkernel
     height = microkernel.height(panel.vectors)
     outputs = replace(span, start=panel.group * packed.outputs + span.start)
-    ahead = None
-    if packed.weights.nbytes > _SMALL_WEIGHTS:
-        width = panel.vectors * k.target.lanes
-        following = panel.memory.weights + (panel.column + width) * packed.depth
-        tiles = k.index(source.rows[1] - source.rows[0]) // height
-        ahead = Prefetch(k, following, width * microkernel.steps_at_once, tiles)
+    count, width = k.index(source.rows[1] - source.rows[0]), panel.vectors * k.target.lanes
+    start, turn = panel.weights, width * microkernel.steps_at_once
+    is_large = packed.weights.nbytes > _SMALL_WEIGHTS
+
+    def stream() -> Stream | None:
+        return Stream(k, start, turn) if is_large else None
+
+    ahead = Prefetch(k, start + width * packed.depth, turn, count // height) if is_large else None
+    tiled = microkernel.for_tiles(panel, has_tiles(count, height), stream())
 
     def multiply(rows: Sequence[Index]) -> Sums:
-        channel = panel.group * filter.weight.shape[1]
-        return microkernel.accumulate(panel, [source.corner(row) + channel for row in rows], ahead)
+        data = [source.corner(row) + panel.group * filter.weight.shape[1] for row in rows]
+        if len(rows) == 1:
+            return microkernel.accumulate(panel, data, stream())
+        return tiled.packed.microkernel.accumulate(tiled, data, ahead)
 
     def store(row: Index, sums: Value) -> None:
         finish(frame, fusion, row, outputs, sums.cast(FLOAT))

@@ -12,6 +12,11 @@ _MOST_SINGLE_ROWS = 2
 """More rows than this left over are quicker as a whole tile that repeats its last row."""
 
 
+def has_tiles(count: Value, height: int) -> Value:
+    """Whether ``sweep`` takes any of so many rows in a whole tile."""
+    return count > min(_MOST_SINGLE_ROWS, height - 1)
+
+
 def sweep(
     k: Kernel,
     rows: tuple[Index, Index],

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphq.ir import FLOAT, INT32, Array, Node, const, encodings, ops
+from graphq.ir.encoding import LARGEST_MULTIPLIER, NIBBLE
 from graphq.ir.ops.movement import bordered, reshaped, with_size
-from graphq.lowering.plan.filters import Encodings, Filter, has_sums_below, sum_limit, sums
+from graphq.lowering.plan.filters import BYTES, Encodings, Filter, has_sums_below, sum_limit, sums
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import convolution, transposed_convolution
 
@@ -50,14 +51,17 @@ def lowered_product(node: Node, fixed: FixedValues) -> Node:
     def per_output(values: Array) -> Node:
         return const(values.astype(FLOAT).reshape(-1, *[1] * (x.rank - _axis(node) - 1)))
 
-    def total(weights: Array) -> Node:
+    def total(weights: Array, multipliers: Array | None = None) -> Node:
         filter = Filter(weights, zero, operands.encodings, _axis(node))
+        if filter.encodings and multipliers is not None:
+            narrow = filter.encodings[0], NIBBLE
+            filter = replace(filter, encodings=narrow, multipliers=multipliers)
         result = _summed(node, operands.data, filter)
         if data_zero is None:
             return result
         return result - ops.cast(data_zero, dtype=FLOAT) * per_output(weights.sum(1, np.int64))
 
-    y = total(operands.weight)
+    y = total(operands.weight, _multipliers(node, operands, fixed))
     if operands.weight_zero is not None and operands.weight_zero.any():
         y = y - total(np.ones_like(operands.weight)) * per_output(operands.weight_zero)
     if operands.weight_scale is not None and (scale := operands.data_scale) is not None:
@@ -67,6 +71,17 @@ def lowered_product(node: Node, fixed: FixedValues) -> Node:
         else:
             y = y * scale * per_output(operands.weight_scale)
     return y + reshaped(bias, (-1, *[1] * (x.rank - _axis(node) - 1)))
+
+
+def _multipliers(node: Node, operands: _Operands, fixed: FixedValues) -> Array | None:
+    """Those of a 4-bit weight, if a kernel can read it as one. Otherwise it is read as bytes."""
+    if node.op is not ops.linear or not operands.encodings or operands.encodings[0].is_wide:
+        return None
+    if (levels := node.inputs[1].inputs[0]).op is not ops.unpack_nibbles:
+        return None
+    found = fixed.value(levels.inputs[1])
+    sizes = np.abs(found, dtype=INT32)
+    return found if sizes.min() > 0 and sizes.max() <= LARGEST_MULTIPLIER else None
 
 
 def _has_scales_under_window(node: Node) -> bool:
@@ -162,7 +177,7 @@ def _integer_operands(node: Node, fixed: FixedValues) -> _Operands | None:
     weight_scale, weight_zero = by_output
     if weight_scale is None or weight_zero is None:
         return None
-    of_data, of_weight = given
+    of_data, of_weight = given[0], BYTES[1] if given[1] == NIBBLE else given[1]
     unsigned, signed = replace(of_data, signed=False), replace(of_weight, signed=True)
     if not of_weight.signed:
         whole = (whole - of_weight.middle).view(signed.dtype)

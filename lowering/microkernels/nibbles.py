@@ -1,0 +1,165 @@
+"""Products of bytes with 4-bit weights, which stay two to a byte until they are in registers.
+
+A panel starts with its multipliers, as bytes in the order [group][output]. Its lines follow, with a
+word for each output: the lower halves of the bytes are one step, and the upper halves the next.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphq.ir import INT8, INT16, INT32, UINT8, UINT16, Array
+from graphq.ir.encoding import GROUP, NIBBLE
+from graphq.ir.ops.nibbles import in_groups
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.values import Index, Value, iota, joined, literal, where
+from graphq.lowering.microkernels.interface import Microkernel, Packed, Panel, Prefetch, Sums
+from graphq.lowering.microkernels.lanewise import Lanewise
+from graphq.lowering.microkernels.pair_sums import add_words, pair_sums, shuffle_bytes
+from graphq.lowering.plan.filters import Filter
+
+_IN_WORD = 4
+_STEPS = GROUP // _IN_WORD
+_LINES = _STEPS // 2
+_MASK = NIBBLE.steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nibbles(Microkernel):
+    """``inner`` is the target's own microkernel for bytes."""
+
+    inner: Lanewise
+
+    @abstractmethod
+    def codes(self, levels: Array, multipliers: Array) -> Array:
+        """The four bits that stand for each level."""
+
+    def pack(self, filter: Filter, taps: int) -> Packed:
+        assert filter.multipliers is not None
+        outputs, multipliers = len(filter.weight), filter.multipliers[..., None]
+        codes = self.codes(in_groups(filter.weight) // multipliers, multipliers).view(UINT8)
+        steps = codes.reshape(outputs, -1, 2, _IN_WORD)
+        lines = (steps[:, :, 0] | steps[:, :, 1] << NIBBLE.bits).view(INT32)[..., 0]
+        spare = 0, -outputs % self.target.lanes
+        lines = np.pad(lines, (spare, (0, 0)))
+        heads = np.pad(filter.multipliers, (spare, (0, -multipliers.shape[1] % _IN_WORD)))
+        padded, parts = len(lines), []
+        for at in range(0, padded, width := self.inner.panel_width(padded)):
+            parts += [x[at : at + width].T.ravel().view(INT32) for x in (heads, lines)]
+        weights, first = np.concatenate(parts), np.pad(self.inner.first_sums(filter), spare)
+        return Packed(self, weights, first, outputs, padded, width, 1, len(weights) // padded)
+
+    def _groups(self, panel: Panel) -> Iterator[tuple[Index, list[Value], Pointer]]:
+        """Loops over the groups: each one's number, vectors of multipliers and first line."""
+        count, lanes = _group_count(panel.packed), self.target.lanes
+        width = panel.vectors * lanes
+        heads = panel.weights
+        lines = heads + (panel.packed.depth - count * _LINES) * width
+        with panel.k.loop(0, count) as group:
+            own = heads.view(INT8) + group * width
+            multipliers = [(own + at).load(lanes) for at in range(0, width, lanes)]
+            yield group, multipliers, lines + group * (_LINES * width)
+
+    def _steps(self, panel: Panel, lines: Pointer, ahead: Prefetch | None) -> Iterator[list[Value]]:
+        """For each step of a group, its vectors of codes, one to a byte."""
+        lanes = self.target.lanes
+        for line in range(_LINES):
+            if ahead:
+                ahead.step()
+            starts = range(line * panel.vectors * lanes, (line + 1) * panel.vectors * lanes, lanes)
+            words = [(lines + at).load(lanes).view(UINT16) for at in starts]
+            yield [word.view(UINT8) & _MASK for word in words]
+            yield [(word >> NIBBLE.bits).view(UINT8) & _MASK for word in words]
+
+
+def _group_count(packed: Packed) -> int:
+    """Each has its lines, and a quarter of a word for its multiplier."""
+    return packed.depth * _IN_WORD // (_LINES * _IN_WORD + 1)
+
+
+class WidenedNibbles(Nibbles):
+    """Each level is multiplied out to a byte, for any dot that is exact on all bytes.
+
+    A code counts up from the group's lowest weight, so that no product reaches the next byte.
+    """
+
+    def height(self, vectors: int) -> int:
+        return self.inner.height(vectors)
+
+    def codes(self, levels: Array, multipliers: Array) -> Array:
+        return np.where(multipliers < 0, NIBBLE.high - levels, levels - NIBBLE.low)
+
+    def accumulate(self, panel: Panel, rows: Sequence[Pointer], ahead: Prefetch | None) -> Sums:
+        first = (panel.memory.first + panel.column).load(panel.vectors * self.target.lanes)
+        sums = self.inner.accumulators(panel.k, len(rows), first.split(self.target.lanes))
+        for step, weights in self._widened(panel, ahead):
+            sums.add_all([row.view(INT32) + step for row in rows], weights)
+        return sums
+
+    def for_tiles(self, panel: Panel, has_tiles: Value, ahead: Prefetch | None) -> Panel:
+        """Bytes in the thread's own memory, so that all the tiles share the unpacking."""
+        steps, lanes = _group_count(panel.packed) * _STEPS, self.target.lanes
+        weights = panel.memory.scratch(INT32, steps * panel.vectors * lanes)
+        with panel.k.when(has_tiles):
+            for step, vectors in self._widened(panel, ahead):
+                for i, vector in enumerate(vectors):
+                    (weights + (step * panel.vectors + i) * lanes).store(vector)
+        return panel.unpacked(self.inner, weights, steps)
+
+    def _widened(self, panel: Panel, ahead: Prefetch | None) -> Iterator[tuple[Index, list[Value]]]:
+        for group, multipliers, lines in self._groups(panel):
+            widenings = list(map(_widening, multipliers))
+            for step, codes in enumerate(self._steps(panel, lines, ahead)):
+                weights = [widen(each) for widen, each in zip(widenings, codes, strict=True)]
+                yield group * _STEPS + step, weights
+
+
+def _widening(multipliers: Value) -> Callable[[Value], Value]:
+    """From a vector of codes to words of weights."""
+    size = abs(signed := multipliers.cast(INT32))
+    lowest = (size * -NIBBLE.low) + where(signed < 0, signed, 0)
+    twice = (size | size << 16).view(UINT16)
+    offset = ((lowest | lowest << 16).view(UINT16) * 0x101).view(UINT8)
+    return lambda codes: ((codes.view(UINT16) * twice).view(UINT8) - offset).view(INT32)
+
+
+class PairedNibbles(Nibbles):
+    """x86 without VNNI. A whole group's products fit in 16 bits, so there is nothing to repair,
+    and the instruction that widens their sum applies the multiplier."""
+
+    def height(self, vectors: int) -> int:
+        # Beside the sums: a line of weights and its upper half, two constants, data and a product.
+        return min(8, (self.target.registers - 2 * vectors - 4) // vectors)
+
+    def codes(self, levels: Array, multipliers: Array) -> Array:
+        return levels - NIBBLE.low
+
+    def accumulate(self, panel: Panel, rows: Sequence[Pointer], ahead: Prefetch | None) -> Sums:
+        k, lanes = panel.k, self.target.lanes
+        first = (panel.memory.first + panel.column).load(panel.vectors * lanes).split(lanes)
+        totals = [[k.variable(value) for value in first] for _ in rows]
+        table = (iota(k, self.target.block, UINT8) & _MASK) + NIBBLE.low
+        for group, multipliers, lines in self._groups(panel):
+            sums = [[literal(k, 0, INT16, 2 * lanes)] * panel.vectors for _ in rows]
+            for step, codes in enumerate(self._steps(panel, lines, ahead)):
+                levels = [shuffle_bytes(table, each) for each in codes]
+                for row, own in zip(rows, sums, strict=True):
+                    data = row.view(INT32)[group * _STEPS + step].stretched(lanes)
+                    own[:] = (x + pair_sums(data, y) for x, y in zip(own, levels, strict=True))
+            for i, each in enumerate(multipliers):
+                twice = each.pick(lane // 2 for lane in range(2 * lanes)).cast(INT16)
+                for total, own in zip(totals, sums, strict=True):
+                    total[i].set(add_words(total[i].get(), own[i], twice))
+        return _Finished([joined([x.get() for x in total]) for total in totals])
+
+
+@dataclass(frozen=True)
+class _Finished(Sums):
+    totals: list[Value]
+
+    def rows(self) -> list[Value]:
+        return self.totals
