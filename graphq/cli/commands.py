@@ -49,6 +49,11 @@ def _portable(config: QConfig | None) -> QConfig | None:
     return replace(config, activation_granularity="tensor") if config and automatic else config
 
 
+def _in_nibbles(config: QConfig | None) -> QConfig | None:
+    """A width that the user chose is kept."""
+    return replace(config, weight_bits=config.weight_bits or 4) if config else None
+
+
 @command.command()
 @options.model
 @click.option("--graph", "whole", is_flag=True, help="Also print the graph, an op to a line.")
@@ -133,7 +138,11 @@ def optimize(
 @options.output
 @click.option("--qconfig", type=options.PATH, help="A TOML file of settings by layer.")
 @click.option("--portable", is_flag=True, help="Static per-tensor scales, also for .graphq.")
-@click.option("--weight-bits", type=click.IntRange(7, 8), help="ONNX: 7, or 8 for VNNI and Arm.")
+@click.option(
+    "--weight-bits",
+    type=click.Choice([4, 7, 8]),
+    help="4 for linear layers. ONNX: 7, or 8 for VNNI and Arm.",
+)
 @click.option("--skip", multiple=True, metavar="LAYER", help="Keep in float. Can be repeated.")
 @options.min_sqnr
 @click.option("--size", type=options.Numbers(int, "48x320"), default=(), help="Images: HxW.")
@@ -154,7 +163,7 @@ def quantize(
     portable: bool,
     weight_bits: int | None,
     skip: tuple[str, ...],
-    min_sqnr: float,
+    min_sqnr: float | None,
     rules: tuple[str, ...],
     check: bool,
     threads: int | None,
@@ -169,6 +178,9 @@ def quantize(
     if weight_bits == 7 and output.suffix.lower() != ".onnx":
         raise GraphqError("--weight-bits 7 is only for an .onnx output.")
     settings = read_qconfig(qconfig) if qconfig else None
+    if weight_bits == 4:
+        settings = {name: _in_nibbles(one) for name, one in (settings or {"": QConfig()}).items()}
+        weight_bits = None
     if portable or not models.is_graphq(output):
         settings = {name: _portable(one) for name, one in (settings or {"": QConfig()}).items()}
     rule_set = chosen(rules).checked() if check else chosen(rules)

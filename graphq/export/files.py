@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphq import frontend
 from graphq.errors import GraphqError, explains_no_memory
+from graphq.ir import Graph, Node, const, ops, reference
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import flat_signature, slots
 from graphq.store import atomic
@@ -31,6 +33,7 @@ def export(
     suffix, compiled = checked_path(path).suffix.lower(), whole(model, "export")
     if weight_bits not in ((None, 7, 8) if suffix == ".onnx" else (None, 8)):
         raise GraphqError(f"weight_bits cannot be {weight_bits!r}; use 8, or 7 for an ONNX file.")
+    compiled = replace(compiled, graph=_in_bytes(compiled.graph))
     if suffix == ".onnx":
         atomic.write({Path(path): [_onnx(compiled, weight_bits or 7)]})
     elif suffix in PADDLE_SUFFIXES:
@@ -51,6 +54,17 @@ def export(
             f"Cannot tell the format of {path}: end it with .onnx, .pdmodel or .json, or use "
             "graphq.save for a .graphq file."
         )
+
+
+def _in_bytes(graph: Graph) -> Graph:
+    """4-bit weights as the 8-bit ones that they equal, which every runtime takes."""
+
+    def unpacked(_: Node, node: Node) -> Node:
+        if node.op is not ops.unpack_nibbles or not all(x.is_const for x in node.inputs):
+            return node
+        return const(reference.values_of([node], {}, {})[0]).at(node.origin)
+
+    return graph.rebuild(unpacked)
 
 
 def _onnx(compiled: Compiled, weight_bits: int) -> bytes:

@@ -46,7 +46,7 @@ def fused(traced: Traced, rules: RuleSet) -> FloatWrapper:
 
 def converted(
     preparation: Preparation,
-    min_sqnr: float,
+    min_sqnr: float | None,
     evaluate: Callable[[Any], float] | None = None,
     max_drop: float = 0,
 ) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from graphq.errors import GraphqError
 from graphq.ir import ACTIVATION, WEIGHT, Encoding
+from graphq.ir.encoding import NIBBLE
 from graphq.quant.observers import BY_NAME, Observer
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -14,11 +15,16 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "activation_observer": ("auto", *BY_NAME),
     "activation_granularity": ("auto", "tensor", "channel", "row", "example"),
     "activation_symmetric": (False, True),
-    "weight_bits": (8, 16, None),
+    "weight_bits": (4, 8, 16, None),
     "weight_observer": tuple(BY_NAME),
     "weight_granularity": ("channel", "tensor"),
     "weight_symmetric": (True, False),
     "bias_correction": (True, False),
+}
+_WITH_NIBBLES = {
+    "weight_observer": "minmax",
+    "weight_granularity": "channel",
+    "weight_symmetric": True,
 }
 
 
@@ -26,14 +32,15 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 class QConfig:
     """The settings of a layer that runs in integers. docs/layers.md describes each.
 
-    A width of None is 8 bits, unless accuracy calls for more. One that is given never changes.
+    A width of None is 8 bits, unless accuracy calls for more. One that is given never changes,
+    but that weights of 4 bits stay at 8 where they must.
     """
 
     activation_bits: Literal[8, 16] | None = None
     activation_observer: str | Observer = "auto"
     activation_granularity: Literal["auto", "tensor", "channel", "row", "example"] = "auto"
     activation_symmetric: bool = False
-    weight_bits: Literal[8, 16] | None = None
+    weight_bits: Literal[4, 8, 16] | None = None
     weight_observer: str | Observer = "minmax"
     weight_granularity: Literal["channel", "tensor"] = "channel"
     weight_symmetric: bool = True
@@ -50,6 +57,12 @@ class QConfig:
                     continue
                 allowed += ", or an instance with observe, merge and range methods"
             raise GraphqError(f"{name} cannot be {value!r}; use one of {allowed}.")
+        for name, only in _WITH_NIBBLES.items():
+            if self.weight_bits == 4 and getattr(self, name) != only:
+                raise GraphqError(
+                    f"Weights of 4 bits find a scale for each group of inputs; leave {name} out, "
+                    "or use 8 bits."
+                )
 
     @property
     def activation_encoding(self) -> Encoding:
@@ -58,6 +71,8 @@ class QConfig:
 
     @property
     def weight_encoding(self) -> Encoding:
+        if self.weight_bits == NIBBLE.bits:
+            return NIBBLE
         bits = self.weight_bits or WEIGHT.bits
         return replace(WEIGHT, bits=bits, sharing=self.weight_granularity)
 

@@ -19,10 +19,11 @@ from graphq.quant.choice.scales import choose_scheme
 from graphq.quant.choice.schemes import Scheme, Static
 from graphq.quant.choice.sharings import is_open_map
 from graphq.quant.config import QConfig
+from graphq.quant.groups import why_not_nibbles
 from graphq.quant.guard.sites import first_sites
 from graphq.quant.insertion import Int8Layer, Operands, SiteKey, insert, int8_layer
 from graphq.quant.measurement import distribution, layer_errors, output_range
-from graphq.quant.placement import Placement, Site, is_imported
+from graphq.quant.placement import Placement, Site, embedding_tables, is_imported
 from graphq.quant.recurrence import int8_recurrence
 from graphq.quant.rungs import Steps, climbed, widening_reason
 from graphq.quant.tables import Int8Table, int8_table
@@ -211,10 +212,14 @@ class Conversion:
         return LayerNote(node.layer, reason, scales, alone, accumulated, *spread, extremes)
 
     def _widths(self, node: Node, steps: Steps) -> str:
-        """Why it has a 16-bit operand, as an addition to its note; or nothing."""
+        """Why it has a wider operand than usual or than asked for, as an addition to its note."""
         given = self.placement.choices[node]
         is_set = isinstance(given, QConfig) and 16 in (given.activation_bits, given.weight_bits)
-        return widening_reason(node, steps) + "; qconfig sets its 16 bits" * is_set
+        reason = widening_reason(node, steps) + "; qconfig sets its 16 bits" * is_set
+        if getattr(self.calibrator.layers[node.layer], "weight_bits", None) == 4:
+            why = why_not_nibbles(node, embedding_tables(self.placement.graph))
+            reason += f"; {why}" * bool(why)
+        return reason
 
     def _little_data(self, placement: Placement) -> tuple[str, ...]:
         examples = self.calibrator.examples

@@ -17,7 +17,7 @@ from graphq.ir import FLOAT, Array, Encoding
 _MOST_TAPS = 512
 _WEAKEST_CORRELATION, _STRONGEST_CORRELATION = 0.1, 0.9
 _DAMPING = 0.02
-_MOST_CHANNELS = 512  # that make up for one another
+_MOST_CHANNELS, _MOST_COARSE_CHANNELS = 512, 2048  # that make up for one another
 _BETWEEN_UPDATES = 32  # channels
 _LONGEST_ROW = 2  # times the median one's length
 
@@ -59,7 +59,31 @@ def levels(exact: Array, encoding: Encoding, inputs: Inputs) -> Array:
     return exact.reshape(groups, -1, taps, outputs)[:, :channels].transpose(0, 3, 1, 2)
 
 
-def _in_blocks(wanted: Array, encoding: Encoding, across: Array, along: Array | None) -> Array:
+def multiples(exact: Array, steps: Array, encoding: Encoding, rows: Array | None) -> Array:
+    """A matrix ``exact`` as levels times its values' own ``steps``. Steps so coarse are worth
+    larger blocks."""
+    if rows is None:
+        return np.asarray(np.rint(exact / steps).clip(encoding.low, encoding.high) * steps)
+    channels = exact.shape[1]
+    blocks = -(-channels // _MOST_COARSE_CHANNELS)
+
+    def cut(matrix: Array, fill: int) -> Array:
+        padded = np.pad(matrix.T, ((0, -channels % blocks), (0, 0)), constant_values=fill)
+        return padded.reshape(blocks, -1, len(matrix))
+
+    order, across = _across_channels(cut(_evened(rows), 0))
+    result, ranked = cut(exact, 0), (np.arange(blocks)[:, None], order)
+    result[ranked] = _in_blocks(result[ranked], encoding, across, None, cut(steps, 1)[ranked])
+    return result.reshape(-1, len(exact))[:channels].T
+
+
+def _in_blocks(
+    wanted: Array,
+    encoding: Encoding,
+    across: Array,
+    along: Array | None,
+    steps: Array | None = None,
+) -> Array:
     """``wanted`` is (blocks, channels, window and outputs). It is rounded in place."""
     errors = np.empty_like(wanted)
     for start in range(0, wanted.shape[1], _BETWEEN_UPDATES):
@@ -67,7 +91,9 @@ def _in_blocks(wanted: Array, encoding: Encoding, across: Array, along: Array | 
         wanted[:, run] -= across[:, run, :start] @ errors[:, :start]
         for at in range(start, run.stop):
             own = wanted[:, at] - (across[:, at, None, start:at] @ errors[:, start:at])[:, 0]
-            if along is None:
+            if steps is not None:
+                whole = np.rint(own / steps[:, at]).clip(encoding.low, encoding.high) * steps[:, at]
+            elif along is None:
                 whole = np.rint(own).clip(encoding.low, encoding.high)
             else:
                 windows = own.reshape(len(own), len(along), -1).swapaxes(0, 1).copy()

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphq.ir import FLOAT, Graph, Node, ops
+from graphq.ir import FLOAT, WEIGHT, Graph, Node, ops
 from graphq.ir.size import product
 from graphq.lowering.plan.filters import sum_limit
 from graphq.lowering.plan.fusion import passed_between_kernels
 from graphq.quant.config import QConfig
+from graphq.quant.groups import why_not_nibbles
 from graphq.quant.recurrence import recurrence_choice
 from graphq.quant.selection import Choice
 
@@ -66,8 +67,9 @@ class Placement:
 def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] = ()) -> Placement:
     """``layers`` are the user's choices, and ``outputs`` the layers whose result is quantized."""
     varying = _reached([*graph.inputs, *(x for x in graph.nodes if x.op is ops.carried)], graph)
+    tables = embedding_tables(graph)
     choices = {
-        node: _choice(node, layers[node.layer])
+        node: _choice(node, _within_reach(node, layers[node.layer], tables))
         for node in graph.nodes
         if node.op in (*ops.WEIGHT_OPS, ops.recurrent) or (_is_embedding(node) and node in varying)
     }
@@ -99,6 +101,7 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
             found[0] = Site(tensor, first.axis, first.config, first.layers, others, marked)
         elif not found and worthwhile and isinstance(own, QConfig) and tensor in varying:
             axis = 1 if tensor.rank > 2 and isinstance(tensor.shape[1], int) else None
+            own = replace(own, weight_bits=None) if own.weight_bits == 4 else own
             found = [Site(tensor, axis, own, (), others, marked)]
         sites += found
     return Placement(graph, choices, tuple(sites))
@@ -139,6 +142,17 @@ def channel_axis(layer: Node) -> int:
     return layer.rank - 1 if layer.op is ops.linear else 1
 
 
+def embedding_tables(graph: Graph) -> list[Node]:
+    return [node.inputs[0] for node in graph.nodes if _is_embedding(node)]
+
+
+def _within_reach(node: Node, wanted: Choice, tables: Collection[Node]) -> Choice:
+    """A layer that cannot take 4 bits has the default width."""
+    if isinstance(wanted, QConfig) and wanted.weight_bits == 4 and why_not_nibbles(node, tables):
+        return replace(wanted, weight_bits=None)
+    return wanted
+
+
 def _is_embedding(node: Node) -> bool:
     if node.op is not ops.take or node.attrs["axis"] or not node.inputs[0].is_const:
         return False
@@ -166,6 +180,7 @@ def _choice(node: Node, wanted: Choice) -> Choice:
 
 def _deepest_sum(config: QConfig) -> int:
     data, weight = config.activation_encoding, config.weight_encoding
+    weight = WEIGHT if weight.bits < WEIGHT.bits else weight  # multiplied out
     largest = weight.largest if config.weight_symmetric else replace(weight, narrow=False).steps
     return sum_limit((data, weight)) // (data.steps * largest)
 

@@ -1,4 +1,4 @@
-"""The steps up from 8 bits: an input or a weight to 16, or layers to float."""
+"""The steps up: a weight from 4 bits to 8, an input or a weight to 16, or layers to float."""
 
 from __future__ import annotations
 
@@ -10,15 +10,22 @@ from graphq.ir import Node
 from graphq.quant.config import QConfig
 from graphq.quant.placement import Placement, Site
 
+_OUTCOMES = {
+    "byte": "weight stays at 8 bits",
+    "input": "input has 16 bits",
+    "weight": "weight has 16 bits",
+}
+
 
 @dataclass(frozen=True)
 class Step:
     """The ``site`` that ``layers`` read goes to 16 bits, or their weights do, or all go to float.
 
+    A ``byte`` step takes 4-bit weights to 8. So does a wide input, which no 4-bit kernel reads.
     An embedding has no site, and a feature map that is only stored has no layers.
     """
 
-    kind: Literal["input", "weight", "float"]
+    kind: Literal["byte", "input", "weight", "float"]
     layers: tuple[Node, ...]
     site: Site | None = None
 
@@ -35,6 +42,9 @@ def climbed(placement: Placement, steps: Steps) -> Placement:
     def widened(config: QConfig, is_input_wide: bool, readers: tuple[Node, ...]) -> QConfig:
         if is_input_wide:
             config = replace(config, activation_bits=16)
+        in_bytes = is_input_wide or all(("byte", layer) in layers for layer in readers)
+        if config.weight_bits == 4 and in_bytes:
+            config = replace(config, weight_bits=8)
         if readers and all(("weight", layer) in layers for layer in readers):
             config = replace(config, weight_bits=16)
         return config
@@ -59,6 +69,6 @@ def climbed(placement: Placement, steps: Steps) -> Placement:
 
 
 def widening_reason(layer: Node, steps: Steps) -> str:
-    """Why ``layer`` has a 16-bit operand, as an addition to its note; or nothing."""
+    """Why ``layer`` has a wider operand, as an addition to its note; or nothing."""
     own = ((step, purpose) for step, purpose in steps.items() if layer in step.layers)
-    return "".join(f"; its {step.kind} has 16 bits {purpose}" for step, purpose in own)
+    return "".join(f"; its {_OUTCOMES[step.kind]} {purpose}" for step, purpose in own)

@@ -7,20 +7,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphq.ir import FLOAT, Array, Node, ops, reference
+from graphq.ir.encoding import GROUP, NIBBLE
 from graphq.ir.size import resolve
 from graphq.quant.config import QConfig
-from graphq.quant.feedback import Inputs, levels
+from graphq.quant.feedback import Inputs, levels, multiples
+from graphq.quant.groups import multipliers, output_scales
 from graphq.quant.observers import checked_range, fresh
 from graphq.quant.ranges import finest_step
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """Integer ``values`` in the form that ``grouped`` gives, with their scale and zero point."""
+    """Integer ``values`` in the form that ``grouped`` gives, with their scale and zero point.
+
+    Weights of 4 bits are multiplied out, and have the ``multipliers`` of their groups.
+    """
 
     values: Array
     scale: Array
     zero: Array
+    multipliers: Array | None = None
 
     def summed(self) -> Array:
         """What the values stand for, summed over the window."""
@@ -43,7 +49,8 @@ class Rounded:
             return by_group if groups == 1 else by_group.repeat(inputs, 0)
 
         values = ungrouped(layer, self.values)
-        return ops.dequantize(values, laid_out(self.scale), laid_out(self.zero))
+        held = values if self.multipliers is None else ops.from_nibbles(values, self.multipliers)
+        return ops.dequantize(held, laid_out(self.scale), laid_out(self.zero))
 
 
 def grouped(layer: Node) -> Array:
@@ -70,6 +77,8 @@ def rounded(weight: Array, config: QConfig, inputs: Inputs | None = None) -> Rou
     """To the nearest levels, unless something is known of the ``inputs``."""
     encoding = config.weight_encoding
     low, high = _ranges(weight, config)
+    if encoding == NIBBLE:
+        return _in_nibbles(weight, output_scales(np.maximum(-low, high)), inputs or Inputs())
     scale = finest_step(encoding, -low, high, config.weight_symmetric).astype(FLOAT)
     zero = encoding.middle if config.weight_symmetric else np.rint(-low / scale) + encoding.low
     zero = np.asarray(zero, encoding.dtype)
@@ -77,6 +86,15 @@ def rounded(weight: Array, config: QConfig, inputs: Inputs | None = None) -> Rou
     if zero.any():
         exact += zero
     return Rounded(levels(exact, encoding, inputs or Inputs()).astype(encoding.dtype), scale, zero)
+
+
+def _in_nibbles(weight: Array, scale: Array, inputs: Inputs) -> Rounded:
+    exact, rows = (weight / scale)[0, :, :, 0], inputs.rows
+    power = np.ones(exact.shape[1]) if rows is None else np.square(rows, dtype=np.float64).sum(0)
+    of_groups = multipliers(exact, power)
+    steps = of_groups.repeat(GROUP, 1)[:, : exact.shape[1]]
+    values = multiples(exact, steps, NIBBLE, rows).astype(NIBBLE.dtype)
+    return Rounded(values[None, :, :, None], scale, np.zeros((), NIBBLE.dtype), of_groups)
 
 
 def _ranges(weight: Array, config: QConfig) -> tuple[Array, Array]:

@@ -44,7 +44,7 @@ def label(layer: Layer) -> str:
 
 def widths(layer: Layer) -> str:
     """Such as W8A16, for 8-bit weights and 16-bit activations. The precision tells the others."""
-    if layer.precision != "int16":
+    if layer.precision != "int16" and layer.weight_bits != 4:
         return ""
     pairs = (("W", layer.weight_bits), ("A", layer.activation_bits))
     return "".join(f"{letter}{bits}" for letter, bits in pairs if bits)

@@ -165,6 +165,11 @@ def _choices(traces: _Traces, qconfig: QConfigs, skip: Collection[Selector]) -> 
     }
     names = layer_names(traced.graph for traced in traces.traced.values())
     choices = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
+    if any(getattr(c, "weight_bits", None) == 4 for c in choices.values()):
+        raise GraphqError(
+            "Training has no 4-bit weights; leave weight_bits out, or calibrate with "
+            "graphq.quantize."
+        )
     if any(getattr(c, "activation_granularity", "") == "example" for c in choices.values()):
         raise GraphqError(
             "Training has no scale for each example; leave activation_granularity at 'auto', or "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import graphq
 from tests.export.test_onnx import decibels, run, session
@@ -100,6 +101,15 @@ def test_min_sqnr_moves_the_floor(cli, saved):
     arguments = ("--calibration", saved.data, "--min-sqnr", "60", "-o", "m.graphq")
     cli("quantize", saved.paths["torch"], *arguments)
     assert decibels(saved.answers["torch"], graphq.load("m.graphq")(saved.x)) > 57
+
+
+def test_four_bit_weights_can_be_asked_for(cli):
+    np.save("rows.npy", rows := np.random.default_rng(0).standard_normal((40, 64), np.float32))
+    program = torch.export.export(torch.nn.Linear(64, 8), (torch.from_numpy(rows[:1]),))
+    torch.export.save(program, "m.pt2")
+    arguments = ("--calibration", "rows.npy", "--weight-bits", 4, "-o", "m.graphq")
+    cli("quantize", "m.pt2", *arguments)
+    assert graphq.report(graphq.load("m.graphq")).layers[0].weight_bits == 4
 
 
 def test_a_toml_file_and_skip_choose_the_layers(cli, saved):

@@ -5,6 +5,7 @@ Nothing is timed, so that the same model climbs in the same way on every machine
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 
 from graphq.ir import Dim, Graph, Node, ancestors, ops
@@ -12,7 +13,7 @@ from graphq.ir.size import evaluate, product, symbols
 from graphq.quant.placement import MOVES
 from graphq.quant.weights import is_depthwise
 
-FLOAT_BYTES = 4
+FLOAT_BYTES, NIBBLE_BYTES = 4, 0.5
 # By the operands' widths multiplied. With 16 bits in both, a product is slower than in float.
 _SLOWDOWN = {1: 1, 2: 2, 4: 5, FLOAT_BYTES**2: 4}
 _BYTE = 8  # read or written
@@ -34,7 +35,7 @@ def stepped_layers(graph: Graph) -> set[Node]:
 
 
 class Costs:
-    """At the sizes ``known``. Widths are in bytes: 1, 2, or ``FLOAT_BYTES``.
+    """At the sizes ``known``. Widths are in bytes: ``NIBBLE_BYTES``, 1, 2, or ``FLOAT_BYTES``.
 
     The ``stepped`` layers read their weights again for each token that is written.
     """
@@ -45,18 +46,19 @@ class Costs:
         self._known = dict(known)
         self._calls, self._stepped = calls, stepped
 
-    def of_layer(self, layer: Node, input_width: int, weight_width: int) -> int:
+    def of_layer(self, layer: Node, input_width: int, weight_width: float) -> int:
         if layer.op is ops.take:
-            return self.of_tensor(layer, weight_width)
-        slowdown = _SLOWDOWN[input_width * weight_width]
+            return self.of_tensor(layer, math.ceil(weight_width))
+        slowdown = _SLOWDOWN[input_width * math.ceil(weight_width)]
         if layer.op is ops.recurrent:
             gates = product(layer.inputs[0].shape) * _GATE
             return self._count(ops.multiply_adds(layer) * slowdown + gates)
         slowdown *= _DEPTHWISE_PRODUCT if is_depthwise(layer) else 1
         work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
-        if layer in self._stepped:  # a wide input may have the weights widened too
-            weight_width = max(input_width, weight_width) * _WRITTEN_TOKENS
-        return self._count(work + product(layer.inputs[1].shape) * weight_width * _BYTE)
+        reads = _WRITTEN_TOKENS if layer in self._stepped else 1
+        return self._count(
+            work + product(layer.inputs[1].shape) * round(reads * weight_width * _BYTE)
+        )
 
     def of_tensor(self, tensor: Node, width: int) -> int:
         """Written once and read once."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphq.check.inputs import cropped
 from graphq.ir import Array, Node, ops
 from graphq.ir.binding import bind_inputs
-from graphq.pipeline.climb.costs import FLOAT_BYTES, Costs, stepped_layers
+from graphq.pipeline.climb.costs import FLOAT_BYTES, NIBBLE_BYTES, Costs, stepped_layers
 from graphq.pipeline.climb.harms import Operand, harms
 from graphq.quant.config import QConfig
 from graphq.quant.conversion import Conversion
@@ -19,6 +19,7 @@ from graphq.quant.rungs import Step
 
 _PROBED_VALUES = 2**21  # in one tensor
 _MOST_EXAMPLES = 8
+_LEFT_IN_BYTES = 0.01  # of a 4-bit weight's harm
 _PROBING_COST = 5e11  # of all the runs; it decides how many examples there are time for
 
 
@@ -53,7 +54,7 @@ class Unit:
         is_input_free = _is_free(config.activation_bits, config.activation_observer)
         is_input_free &= not site.returned
         is_weight_free = _is_free(config.weight_bits, config.weight_observer)
-        found = []
+        found = [Step("byte", (layer,)) for layer in layers] * (config.weight_bits == 4)
         # Portable scales are for other runtimes, which have no 16-bit kernels.
         if config.activation_granularity != "tensor":
             found += [Step("input", layers, site)] * is_input_free
@@ -76,6 +77,10 @@ class Unit:
                 cost += self.costs.of_layer(self.tied or layer, FLOAT_BYTES, FLOAT_BYTES)
             elif layer in wide:
                 cost += self.costs.of_layer(layer, width, 2)
+            elif config.weight_bits == 4:
+                is_byte = is_wide or Step("byte", (layer,)) in taken
+                cost += self.costs.of_layer(layer, width, 1 if is_byte else NIBBLE_BYTES)
+                left += harm.get((layer, False), 0) * (_LEFT_IN_BYTES if is_byte else 1)
             else:
                 own = config.weight_encoding.dtype.itemsize
                 cost += self.costs.of_layer(layer, width if site else 1, own)
@@ -133,6 +138,11 @@ class Ladder:
         probed = _units(conversion, Costs(bind_inputs(graph, small[0]), runs))
         count = _PROBING_COST // (1 + sum(unit.estimate((), {}).cost for unit in probed))
         self._harms |= harms(conversion, sites, tables, small[: max(1, int(count))])
+
+    @property
+    def byte_steps(self) -> list[Step]:
+        """Those that leave no weight at 4 bits."""
+        return [step for steps in self._steps.values() for step in steps if step.kind == "byte"]
 
     def estimate(self, taken: Collection[Step]) -> Estimate:
         each = [self._estimate(unit, taken) for unit in self._steps]

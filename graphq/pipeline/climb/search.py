@@ -9,8 +9,11 @@ from graphq.pipeline.climb.ladder import Ladder
 from graphq.quant.rungs import Step, Steps
 
 FLOOR_DB = 20.0
+_FLOOR_OF_NIBBLES_DB = 12.0  # one layer of 4-bit weights alone has little over 20
 _GOAL_DB = 30.0
 _SPARE_TIME = 0.1
+_SPARE_NIBBLES = 0.06  # the share of the 4-bit weights that may stay at 8 above the floor
+_SURE_DB = 3.0  # by which an estimate may be off
 _MARGIN_DB = 1.0  # aimed for beyond the floor, since a miss costs another compilation
 _FLATTERY_DB = 3.0  # by which variations of what calibration saw do better than new data
 _LEAST_GAIN_DB = 0.5
@@ -26,19 +29,45 @@ class _Result(NamedTuple):
 
 
 def climb(
-    measure: Measure, ranked: Callable[[], Ladder], floor: float, is_made_up: bool = False
+    measure: Measure, ranked: Callable[[], Ladder], floor: float | None, is_made_up: bool = False
 ) -> tuple[Steps, tuple[str, ...]]:
     """The steps to take, and a warning if they do not reach ``floor``.
 
-    What ``measure`` tries ``is_made_up`` if no real example was held out for it.
+    What ``measure`` tries ``is_made_up`` if no real example was held out for it. With no ``floor``
+    the usual one holds for all but the rounding of 4-bit weights, which has a lower one.
     """
-    if not floor or (start := measure({})) is None or start >= max(floor, _GOAL_DB):
+    usual = FLOOR_DB if floor is None else floor
+    if not usual or (start := measure({})) is None or start >= max(usual, _GOAL_DB):
         return {}, ()
-    ladder = ranked()
-    tried = _to_floor(ladder, measure, _Result({}, start), floor, _FLATTERY_DB * is_made_up)
+    ladder, beyond = ranked(), _FLATTERY_DB * is_made_up
+    now, in_bytes = ladder.estimate(()), dict.fromkeys(ladder.byte_steps, "")
+    if not in_bytes:
+        return _from(_Result({}, start), ladder, measure, usual, beyond)
+    then, first = ladder.estimate(in_bytes), _Result({}, start)
+    # Unless 4 bits are plainly all that is wrong, the rest climbs first, as it would without them.
+    wanted = max(usual - start, 0) + _SURE_DB
+    if then.harm >= now.harm * 10 ** (-wanted / 10) and (plain := measure(in_bytes)) is not None:
+        steps, warnings = _from(_Result(in_bytes, plain), ladder, measure, usual, beyond)
+        if warnings:
+            return {**steps, **dict.fromkeys(in_bytes, f"to get nearer {usual:g} dB")}, warnings
+        if others := {step: purpose for step, purpose in steps.items() if step not in in_bytes}:
+            first = _Result(others, measure(others) or 0)
+    floor = _FLOOR_OF_NIBBLES_DB if floor is None else floor
+    return _from(first, ladder, measure, floor, beyond, _SPARE_NIBBLES * (then.cost - now.cost))
+
+
+def _from(
+    start: _Result,
+    ladder: Ladder,
+    measure: Measure,
+    floor: float,
+    beyond: float,
+    budget: float | None = None,
+) -> tuple[Steps, tuple[str, ...]]:
+    tried = _to_floor(ladder, measure, start, floor, beyond)
     if (best := max(result.db for result in tried)) >= floor:
         enough = next(result for result in tried if result.db >= max(floor, best - _MARGIN_DB))
-        return _with_spare_time(ladder, measure, enough), ()
+        return _with_spare_time(ladder, measure, enough, budget), ()
     kept = next(result for result in tried if result.db > best - _LEAST_GAIN_BELOW_FLOOR_DB)
     return kept.steps, (
         f"The result has {kept.db:.1f} dB, short of min_sqnr={floor:g}, and more bits do not get "
@@ -51,7 +80,7 @@ def _to_floor(
     ladder: Ladder, measure: Measure, start: _Result, floor: float, beyond: float
 ) -> list[_Result]:
     """All that was tried. The last is so far ``beyond`` the floor, or at the top of the ladder."""
-    tried, waiting = [start], ladder.after(())
+    tried, waiting = [start], ladder.after(start.steps)
     while (last := tried[-1]).db < floor + beyond:
         # The margin doubles with each miss, so poor estimates cost few compilations.
         wanted = floor + beyond - last.db + _MARGIN_DB * 2 ** (len(tried) - 1)
@@ -62,11 +91,13 @@ def _to_floor(
     return tried
 
 
-def _with_spare_time(ladder: Ladder, measure: Measure, start: _Result) -> Steps:
+def _with_spare_time(
+    ladder: Ladder, measure: Measure, start: _Result, budget: float | None
+) -> Steps:
     if start.db >= _GOAL_DB:
         return start.steps
     before = ladder.estimate(start.steps)
-    cheap = ladder.after(start.steps, _SPARE_TIME * before.cost)
+    cheap = ladder.after(start.steps, _SPARE_TIME * before.cost if budget is None else budget)
     purpose = f"to get nearer {_GOAL_DB:g} dB at little cost"
     steps = _gaining(ladder, start.steps, cheap, _GOAL_DB - start.db, purpose)
     if ladder.estimate(steps).harm >= before.harm * 10 ** (-_LEAST_GAIN_DB / 10):

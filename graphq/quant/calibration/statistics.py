@@ -16,6 +16,7 @@ from graphq.quant.observers import fresh
 
 _SAMPLE_VALUES = 2**18
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
+_FEWEST_FOR_NIBBLES = 1024  # whose error feedback needs the channels' correlations well measured
 _MOST_FINGERPRINTS, _FINGERPRINT_ROWS = 1024, 8
 
 
@@ -37,6 +38,7 @@ class Statistics:
     def __init__(self, channels: int, config: QConfig) -> None:
         observer = config.activation_observer
         self.observer = None if observer == "auto" else fresh(observer, config.activation_encoding)
+        self._fewest_rows = _FEWEST_FOR_NIBBLES if config.weight_bits == 4 else _FEWEST_ROWS
         self.count = 0
         self.examples = 0  # the different ones, up to a limit
         self.positions = 0  # the most rows in one example
@@ -127,7 +129,7 @@ class Statistics:
 
     def _keep(self, keys: Array, rows: Array) -> None:
         """The rows with the smallest random keys are a uniform sample, however they arrive."""
-        size = int(np.clip(_SAMPLE_VALUES // rows.shape[1], _FEWEST_ROWS, _MOST_ROWS))
+        size = int(np.clip(_SAMPLE_VALUES // rows.shape[1], self._fewest_rows, _MOST_ROWS))
         held = len(self._keys)
         every = np.concatenate([self._keys, keys])
         if len(every) <= size:

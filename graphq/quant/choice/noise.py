@@ -51,7 +51,7 @@ class _Reader:
     def weight_noise(self, step: Array, variance: Array) -> float:
         """What rounding adds once ``step`` is folded into the weights."""
         step = np.broadcast_to(step / step.max(), variance.shape).reshape(len(self.largest), 1, -1)
-        axes = (2,) if self.encoding.sharing == "channel" else (0, 1, 2)
+        axes = (0, 1, 2) if self.encoding.sharing == "tensor" else (2,)
         reach = (self.largest * step).max(axes, keepdims=True).astype(np.float64)
         scale = reach / self.encoding.reach
         inputs = (variance.reshape(step.shape) / step**2).sum(2, keepdims=True)
@@ -96,6 +96,11 @@ class Noise:
         rows = self._rows
         rounding = self.gain @ np.square(scheme.rounded(rows) - rows, dtype=np.float64).mean(0)
         return float(rounding) + self.of_weights(scheme.step)
+
+    def usual_peak(self, scheme: PerRow) -> float:
+        """The median row's largest value over the steps, to a quarter of an octave."""
+        peak = np.median(abs((self._rows - scheme.centre) / scheme.step).max(1))
+        return float(2 ** (np.rint(4 * np.log2(peak)) / 4)) if peak else 0
 
     def in_typical_row(self, scheme: Static) -> float:
         """By medians over the rows, so that a few huge ones do not hide the noise in the rest."""

@@ -18,6 +18,7 @@ FEW_ROWS = 1024
 """Fewer than this do not show how far each of many channels reaches."""
 
 _MIGRATION_STRENGTHS = (0.35, 0.5, 0.65)
+_STRENGTH_FOR_NIBBLES = 0.25  # error feedback already spares the loud channels
 _ONE_SIDED = (ops.relu, ops.gelu, ops.gelu_tanh, ops.silu, ops.hardswish, ops.mish)
 _SHARES_BELOW_ZERO = (1 / 4, 1 / 8, 1 / 32)
 _POSITIONS_FOR_CHANNEL = 2
@@ -45,7 +46,8 @@ def smoothed_rows(site: Site, noise: Noise) -> PerRow:
     Loud channels are turned down. Quiet ones are not turned up: in new data they may be loud.
     """
     spread = np.sqrt(np.maximum(noise.variance, np.median(noise.variance)))
-    steps = (spread**alpha / np.sqrt(noise.gain) ** (1 - alpha) for alpha in _MIGRATION_STRENGTHS)
+    strengths = (_STRENGTH_FOR_NIBBLES,) if site.config.weight_bits == 4 else _MIGRATION_STRENGTHS
+    steps = (spread**alpha / np.sqrt(noise.gain) ** (1 - alpha) for alpha in strengths)
     encoding = replace(site.config.activation_encoding, sharing="row")
     kind = PerRow if site.layers[0].op is ops.linear else OfMap
     plain = [kind(encoding, (x / x.max()).astype(FLOAT), np.zeros((), FLOAT)) for x in steps]

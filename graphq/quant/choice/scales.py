@@ -36,7 +36,9 @@ def choose_scheme(site: Site, statistics: Statistics, has_few_examples: bool) ->
     if "tensor" in allowed:
         return _static(site, statistics, noise, has_few_examples, _whole, (0,))[1]
     by_row = "row" in allowed
-    if by_row and ("channel" not in allowed or has_few_examples or statistics.count < FEW_ROWS):
+    is_little = has_few_examples or statistics.count < FEW_ROWS
+    # Fixed scales would move more of the channels' unevenness into the weights than 4 bits bear.
+    if by_row and ("channel" not in allowed or is_little or site.config.weight_bits == 4):
         return smoothed_rows(site, noise)
     exponents = _exponents(site.config)
     cost, static = _static(site, statistics, noise, has_few_examples, _blended, exponents)

@@ -6,7 +6,7 @@ from graphq.ir import Node, ops
 from graphq.ir.encoding import Sharing
 from graphq.quant.placement import Site, is_imported
 
-_NORMS = (ops.layer_norm, ops.rms_norm)
+NORMS = (ops.layer_norm, ops.rms_norm)
 _MOST_TAPS, _FEWEST_IN_ROW = 3, 32
 
 
@@ -23,7 +23,7 @@ def sharings(site: Site) -> tuple[Sharing, ...]:
     if wanted == "channel" or observed or not linear or site.others or site.returned:
         return ("channel",)
     # After a norm, a row's scale comes for free. Elsewhere it costs a pass over the tensor.
-    return ("row",) if wanted == "row" or site.tensor.op in _NORMS else ("channel", "row")
+    return ("row",) if wanted == "row" or site.tensor.op in NORMS else ("channel", "row")
 
 
 def has_rows(site: Site) -> bool:

@@ -18,9 +18,10 @@ from graphq.check.stand_ins import stand_ins
 from graphq.errors import GraphqError
 from graphq.guard.fallback import weight_of
 from graphq.guard.ranges import Columns, LayerKey, Repair, column_axis
-from graphq.ir import FLOAT, INT32, WEIGHT, Array, Graph, Node, ops, reference
+from graphq.ir import FLOAT, INT32, WEIGHT, Array, Graph, Node, encoding_of, ops, reference
 from graphq.ir.binding import bind_inputs
 from graphq.ir.blocks import inner_nodes
+from graphq.ir.encoding import NIBBLE
 from graphq.quant.calibration.profiles import Profile
 from graphq.quant.calibration.sites import site_rows
 from graphq.quant.calibration.statistics import Statistics
@@ -32,6 +33,7 @@ from graphq.quant.weights import grouped, ungrouped
 _POOR_AT_INPUT, _POOR_INSIDE = 10 ** (-30 / 10), 10 ** (-24 / 10)
 # The most that is stored: a share of a weight's columns, but at the input at least so many bytes.
 _SHARE_AT_INPUT, _SHARE_INSIDE, _BYTES_AT_INPUT = 1 / 16, 1 / 32, 4096
+_NOISE_OF_NIBBLES = 128
 _NEGLIGIBLE_SHIFT = 1e-3  # of the bias
 _MOST_VALUES = 2**20  # in one tensor
 
@@ -63,7 +65,13 @@ def resting_means(
 def poor_channels(layer: Node, image: Node, step: Array) -> Array:
     """Which input channels of a first ``layer`` have lost their weights in its ``image``."""
     exact = grouped(layer) * _by_input(layer, step)
-    return np.asarray(_power(exact - grouped(image)) > _POOR_AT_INPUT * _power(exact)).ravel()
+    lost = _power(exact - grouped(image)) / _coarseness(image)
+    return np.asarray(lost > _POOR_AT_INPUT * _power(exact)).ravel()
+
+
+def _coarseness(image: Node) -> float:
+    """How much more noise than at 8 bits is to be expected in any column of its weight."""
+    return _NOISE_OF_NIBBLES if encoding_of(image.inputs[1]) == NIBBLE else 1
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,7 @@ def _poor_columns(layer: Node, image: Node, step: Array, is_first: bool) -> Colu
         return np.asarray(power.ravel() if layer.op is ops.conv_transpose else power.sum(0))
 
     lost, power = by_column(_power(error) / steps[:, 0, :, 0] ** 2), by_column(_power(weight))
+    lost = lost / _coarseness(image)
     if is_first:
         harm = lost / np.where(power, power, np.median(power) or 1) / _POOR_AT_INPUT
         most = max(len(harm) * _SHARE_AT_INPUT, _BYTES_AT_INPUT * len(harm) / weight.size, 1)
