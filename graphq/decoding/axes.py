@@ -7,6 +7,7 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.ir import Dim, Guard, Node, Size, TensorType, ops, symbol
+from graphq.ir.node import symbols_of
 from graphq.ir.size import product, substituted, symbols
 
 BATCH, TIME, NEW, CAPACITY, KEPT = map(symbol, ("batch", "time", "new", "capacity", "kept"))
@@ -45,6 +46,28 @@ def is_by_position(node: Node) -> bool:
         mixed = node.inputs if node.op is ops.concat else [first]
         return all(node.attrs["axis"] not in time_axes(x) for x in mixed)
     return node.op.elementwise or node.op in (ops.transpose, ops.expand, *_ALONG_AXES)
+
+
+def grows_at_its_end(node: Node) -> bool:
+    """Whether a longer text only adds to the result, given that it only adds to the operands."""
+    if not any("time" in symbols_of(x) for x in (node, *node.inputs)) or node.op is ops.input_:
+        return True
+    if node.op is ops.reshape:
+        pitches = (
+            [(x.shape[at], product(x.shape[at + 1 :])) for at in time_axes(x)]
+            for x in (node, *node.inputs)
+        )
+        return next(pitches) == next(pitches)
+    if node.op is ops.slice_:
+        return "time" not in symbols(node.attrs["start"])
+    if node.op is ops.concat:
+        return all(node.attrs["axis"] not in time_axes(x) for x in node.inputs[:-1])
+    if node.op in (ops.matmul, ops.linear):
+        return node.inputs[0].rank - 1 not in time_axes(node.inputs[0])
+    if node.op in _ALONG_AXES:
+        return set(node.attrs["axes"]).isdisjoint(time_axes(node.inputs[0]))
+    moves = (ops.arange, ops.cumsum, ops.expand, ops.take, ops.transpose)
+    return node.op.elementwise or node.op in moves
 
 
 def resized(node: Node, operands: Sequence[Node], sizes: Sizes, **attrs: Any) -> Node:

@@ -19,6 +19,7 @@ from graphq.decoding.axes import (
     NEW,
     TIME,
     NoStep,
+    grows_at_its_end,
     is_by_position,
     resized,
     resized_guard,
@@ -133,7 +134,8 @@ class _Derivation:
         self._causal: set[Node] = set()
         # Masks go by the place in the cache. All else goes by each row's own position, which
         # padding at its start does not count towards.
-        places, own = ops.arange(count=NEW) + self._start, ops.reshaped(self._positions, [-1])
+        self._places = places = ops.arange(count=NEW) + self._start
+        own = ops.reshaped(self._positions, [-1])
         self._by_place = Positions(self._timed, self._outside, {"time": CAPACITY}, places)
         sizes = {"time": CAPACITY, "batch": 1}
         self._by_position = Positions(self._timed, self._outside, sizes, own)
@@ -144,8 +146,10 @@ class _Derivation:
             raise NoStep("its first result has no row for each token")
         for node in graph.nodes:
             if node in self._stream and node not in done:
-                done[node] = self._attention(node) if node.op is ops.attention else self._op(node)
-        if not self._caches:
+                done[node] = self._stepped(node)
+            elif node not in self._stream and not grows_at_its_end(node):
+                raise NoStep.at(node)
+        if not self._appended:
             raise NoStep("it has no causal attention")
         result = self._only_wanted(graph.outputs[0])
         inputs = (*self._inputs, self._wanted, *self._context.values(), *self._caches)
@@ -173,10 +177,23 @@ class _Derivation:
         name = f"context_{len(self._context)}"
         return self._context.setdefault(node, ops.input_(name=name, type=node.type))
 
-    def _op(self, node: Node) -> Node:
+    def _stepped(self, node: Node) -> Node:
+        if node.op is ops.attention:
+            return self._attention(node)
+        if _counts_tokens(node):
+            return self._count(node)
         if not is_by_position(node):
             raise NoStep.at(node)
         return resized(node, [self._operand(x, node) for x in node.inputs], {"time": NEW})
+
+    def _count(self, node: Node) -> Node:
+        """What is counted has a cache of its own."""
+        shape = (self._batch, CAPACITY, 1)
+        self._caches.append(cache := _input(f"cache_{len(self._caches)}", FLOAT, *shape))
+        new = ops.reshaped(ops.cast(self._done[node.inputs[0]], dtype=FLOAT), (self._batch, NEW, 1))
+        counts = ops.cumsum(appended(cache, new, self._start), axis=1)
+        counts = ops.reshaped(ops.take(counts, self._places, axis=1), (self._batch, NEW))
+        return ops.cast(counts, dtype=node.dtype)
 
     def _operand(self, x: Node, user: Node) -> Node:
         if x in self._stream:
@@ -252,7 +269,7 @@ class _Derivation:
 
     def _only_wanted(self, result: Node) -> Node:
         """What follows the last attention is computed only for the tokens that are wanted."""
-        early = set(ancestors([x for x in self._stream if x.op is ops.attention]))
+        early = set(ancestors([x for x in self._stream if x.op in (ops.attention, ops.cumsum)]))
         late = [x for x in ancestors([result], stop=early) if x in self._stream]
         edge = {x for node in late for x in node.inputs if x in self._timed}.difference(late)
         is_simple = all(x in self._stream and x.shape[time_axes(x)[0]] == TIME for x in edge)
@@ -263,6 +280,15 @@ class _Derivation:
             operands = [kept.get(x) or self._outside(x) for x in node.inputs]
             kept[node] = resized(node, operands, {"time": KEPT})
         return kept[result]
+
+
+def _counts_tokens(node: Node) -> bool:
+    """Whether it is a running count, as of the tokens that are not padding."""
+    if node.op is not ops.cumsum or node.shape[1:] != (TIME,) or node.attrs["axis"] != 1:
+        return False
+    while (node := node.inputs[0]).op is ops.cast and node.dtype != BOOL:
+        pass
+    return node.dtype == BOOL
 
 
 def _unrepeated(x: Node) -> tuple[Node, Dim]:

@@ -79,6 +79,22 @@ def written_by(
     return written
 
 
+def refuse_changed_objects(
+    name: str, twins: Twins, arguments: Any, call: Callable[[Any], object]
+) -> None:
+    """An argument that is no tensor is a constant of the graph, unlike a cache that calls fill.
+
+    ``call`` runs the model ``name`` on a copy of the ``arguments``.
+    """
+    before = _snapshot(twins, copy := twins.of(arguments))
+    call(copy)
+    if _changed(before, _snapshot(twins, copy)):
+        raise Untraceable(
+            f"Cannot trace {name}: it changes an object that it is given, such as a cache. Leave "
+            "that out of the example."
+        )
+
+
 def updated(
     names: Sequence[str], given: Sequence[Array], after: Sequence[Array], known: Sequence[int]
 ) -> list[Array]:

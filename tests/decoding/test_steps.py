@@ -41,14 +41,27 @@ def test_steps_give_what_the_whole_text_does_and_plan_only_when_the_cache_grows(
         lambda x: ops.cumsum(x, axis=1),
         lambda x: ops.softmax(x, axis=1),
         lambda x: x * LENGTH,
+        lambda x: x * ops.cast(ops.reduce_max(ops.arange(count=LENGTH), axes=(0,)), dtype=FLOAT),
         lambda x: ops.take(x, LENGTH - 1 - ops.arange(count=LENGTH), axis=1),
         lambda x: ops.swapped(ops.reshape(x, shape=(BATCH, 8, LENGTH)), 1, 2),
     ],
-    ids=["mean", "cumsum", "softmax", "length", "flip", "reshape"],
+    ids=["mean", "cumsum", "softmax", "length", "last", "flip", "reshape"],
 )
 def test_an_op_that_mixes_positions_has_no_step(change):
     with pytest.raises(GraphqError, match="one token at a time"):
         step_of(language_model(change), Roles((0,)))
+
+
+def test_a_running_count_of_tokens_is_carried_on():
+    def by_count(x):
+        is_counted = ops.less(0, ops.reshape(ops.mean(x, axes=(2,)), shape=(BATCH, LENGTH)))
+        counts = ops.cumsum(ops.cast(is_counted, dtype=INT64), axis=1)
+        return x + ops.reshape(ops.cast(counts, dtype=FLOAT), shape=(BATCH, LENGTH, 1))
+
+    graph, ids = language_model(by_count), np.random.default_rng(1).integers(20, size=(2, 9))
+    decoder, text = Decoder(Compiled(graph), Roles((0,))), Text()
+    found = [decoder(text, Tokens([x], x.shape[1])) for x in np.split(ids, [4, 5], 1)]
+    np.testing.assert_allclose(np.hstack(found), reference.run(graph, [ids])[0], atol=1e-3)
 
 
 def test_attention_to_later_tokens_has_no_step():

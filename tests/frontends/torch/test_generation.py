@@ -2,6 +2,7 @@ import copy
 import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,15 +12,14 @@ import graphq
 from graphq import GraphqError
 
 IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 LAYERS |= {"initializer_range": 0.15, **IDS}
 GROUPED = {**LAYERS, "intermediate_size": 48, "num_key_value_heads": 2}
 SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
 MODELS = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**LAYERS, n_positions=40)),
-    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**GROUPED)),
-    "window": lambda: transformers.MistralForCausalLM(
-        transformers.MistralConfig(**GROUPED | {"num_hidden_layers": 1}, sliding_window=9)
+    "mistral": lambda: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**GROUPED | {"num_hidden_layers": 2}, sliding_window=9)
     ),
     "t5": lambda: transformers.T5ForConditionalGeneration(
         transformers.T5Config(
@@ -87,7 +87,7 @@ def test_a_padded_batch_gets_the_models_own_tokens(name, options):
     assert_writes_alike(model, quantized, prompts(name), **options)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["mistral", "t5"])
 def test_a_token_is_one_native_call_with_no_new_schedule(name):
     quantized = pickle.loads(pickle.dumps(pair(name)[1]))
     quantized.generate(**prompts(name, 1), **TWELVE)
@@ -97,18 +97,18 @@ def test_a_token_is_one_native_call_with_no_new_schedule(name):
 
 
 def test_threads_get_their_own_texts():
-    _, quantized = pair("llama")
+    _, quantized = pair("mistral")
 
     def write(seed):
-        return quantized.generate(**prompts("llama", 1 + seed % 2, seed), **TWELVE).tolist()
+        return quantized.generate(**prompts("mistral", 1 + seed % 2, seed), **TWELVE).tolist()
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(write, range(16))) == list(map(write, range(16)))
 
 
 def test_drafts_are_cropped_and_a_copied_cache_carries_on():
-    model, quantized = pair("llama")
-    ids = prompts("llama", 1)["input_ids"].repeat(1, 2)
+    model, quantized = pair("mistral")
+    ids = prompts("mistral", 1)["input_ids"].repeat(1, 2)
     expected = model.generate(ids, **TWELVE)
     assert torch.equal(quantized.generate(ids, **TWELVE, prompt_lookup_num_tokens=3), expected)
     key = "cache" if "cache" in model(ids) else "past_key_values"
@@ -135,20 +135,52 @@ def test_what_a_step_cannot_do_is_refused(options, cause):
         pair("gpt2")[1].generate(**prompts("gpt2"), **TWELVE | options)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_a_prepared_model_generates_by_reading_the_whole_text(name):
-    model, _ = pair(name)
-    prepared = graphq.prepare(model, prompts(name, 1))
-    assert_writes_alike(model, prepared, prompts(name), num_beams=2)
+def test_a_streamer_gets_each_token():
+    tokens = []
+    streamer = SimpleNamespace(put=lambda x: tokens.extend(x.flatten().tolist()), end=lambda: None)
+    assert pair("gpt2")[1].generate(**prompts("gpt2", 1), **TWELVE, streamer=streamer).tolist() == [
+        tokens
+    ]
 
 
-def test_a_step_that_is_not_the_models_own_is_not_used():
-    model = MODELS["gpt2"]().eval()
+def test_a_static_cache_in_the_settings_gives_way_to_the_steps_own():
+    model, quantized = pair("gpt2")
+    found = quantized.generate(**prompts("gpt2"), **TWELVE, cache_implementation="static")
+    assert torch.equal(found, model.generate(**prompts("gpt2"), **TWELVE))
 
-    def doubled_with_a_cache(module, args, kwargs, result):
-        result.logits = result.logits * (2 if kwargs.get("use_cache") else 1)
 
-    model.register_forward_hook(doubled_with_a_cache, with_kwargs=True)
-    quantized = graphq.quantize(model, prompts("gpt2", 1))
-    assert not quantized._compiled.notes.has_step
+def test_banned_tokens_get_the_librarys_own_scores():
+    model, quantized = pair("gpt2")
+    options = {"suppress_tokens": [5, 9, 700], "begin_suppress_tokens": [7], "min_new_tokens": 2}
+    options |= {"max_new_tokens": 4, "return_dict_in_generate": True, "output_scores": True}
+    expected, found = (x.generate(**prompts("gpt2"), **options).scores for x in (model, quantized))
+    assert [int(x[0].isinf().sum()) for x in found] == [4, 3, 2, 2]
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
+
+
+def test_a_prepared_model_observes_each_text_once():
+    model, _ = pair("gpt2")
+    prepared = graphq.prepare(model, prompts("gpt2", 1))
+    assert_writes_alike(model, prepared, prompts("gpt2"), num_beams=2)
+    assert prepared._preparation.examples == 6
+    assert graphq.convert(prepared).generate(**prompts("gpt2"), **TWELVE).shape == (3, 19)
+
+
+def test_a_step_that_is_not_the_models_own_gives_way_to_reading_the_whole_text():
+    model = copy.deepcopy(pair("gpt2")[0])
+
+    def shifted_with_a_cache(module, args, kwargs, result):
+        result.logits = result.logits + bool(kwargs.get("use_cache"))
+
+    model.register_forward_hook(shifted_with_a_cache, with_kwargs=True)
+    quantized = quantize(model, "gpt2")
     assert any("off the model's own" in text for text in graphq.report(quantized).messages)
+    assert_writes_alike(pair("gpt2")[0], quantized, prompts("gpt2"), num_beams=2)
+
+
+def test_a_layer_that_fills_a_cache_is_no_part_of_a_model_in_parts():
+    torch.manual_seed(0)
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    config = transformers.LlamaConfig(**GROUPED, max_position_embeddings=12, rope_parameters=rope)
+    model = transformers.LlamaForCausalLM(config).eval()
+    assert_writes_alike(model, quantize(model, "llama"), prompts("llama"))

@@ -76,11 +76,10 @@ def text_in(cache: Any, owner: object) -> Text:
     if isinstance(first, _FirstLayer) and first.text.owner is owner:
         return first.text
     for part in parts:
-        is_plain = type(part) is DynamicCache and not part.offloading
-        if not is_plain or not all(isinstance(layer, DynamicLayer) for layer in part.layers):
+        if type(part) is not DynamicCache or part.offloading:
             raise GraphqError(
-                f"A quantized model cannot fill this {type(part).__name__}; give generate "
-                "cache_implementation='dynamic', or else use_cache=False."
+                f"A quantized model cannot fill this {type(part).__name__}; give an empty "
+                "DynamicCache, or none."
             )
         if any(layer.get_seq_length() for layer in part.layers):
             raise GraphqError(_FOREIGN)

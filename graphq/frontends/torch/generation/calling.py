@@ -60,6 +60,12 @@ class Generation:
         decoder = self.decoder(holder.runner)
         return not isinstance(decoder, Decoder) or decoder.has_host_ops
 
+    def take_caches(self, given: Mapping[str, Any], holder: Holder) -> None:
+        """Before ``generate`` makes masks to suit the layers that a new cache has."""
+        for name in CACHES:
+            if given.get(name) is not None:
+                _caches().text_in(given[name], self.decoder(holder.runner))
+
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """By name, if this is a call that the graph of a whole text does not take."""
         names, positional = self._names, self._interface.call.signature.positional

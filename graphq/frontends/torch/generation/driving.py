@@ -32,9 +32,11 @@ def equip(live: Live, generation: Generation, holder: Holder) -> None:
     def processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         return Processors(kind._get_logits_processor(self, *args, **kwargs))
 
-    def cache(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+    def cache(self: Any, generation_config: Any, kept: Any, *args: Any, **kwargs: Any) -> Any:
         generation_config.cache_implementation = None  # of a copy; the step has a cache of its own
-        return kind._prepare_cache_for_generation(self, generation_config, *args, **kwargs)
+        result = kind._prepare_cache_for_generation(self, generation_config, kept, *args, **kwargs)
+        generation.take_caches(kept, holder)
+        return result
 
     live.override(
         generate=generate, _get_logits_processor=processors, _prepare_cache_for_generation=cache

@@ -15,9 +15,10 @@ from torch.export import ExportedProgram
 
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontends.calls import Call, Interface, binds
-from graphq.frontends.eager import example_of
+from graphq.frontends.eager import example_of, run
 from graphq.frontends.framework import Format
 from graphq.frontends.original import of_model
+from graphq.frontends.state import refuse_changed_objects
 from graphq.frontends.torch.eager import TORCH
 from graphq.frontends.torch.emitting.model import FloatModule
 from graphq.frontends.torch.generation.checking import step_fault
@@ -38,7 +39,7 @@ from graphq.ir import Array, Graph
 from graphq.ir.binding import bind_inputs
 from graphq.isolation import TURN
 from graphq.model import Runner
-from graphq.signature import Slot
+from graphq.signature import Slot, leaves_of
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,15 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
     uncached = {"use_cache": False, **call.kwargs}
     has_cache = "use_cache" in call.implied and binds(call.parameters, call.args, uncached)
     traced_call = replace(call, kwargs=uncached) if has_cache else call
+    if not all(
+        type(x) is Slot or TORCH.is_plain(x) for x, _ in leaves_of((call.args, call.kwargs))
+    ):
+        refuse_changed_objects(
+            type(model).__name__,
+            TORCH.twins,
+            (traced_call.args, dict(traced_call.kwargs)),
+            lambda given: run(model, replace(call, args=given[0], kwargs=given[1]), arrays),
+        )
     exported, graph = freest_graph(model, traced_call, arrays, path)
     if exported.branches and (fresh := without_caches(model, traced_call, arrays)) is not None:
         with contextlib.suppress(Untraceable):
