@@ -29,7 +29,7 @@ def quantize(
     qconfig: QConfigs = None,
     skip: Collection[Selector] = (),
     rules: RuleSource = (),
-    min_sqnr: float = FLOOR_DB,
+    min_sqnr: float | None = None,
     evaluate: Callable[[Any], float] | None = None,
     max_drop: float | None = None,
 ) -> Any:
@@ -39,11 +39,13 @@ def quantize(
     and ``calibration`` an iterable of those; without it, ranges are estimated from the example.
     ``qconfig`` and ``skip`` choose the layers and their settings, and ``rules`` adds rewrites.
     Operands climb to 16 bits or to float until a typical example has ``min_sqnr`` dB; 0 stops that.
+    The default is 20, and 4-bit weights may take that down to 12.
     With ``evaluate(model) -> score`` and ``max_drop``, they climb on until the score is within that
     much of float's.
     """
     _check_limit(evaluate, max_drop)
-    _check_amount("min_sqnr", min_sqnr)
+    if min_sqnr is not None:
+        _check_amount("min_sqnr", min_sqnr)
     workflow.refuse_trained(model)
     batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
     preparation, observe = preparation_of(model, example_inputs, qconfig, skip, rules)
@@ -115,15 +117,16 @@ def freeze(model: Any, *, ranges: bool = True, batch_norm: bool = True) -> None:
 def convert(
     prepared: Any,
     *others: Any,
-    min_sqnr: float = FLOOR_DB,
+    min_sqnr: float | None = None,
     evaluate: Callable[[Any], float] | None = None,
     max_drop: float | None = None,
 ) -> Any:
     """The int8 model for what ``prepared`` has seen, and the ``others`` that shared the work."""
     _check_limit(evaluate, max_drop)
-    _check_amount("min_sqnr", min_sqnr)
+    if min_sqnr is not None:
+        _check_amount("min_sqnr", min_sqnr)
     if training := workflow.training_of(prepared):
-        if others or evaluate or min_sqnr not in (0, FLOOR_DB):
+        if others or evaluate or min_sqnr not in (None, 0, FLOOR_DB):
             raise GraphqError(
                 "The result of prepare_qat is converted alone and as it was trained; to keep "
                 "layers in float, give prepare_qat skip=."

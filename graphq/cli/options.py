@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from graphq.pipeline.climb.search import FLOOR_DB
 
 PATH = click.Path(path_type=Path)
 
@@ -61,8 +60,7 @@ check = click.option(
 min_sqnr = click.option(
     "--min-sqnr",
     type=click.FloatRange(0),
-    default=FLOOR_DB,
     metavar="DB",
-    help="Give layers more bits until the result is this near float; 0 for none.",
+    help="Give layers more bits until the result is this near float; 20 by default, and 0 for none.",
 )
 threads = click.option("--threads", type=click.IntRange(1), help="The number of threads.")
