@@ -17,6 +17,7 @@ from graphq.lowering.kernels.kernel import Generated
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.fusion import fused
 from graphq.lowering.plan.outlining import call_bodies, outlined
+from graphq.lowering.plan.packing import packed
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
 from graphq.lowering.plan.views import Buffer
@@ -116,11 +117,12 @@ class _Builder:
         return HostStage(self.numbers(list(given)), self.numbers([node]), graph)
 
     def native(self, region: Region) -> NativeStage:
-        fusions, inputs, outputs = fused(region.graph, self._any_layout)
+        packing = packed(region.graph)
+        fusions, inputs, outputs, live = fused(packing.graph, self._any_layout, packing.count)
         self._whole.labels += [
             Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions
         ]
-        kernels = [generated(fusion, self._target) for fusion in fusions]
+        kernels = [generated(fusion, self._target, live) for fusion in fusions]
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]
         recipes = {buffer: buffer.recipe for buffer in lives if buffer.recipe}
@@ -154,6 +156,7 @@ class _Builder:
             constant_starts=starts,
             outputs=tuple(TensorType(view.buffer.dtype, view.shape) for view in stored),
             axes=axes if self._any_layout else None,
+            most_live_rows=packing.most,
         )
 
 

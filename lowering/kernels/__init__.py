@@ -8,6 +8,7 @@ from graphq.lowering.jit.targets import Target
 from graphq.lowering.kernels.appending import append
 from graphq.lowering.kernels.kernel import Generated, Kernel
 from graphq.lowering.kernels.maps import elementwise
+from graphq.lowering.kernels.numbering import row_numbers
 from graphq.lowering.kernels.pool import pool
 from graphq.lowering.kernels.products import winograd
 from graphq.lowering.kernels.products.attention import attention
@@ -21,6 +22,7 @@ from graphq.lowering.kernels.segments import segments
 from graphq.lowering.kernels.sorting import argsort
 from graphq.lowering.kernels.suppression import nms
 from graphq.lowering.plan.fusion import Fusion
+from graphq.lowering.plan.views import View
 
 _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
     "append": append,
@@ -36,12 +38,13 @@ _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
     "pool": pool,
     "recurrent": recurrent,
     "roi_align": roi_align,
+    "row_numbers": row_numbers,
     "segments": segments,
 }
 
 
-def generated(fusion: Fusion, target: Target) -> Generated:
-    k = Kernel(target)
+def generated(fusion: Fusion, target: Target, live_rows: View | None = None) -> Generated:
+    k = Kernel(target, live_rows)
     if fusion.kind == "map" and fusion.axis is not None:
         reducing(k, fusion)
     elif fusion.kind == "conv" and winograd.suits(fusion.attrs["filter"], target):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import INT64, UINT8, Array, Dim
-from graphq.ir.size import ceil_div
+from graphq.ir import INT64, UINT8, Array, Dim, Size
+from graphq.ir.size import Atom, ceil_div, symbols
 from graphq.lowering.jit.function import Function
 from graphq.lowering.jit.memory import Pointer, at_address, lane_mask
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import UINT64, DType, Index, Value, maximum, minimum, where
-from graphq.lowering.plan.views import Buffer
+from graphq.lowering.plan.views import Buffer, View
 from graphq.lowering.runtime.arena import ALIGNMENT, SLACK
+from graphq.lowering.runtime.executable import LIVE_ROWS
 from graphq.lowering.runtime.scheduler import Fault
 from graphq.lowering.runtime.tasks import Grid
 
@@ -52,9 +54,11 @@ class Generated:
 
 
 class Kernel(Function):
-    def __init__(self, target: Target) -> None:
+    """``live_rows`` holds the true value of that size, of which a schedule knows only a bound."""
+
+    def __init__(self, target: Target, live_rows: View | None = None) -> None:
         super().__init__(4)
-        self.target = target
+        self.target, self._live_rows = target, live_rows
         self._grid = Grid(0, 0, 0)
         self._arguments: list[Dim | Buffer] = []
         self._scratch_bytes: Dim = 0
@@ -80,9 +84,27 @@ class Kernel(Function):
         """A size that the weights fix is part of the code. Any other is an argument."""
         if isinstance(size, int):
             return size
+        if LIVE_ROWS in symbols(size):
+            return self._live_size(size)
         words = self._argument(size)
         with self.at_entry():
             return words.load()
+
+    def _live_size(self, size: Size) -> Value:
+        terms = [[factor, *map(self._atom, atoms)] for atoms, factor in size.terms.items()]
+        with self.at_entry():
+            return self.index(sum(map(math.prod, terms)))
+
+    def _atom(self, atom: Atom) -> Index:
+        if LIVE_ROWS not in symbols(alone := Size({(atom,): 1})):
+            return self.size(alone)
+        assert self._live_rows
+        operands, count = list(map(self.size, atom.operands)), self.pointer(self._live_rows.buffer)
+        with self.at_entry():
+            if not atom.function:
+                return count.load()
+            a, b = map(self.index, operands)
+            return minimum(a, b) if atom.function == "min" else a // b
 
     def sizes(self, sizes: list[Dim]) -> Pointer:
         """A table of sizes, for a loop to index."""

@@ -12,6 +12,9 @@ from graphq.ir import Array, Dim, Graph, Node, TensorType
 from graphq.lowering.runtime.code import MachineCode
 from graphq.lowering.runtime.tasks import Grid
 
+LIVE_ROWS = "live rows"
+"""The size that a region's kernels work out for themselves, where they skip padding."""
+
 
 @dataclass(frozen=True)
 class Offset:
@@ -46,7 +49,7 @@ class NativeStage:
 
     ``recipes`` gives the values that follow from sizes alone, and each constant starts at one of
     ``constant_starts`` in ``constants``. ``outputs`` are as stored, and ``axes``, if any, transpose
-    them to the graph's shapes.
+    them to the graph's shapes. ``most_live_rows`` bounds ``LIVE_ROWS``.
     """
 
     reads: tuple[int, ...]
@@ -58,6 +61,7 @@ class NativeStage:
     constant_starts: tuple[int, ...]
     outputs: tuple[TensorType, ...]
     axes: tuple[tuple[int, ...], ...] | None
+    most_live_rows: Dim
 
 
 @dataclass(frozen=True, eq=False)

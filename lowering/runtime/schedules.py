@@ -12,7 +12,7 @@ from graphq.errors import GraphqError
 from graphq.ir import INT64, Array, Dim, reference
 from graphq.ir.size import evaluate, product, resolve
 from graphq.lowering.runtime import arena
-from graphq.lowering.runtime.executable import NativeStage, Offset, Step
+from graphq.lowering.runtime.executable import LIVE_ROWS, NativeStage, Offset, Step
 from graphq.lowering.runtime.scheduler import LINE, STEP_WORDS
 
 _MOST_VALUES = 2**31
@@ -40,6 +40,7 @@ def region_schedule(
     stage: NativeStage, kernels: Sequence[int], known: dict[str, int], threads: int
 ) -> RegionSchedule:
     """``kernels`` are the addresses of the executable's functions."""
+    known[LIVE_ROWS] = evaluate(stage.most_live_rows, known)
     sizes = [_count(x.count, known) * x.itemsize for x in stage.temporaries]
     offsets, used = arena.place(sizes, [x.life for x in stage.temporaries])
     for recipe in stage.recipes.outputs:

@@ -40,7 +40,7 @@ def test_arm_code_has_only_what_the_system_has(pretend, draft, core, dot):
     x = ops.dequantize(draft.bytes(5, 20, free=(0,)), *draft.parameters())
     y = ops.linear(x, draft.int8_weight((12, 20)), draft.normal(12))
     z = draft.floats(7, 9, free=(0, 1))
-    groups, _, _ = fused(simplified(draft.graph(y, z * z)), False)
+    groups, *_ = fused(simplified(draft.graph(y, z * z)), False)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     arm = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(*compiler._cpu(target))

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphq.ir import FLOAT, INT32, Dim
-from graphq.ir.size import ceil_div, product
 from graphq.lowering.jit.math import exp
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import (
@@ -29,50 +28,40 @@ from graphq.lowering.jit.values import (
 )
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
-from graphq.lowering.kernels.products.matmul import matrix, multiply
+from graphq.lowering.kernels.products.heads import Block, block_of
+from graphq.lowering.kernels.products.matmul import multiply
 from graphq.lowering.kernels.products.one_query import attend_one
 from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.fusion import Fusion
-from graphq.lowering.plan.views import View
-from graphq.lowering.runtime.tasks import Grid
 
-_HIDDEN = 1e8
-"""A key whose mask is this far below the highest gets a weight of exactly zero."""
 _KEYS_AT_ONCE = 66
 _MOST_SINGLE_QUERIES = 3
 _Range = tuple[Value, Value]
 
 
 def attention(k: Kernel, fusion: Fusion) -> None:
-    views = [fusion.operand_view(i) for i in range(len(fusion.operands))]
-    *batch_shape, queries, features = fusion.shape
-    is_step = len(views) > 4
-    past = Frame(k, (1,), None, ()).row_pointer(views.pop(), 0).load() if is_step else 0
-    keys, lanes = views[1].shape[-2], k.target.lanes
+    features, lanes = fusion.shape[-1], k.target.lanes
     microkernel = lanewise_for(k.target, None)
     width = microkernel.widest * lanes
-    cost = ceil_div(keys * (views[0].shape[-1] + features + 20), lanes)
-    task = k.task(Grid(product(batch_shape), queries, cost, step=width, most_steps=1))
+    block = block_of(k, fusion, width)
     assert isinstance(features, int)
     pitch = features + -features % lanes
     head = _Head(
         k,
         microkernel,
         fusion,
-        views,
-        [matrix(k, view, tuple(batch_shape), task.batch) for view in views],
-        k.scratch(FLOAT, (views[0].shape[-1] + lanes) * width),
+        block,
+        k.scratch(FLOAT, (block.views[0].shape[-1] + lanes) * width),
         k.scratch(FLOAT, (_KEYS_AT_ONCE + lanes) * width),
         k.scratch(FLOAT, width),
         (k.scratch(FLOAT, width * pitch), pitch),
-        past,
     )
-    first, stop = task.rows
-    seen, totals = head.keys_seen(stop), k.scratch(FLOAT, width)
-    fewest = _MOST_SINGLE_QUERIES if is_step else 0
+    first, stop = block.queries
+    seen, totals = block.keys_seen(stop), k.scratch(FLOAT, width)
+    fewest = _MOST_SINGLE_QUERIES if block.is_step else 0
     with k.when(stop - first > fewest):
         with k.loop(0, width * pitch, lanes) as at:
             (head.blends[0] + at).store(literal(k, 0, FLOAT, lanes))
@@ -81,66 +70,40 @@ def attention(k: Kernel, fusion: Fusion) -> None:
         with k.when(stop - first <= width // 2), k.loop(first, stop, lanes) as start:
             some = k.index(start), minimum(stop, start + lanes)
             (totals + (start - first)).store(head.attend(first, some, seen, lanes))
-    if is_step:
+    if block.is_step:
         with k.when(stop - first <= fewest), k.loop(first, stop) as query:
-            own, scale = head.keys_seen(k.index(query + 1)), fusion.attrs["scale"]
+            own, scale = block.keys_seen(k.index(query + 1)), fusion.attrs["scale"]
             place = head.blends[0] + (query - first) * pitch
-            totals[query - first] = attend_one(k, views, head.starts, query, own, scale, place)
+            total = attend_one(k, block.views, block.starts, query, own, scale, place)
+            totals[query - first] = total
 
     frame = Frame.along(k, fusion.shape, len(fusion.shape) - 1)
     with k.loop(0, stop - first) as line:
         inverse = literal(k, 1, FLOAT) / maximum(totals[line], 1)
         for span in k.spans(0, features):
             blend = (head.blends[0] + line * pitch + span.start).load(span.lanes)
-            finish(
-                frame, fusion, task.batch * k.size(queries) + first + line, span, blend * inverse
-            )
+            finish(frame, fusion, block.first_row + first + line, span, blend * inverse)
 
 
 @dataclass(frozen=True)
 class _Head:
-    """``views`` and ``starts`` are those of the queries, keys, values and mask.
-
-    The rest is scratch. ``blends`` holds each query's weighted values so far, with their pitch.
-    When later keys raise a query's highest score, what it has so far shrinks by its ``decay``.
-    So many keys are in the ``past`` of the first query.
+    """The pointers are scratch. ``blends`` holds each query's weighted values so far, with their
+    pitch. When later keys raise a query's highest score, what it has shrinks by its ``decay``.
     """
 
     k: Kernel
     microkernel: Lanewise
     fusion: Fusion
-    views: Sequence[View]
-    starts: Sequence[Pointer]
+    block: Block
     queries: Pointer
     scores: Pointer
     decay: Pointer
     blends: tuple[Pointer, int]
-    past: Index
-
-    @property
-    def _mask_pitch(self) -> Dim | None:
-        """From one query's mask to the next, if there is a mask."""
-        return (0, *self.views[3].strides)[-2] if len(self.views) > 3 else None
-
-    def keys_seen(self, stop: Value) -> Value:
-        """How many keys matter to the queries before ``stop``. Padding at the end does not."""
-        k = self.k
-        keys = k.index(k.size(self.views[1].shape[-2]))
-        if self.fusion.attrs["causal"]:
-            return minimum(keys, stop + self.past)
-        if self._mask_pitch != 0:
-            return keys
-        highest, seen = k.variable(literal(k, -math.inf, FLOAT)), k.variable(0)
-        with k.loop(0, keys) as key:
-            mask = self.starts[3][key]
-            highest.set(maximum(highest.get(), mask))
-            seen.set(where(mask - highest.get() < -_HIDDEN, seen.get(), k.index(key + 1)))
-        return seen.get()
 
     def attend(self, origin: Value, queries: _Range, keys: Value, width: int) -> Value:
         """Fills the blends of ``queries``, counted from ``origin``; gives their total weights."""
-        k, q, scale = self.k, self.views[0], self.fusion.attrs["scale"]
-        rows = self.starts[0], q.strides[-2], *queries
+        k, q, scale = self.k, self.block.views[0], self.fusion.attrs["scale"]
+        rows = self.block.starts[0], q.strides[-2], *queries
         _transpose(k, rows, k.size(q.shape[-1]), self.queries, width, scale)
         highest = k.variable(literal(k, float(np.finfo(FLOAT).min), FLOAT, width))
         total = k.variable(literal(k, 0, FLOAT, width))
@@ -161,24 +124,27 @@ class _Head:
 
     def _score(self, queries: _Range, keys: _Range, highest: Value) -> Value:
         """Fills the scores, and gives each query's highest so far."""
-        k, width, pitch = self.k, highest.lanes, self._mask_pitch
-        key_pitch, depth = k.size(self.views[1].strides[-2]), k.size(self.views[0].shape[-1])
+        k, width, pitch = self.k, highest.lanes, self.block.mask_pitch
+        key_pitch, depth = (
+            k.size(self.block.views[1].strides[-2]),
+            k.size(self.block.views[0].shape[-1]),
+        )
         if pitch:
-            rows = self.starts[3] + keys[0], pitch, *queries
+            rows = self.block.starts[3] + keys[0], pitch, *queries
             _transpose(k, rows, keys[1] - keys[0], self.scores, width)
         top = k.scratch(FLOAT, width)
         top.store(highest)
 
         def tile(lines: Sequence[Index]) -> Sums:
-            starts = [self.starts[1] + line * key_pitch for line in lines]
+            starts = [self.block.starts[1] + line * key_pitch for line in lines]
             return multiply(k, starts, 1, self.queries, width, depth, Span(0, width))
 
         def keep(key: Index, scores: Value) -> None:
             pointer = self.scores + (key - keys[0]) * width
             if pitch is not None:
-                scores += pointer.load(width) if pitch else self.starts[3][key]
+                scores += pointer.load(width) if pitch else self.block.starts[3][key]
             if self.fusion.attrs["causal"]:
-                unseen = iota(k, width) < (key - queries[0] - self.past).cast(INT32)
+                unseen = iota(k, width) < (key - queries[0] - self.block.past).cast(INT32)
                 scores = where(unseen, -math.inf, scores)
             pointer.store(scores)
             top.store(maximum(top.load(width), scores))
@@ -188,8 +154,8 @@ class _Head:
         return top.load(width)
 
     def _blend(self, first: Value, count: Value, keys: _Range, width: int, span: Span) -> None:
-        k, pitch = self.k, self.views[2].strides[-2]
-        values, read = self.starts[2] + keys[0] * k.size(pitch), span
+        k, pitch = self.k, self.block.views[2].strides[-2]
+        values, read = self.block.starts[2] + keys[0] * k.size(pitch), span
         if width > k.target.lanes:
             # One head's rows lie so far apart that they crowd into a few sets of the cache.
             near = k.scratch(FLOAT, _KEYS_AT_ONCE * span.lanes)

@@ -40,13 +40,21 @@ _MOVES: dict[str, Callable[[View, Node], View]] = {
 }
 
 
-def fused(graph: Graph, any_layout: bool) -> tuple[list[Fusion], list[View], list[View]]:
-    """The fusions in order, and the views of the graph's inputs and outputs."""
-    fuser = Fuser(graph)
-    for node in graph.nodes:
+def fused(
+    graph: Graph, any_layout: bool, first: Node | None = None
+) -> tuple[list[Fusion], list[View], list[View], View | None]:
+    """The fusions in order, and the views of the graph's inputs, its outputs and ``first``.
+
+    That is stored before any work that it does not need.
+    """
+    whole = graph.with_outputs([first, *graph.outputs]) if first else graph
+    fuser, early = Fuser(whole), []
+    for node in whole.nodes:
         fuser.visit(node)
+        if node is first:
+            early.append(fuser.stored(node))
     outputs = [fuser.output(node, any_layout) for node in graph.outputs]
-    return fuser.builder.finished(outputs), fuser.inputs, outputs
+    return fuser.builder.finished(outputs + early), fuser.inputs, outputs, next(iter(early), None)
 
 
 def _order_of(expr: Expr) -> Order:
@@ -70,13 +78,14 @@ class Fuser:
             **dict.fromkeys(REDUCTIONS, self._reduced),
             **dict.fromkeys(_POOLS, self._pooled),
             **dict.fromkeys(("argsort", "nms", "roi_align"), self._selected),
-            **dict.fromkeys(("attention", "step_attention"), self._attention),
+            **dict.fromkeys(("attention", "step_attention", "packed_attention"), self._attention),
             "appended": self._appended,
             "concat": self._concat,
             "cumsum": self._cumsum,
             "matmul": self._matmul,
             "reduce_segments": self._segments,
             "reshape": self._reshaped,
+            "row_numbers": self._row_numbers,
             "sums": self._sums,
             "take": self._taken,
             "time_loop": self._time_loop,
@@ -92,6 +101,9 @@ class Fuser:
     def output(self, node: Node, any_layout: bool) -> View:
         order = _order_of(self._value(node)) if any_layout else None
         return self._copy(node, new_view(node.dtype, node.shape, order, external=True))
+
+    def stored(self, node: Node) -> View:
+        return self._copy(node, new_view(node.dtype, node.shape))
 
     def _value(self, node: Node) -> Expr:
         if node not in self._values:
@@ -259,6 +271,10 @@ class Fuser:
         fusion = Fusion("append", rows.shape, rows.rank - 1, operands)
         written = self.builder.add(fusion, Expr("anchor", (), node.dtype), view)
         return load(replace(written, whole=False))
+
+    def _row_numbers(self, node: Node) -> Expr:
+        operands = list(map(self._plain, node.inputs))
+        return self._opened(node, Fusion("row_numbers", node.shape, 0, operands, node.attrs))
 
     def _time_loop(self, node: Node) -> Expr:
         inputs, state, lengths = node.inputs
