@@ -51,9 +51,16 @@ class Examples:
 
 @dataclass(frozen=True)
 class Fidelity:
+    """``continuous_db`` is that of the last floats before any labels or chosen boxes."""
+
     typical_db: float
     worst_db: float
     measured_on: str
+    continuous_db: float | None = None
+
+    @property
+    def is_poor(self) -> bool:
+        return self.typical_db < _POOR_DB
 
 
 def fidelity(original: Original, runner: Runner, examples: Examples) -> Fidelity | None:
@@ -91,7 +98,7 @@ def with_fidelity(notes: Notes, found: Fidelity | None) -> Notes:
         sqnr_db=found.typical_db,
         worst_sqnr_db=found.worst_db,
         measured_on=found.measured_on,
-        messages=(*notes.messages, *_poor_result(found.typical_db)),
+        messages=(*notes.messages, *_poor_result(found)),
     )
 
 
@@ -109,13 +116,19 @@ def _powers(
     return [powers(a[m], b[m]) if a.shape == b.shape else Powers() for a, b, m in triples]
 
 
-def _poor_result(sqnr_db: float) -> tuple[str, ...]:
-    if sqnr_db >= _POOR_DB:
+def _poor_result(found: Fidelity) -> tuple[str, ...]:
+    if not found.is_poor:
         return ()
+    if found.continuous_db is not None and found.continuous_db >= _POOR_DB:
+        return (
+            f"The result has only {found.typical_db:.0f} dB, as a small error can change which "
+            f"labels or boxes are chosen, or their order. The values that they are chosen by have "
+            f"{found.continuous_db:.0f} dB. To hold the model to its own score, use evaluate=.",
+        )
     return (
-        f"On a typical example the int8 result is {10 ** (-sqnr_db / 20):.0%} off the float "
-        "one. Check the model's accuracy; min_sqnr=, or evaluate= with max_drop=, gives the most "
-        "harmful layers more bits.",
+        f"On a typical example the int8 result is {10 ** (-found.typical_db / 20):.0%} off the "
+        "float one. Check the model's accuracy; min_sqnr=, or evaluate= with max_drop=, gives the "
+        "most harmful layers more bits.",
     )
 
 

@@ -71,7 +71,10 @@ class Candidates:
         if self.original is not None and key not in self._figures:
             candidate = self.after(steps)
             runner = candidate.results[0] if parts is None else parts.runner(candidate.model)
-            self._figures[key] = fidelity(self.original, runner, self.examples)
+            found = fidelity(self.original, runner, self.examples)
+            if found and found.is_poor and self._inner:
+                found = replace(found, continuous_db=self.decibels(steps))
+            self._figures[key] = found
         return self._figures.get(key)
 
     def decibels(self, steps: Steps) -> float | None:

@@ -108,6 +108,18 @@ def test_labels_are_judged_by_their_scores():
     assert (quantized(x) == model(x)).float().mean() > 0.95
 
 
+def test_rows_in_another_order_are_not_called_inaccurate():
+    def forward(m, x):
+        rows = m.fc(x)
+        return rows.gather(1, rows[..., :1].argsort(1).expand_as(rows))
+
+    x = torch.randn(2, 2000, 8)
+    report = graphq.report(graphq.quantize(Net(forward, fc=nn.Linear(8, 8)), x, calibration=[x]))
+    assert report.sqnr_db < 12
+    assert "or their order" in str(report)
+    assert "% off" not in str(report)
+
+
 def test_chosen_rows_are_judged_by_all_the_rows():
     def forward(m, x):
         boxes, scores = m.boxes(x), m.scores(x)
