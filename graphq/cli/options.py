@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-
 PATH = click.Path(path_type=Path)
 
 
@@ -61,6 +60,6 @@ min_sqnr = click.option(
     "--min-sqnr",
     type=click.FloatRange(0),
     metavar="DB",
-    help="Give layers more bits until the result is this near float; 20 by default, and 0 for none.",
+    help="Give layers more bits until the result is this near float; 20 by default, 0 for none.",
 )
 threads = click.option("--threads", type=click.IntRange(1), help="The number of threads.")

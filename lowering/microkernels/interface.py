@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeAlias
 
+import numpy as np
+
 from graphq.ir import FLOAT, Array
 from graphq.lowering.jit.function import Function
 from graphq.lowering.jit.memory import Pointer
@@ -18,7 +20,6 @@ Scratch: TypeAlias = Callable[[DType, int], Pointer]
 """Reserves a thread's own memory for so many values."""
 
 _WORDS_IN_LINE = 16
-_STREAM_WORDS = 512
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Microkernel(ABC):
     """Those of the data and the weights that it multiplies."""
     rate: ClassVar[float]
     """Its multiply-adds in each lane for one instruction, by which kernels choose a method."""
+    takes_planes: ClassVar[bool] = False
+    """Whether its panels are [word][output], and it finds their words by ``Panel.line``."""
 
     @classmethod
     def serves(cls, target: Target, encodings: Encodings | None) -> bool:
@@ -57,7 +60,7 @@ class Microkernel(ABC):
         There are at most ``height`` rows. Levels may be read up to 256 bytes past a run's end.
         """
 
-    def for_tiles(self, panel: Panel, has_tiles: Value, ahead: Prefetch | None) -> Panel:
+    def for_tiles(self, panel: Panel, has_tiles: Value) -> Panel:
         """The form in which tiles of several rows read ``panel``, filled if it ``has_tiles``."""
         return panel
 
@@ -82,6 +85,19 @@ class Packed:
     steps: int
     tables: Mapping[str, Array] = field(default_factory=dict)
     better_widened: bool = False
+    has_planes: bool = False
+
+    def in_planes(self, lanes: int) -> Packed:
+        """The first vector of every panel, then the second of every panel, and so on.
+
+        A core reads memory faster in a few distant streams than in one. For a single group.
+        """
+        planes = np.zeros((self.panel // lanes, self.panels, self.depth, lanes), self.weights.dtype)
+        words, size = self.weights.reshape(-1), self.panel * self.depth
+        for number in range(self.panels):
+            own = words[number * size :][:size].reshape(self.depth, -1, lanes).swapaxes(0, 1)
+            planes[: len(own), number] = own
+        return replace(self, weights=planes, has_planes=True)
 
     @property
     def depth(self) -> int:
@@ -122,13 +138,25 @@ class Panel:
         return self.group * self.packed.padded + self.start
 
     @property
-    def weights(self) -> Pointer:
-        return self.memory.weights + self.column * self.packed.depth
+    def pitch(self) -> int:
+        """The words from one line to the next."""
+        return self.packed.microkernel.target.lanes * (
+            1 if self.packed.has_planes else self.vectors
+        )
+
+    def line(self, offset: Index) -> list[Pointer]:
+        """Each vector's words in the line at ``offset``, which is a multiple of ``pitch``."""
+        packed, lanes = self.packed, self.packed.microkernel.target.lanes
+        start, gap = self.column * packed.depth, lanes
+        if packed.has_planes:
+            start, gap = self.start // packed.panel * (packed.depth * lanes), packed.weights[0].size
+        first = self.memory.weights + start + offset
+        return [first + vector * gap for vector in range(self.vectors)]
 
     def unpacked(self, microkernel: Microkernel, weights: Pointer, steps: int) -> Panel:
         """The same outputs, with their ``weights`` elsewhere and in ``microkernel``'s layout."""
         memory = replace(self.memory, weights=weights, first=self.memory.first + self.column)
-        packed = replace(self.packed, microkernel=microkernel, steps=steps)
+        packed = replace(self.packed, microkernel=microkernel, steps=steps, has_planes=False)
         return Panel(self.k, packed, memory, 0, 0, self.vectors)
 
     def tap_offset(self, tap: Index) -> Index:
@@ -173,15 +201,3 @@ class Prefetch:
     def step(self) -> None:
         (self._start + self._at.get()).prefetch()
         self._at.set(self._at.get() + self._pace)
-
-
-class Stream(Prefetch):
-    """For weights that are read only once: fetches all of them, a fixed way ahead."""
-
-    def __init__(self, k: Function, start: Pointer, width: int) -> None:
-        self._start, self._at, self._width = start + _STREAM_WORDS, k.variable(0), width
-
-    def step(self) -> None:
-        for line in range(0, self._width, _WORDS_IN_LINE):
-            (self._start + self._at.get() + line).prefetch()
-        self._at.set(self._at.get() + self._width)

@@ -21,6 +21,7 @@ _MOST_ROWS = 8
 class Lanewise(Microkernel):
     """All follows from ``dot``. A panel is laid out as [tap][step][output]."""
 
+    takes_planes = True
     spare: ClassVar[int] = 1
     """The registers that ``dot`` needs beside those of the sums and the weights."""
     data_offset: ClassVar[int] = 0
@@ -91,19 +92,19 @@ class Lanewise(Microkernel):
     ) -> VectorSums:
         k, packed, memory, lanes = panel.k, panel.packed, panel.memory, self.target.lanes
         width, in_word = panel.vectors * lanes, self.in_word
-        turn = width * self.steps_at_once
-        start = panel.weights
+        turn = panel.pitch * self.steps_at_once
+        starts = [vector for step in range(0, turn, panel.pitch) for vector in panel.line(step)]
         first = (memory.first + panel.column).load(width).split(lanes)
         sums = self.accumulators(k, len(rows), first)
         read = k.variable(0)
         with k.loop(0, packed.taps) as tap:
             run = panel.tap_offset(tap)
             with k.loop(run, run + packed.steps * in_word, in_word * self.steps_at_once) as at:
-                weights = start + read.get()
-                read.set(read.get() + turn)
+                offset = read.get()
+                read.set(offset + turn)
                 sums.add_all(
-                    [(row + at).view(weights.dtype) for row in rows],
-                    [(weights + i).load(lanes) for i in range(0, turn, lanes)],
+                    [(row + at).view(memory.weights.dtype) for row in rows],
+                    [(start + offset).load(lanes) for start in starts],
                 )
                 if ahead:
                     ahead.step()

@@ -1,7 +1,7 @@
 """Products of bytes with 4-bit weights, which stay two to a byte until they are in registers.
 
-A panel starts with its multipliers, as bytes in the order [group][output]. Its lines follow, with a
-word for each output: the lower halves of the bytes are one step, and the upper halves the next.
+A panel's first lines hold its multipliers: in each vector, four groups' bytes in turn. The others
+have a word for each output. Its bytes' lower halves are one step, and their upper ones the next.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ class Nibbles(Microkernel):
 
     inner: Lanewise
 
+    takes_planes = True
+
     @abstractmethod
     def codes(self, levels: Array, multipliers: Array) -> Array:
         """The four bits that stand for each level."""
@@ -44,34 +46,38 @@ class Nibbles(Microkernel):
         codes = self.codes(in_groups(filter.weight) // multipliers, multipliers).view(UINT8)
         steps = codes.reshape(outputs, -1, 2, _IN_WORD)
         lines = (steps[:, :, 0] | steps[:, :, 1] << NIBBLE.bits).view(INT32)[..., 0]
-        spare = 0, -outputs % self.target.lanes
+        lanes = self.target.lanes
+        spare = 0, -outputs % lanes
         lines = np.pad(lines, (spare, (0, 0)))
         heads = np.pad(filter.multipliers, (spare, (0, -multipliers.shape[1] % _IN_WORD)))
-        padded, parts = len(lines), []
-        for at in range(0, padded, width := self.inner.panel_width(padded)):
-            parts += [x[at : at + width].T.ravel().view(INT32) for x in (heads, lines)]
-        weights, first = np.concatenate(parts), np.pad(self.inner.first_sums(filter), spare)
-        return Packed(self, weights, first, outputs, padded, width, 1, len(weights) // padded)
+        heads = heads.reshape(-1, lanes, heads.shape[1] // _IN_WORD, _IN_WORD).transpose(2, 0, 3, 1)
+        words = np.concatenate([heads.reshape(len(heads), -1).view(INT32), lines.T])
+        depth, padded = words.shape
+        width = self.inner.panel_width(padded)
+        weights = np.concatenate(
+            [words[:, at : at + width].ravel() for at in range(0, padded, width)]
+        )
+        first = np.pad(self.inner.first_sums(filter), spare)
+        return Packed(self, weights, first, outputs, padded, width, 1, depth)
 
-    def _groups(self, panel: Panel) -> Iterator[tuple[Index, list[Value], Pointer]]:
-        """Loops over the groups: each one's number, vectors of multipliers and first line."""
-        count, lanes = _group_count(panel.packed), self.target.lanes
-        width = panel.vectors * lanes
-        heads = panel.weights
-        lines = heads + (panel.packed.depth - count * _LINES) * width
-        with panel.k.loop(0, count) as group:
-            own = heads.view(INT8) + group * width
-            multipliers = [(own + at).load(lanes) for at in range(0, width, lanes)]
-            yield group, multipliers, lines + group * (_LINES * width)
-
-    def _steps(self, panel: Panel, lines: Pointer, ahead: Prefetch | None) -> Iterator[list[Value]]:
-        """For each step of a group, its vectors of codes, one to a byte."""
+    def _groups(self, panel: Panel) -> Iterator[tuple[Index, list[Value]]]:
+        """Loops over the groups: each one's number and its vectors of multipliers."""
         lanes = self.target.lanes
+        with panel.k.loop(0, _group_count(panel.packed)) as group:
+            heads = panel.line(group // _IN_WORD * panel.pitch)
+            yield (
+                group,
+                [(x.view(INT8) + (group & _IN_WORD - 1) * lanes).load(lanes) for x in heads],
+            )
+
+    def _steps(self, panel: Panel, group: Index, ahead: Prefetch | None) -> Iterator[list[Value]]:
+        """For each step of a group, its vectors of codes, one to a byte."""
+        first = panel.packed.depth - _group_count(panel.packed) * _LINES
+        starts = panel.line((first + group * _LINES) * panel.pitch)
         for line in range(_LINES):
             if ahead:
                 ahead.step()
-            starts = range(line * panel.vectors * lanes, (line + 1) * panel.vectors * lanes, lanes)
-            words = [(lines + at).load(lanes).view(UINT16) for at in starts]
+            words = [(x + line * panel.pitch).load(self.target.lanes).view(UINT16) for x in starts]
             yield [word.view(UINT8) & _MASK for word in words]
             yield [(word >> NIBBLE.bits).view(UINT8) & _MASK for word in words]
 
@@ -100,20 +106,20 @@ class WidenedNibbles(Nibbles):
             sums.add_all([row.view(INT32) + step for row in rows], weights)
         return sums
 
-    def for_tiles(self, panel: Panel, has_tiles: Value, ahead: Prefetch | None) -> Panel:
+    def for_tiles(self, panel: Panel, has_tiles: Value) -> Panel:
         """Bytes in the thread's own memory, so that all the tiles share the unpacking."""
         steps, lanes = _group_count(panel.packed) * _STEPS, self.target.lanes
         weights = panel.memory.scratch(INT32, steps * panel.vectors * lanes)
         with panel.k.when(has_tiles):
-            for step, vectors in self._widened(panel, ahead):
+            for step, vectors in self._widened(panel, None):
                 for i, vector in enumerate(vectors):
                     (weights + (step * panel.vectors + i) * lanes).store(vector)
         return panel.unpacked(self.inner, weights, steps)
 
     def _widened(self, panel: Panel, ahead: Prefetch | None) -> Iterator[tuple[Index, list[Value]]]:
-        for group, multipliers, lines in self._groups(panel):
+        for group, multipliers in self._groups(panel):
             widenings = list(map(_widening, multipliers))
-            for step, codes in enumerate(self._steps(panel, lines, ahead)):
+            for step, codes in enumerate(self._steps(panel, group, ahead)):
                 weights = [widen(each) for widen, each in zip(widenings, codes, strict=True)]
                 yield group * _STEPS + step, weights
 
@@ -143,9 +149,9 @@ class PairedNibbles(Nibbles):
         first = (panel.memory.first + panel.column).load(panel.vectors * lanes).split(lanes)
         totals = [[k.variable(value) for value in first] for _ in rows]
         table = (iota(k, self.target.block, UINT8) & _MASK) + NIBBLE.low
-        for group, multipliers, lines in self._groups(panel):
+        for group, multipliers in self._groups(panel):
             sums = [[literal(k, 0, INT16, 2 * lanes)] * panel.vectors for _ in rows]
-            for step, codes in enumerate(self._steps(panel, lines, ahead)):
+            for step, codes in enumerate(self._steps(panel, group, ahead)):
                 levels = [shuffle_bytes(table, each) for each in codes]
                 for row, own in zip(rows, sums, strict=True):
                     data = row.view(INT32)[group * _STEPS + step].stretched(lanes)

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphq.ir import DOUBLE, INT8, INT16, INT32, INT64, UINT8, UINT16, Array
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.values import Index, Value, fma, literal, minimum
+from graphq.lowering.jit.values import Index, Value, fma, joined, literal, minimum
 from graphq.lowering.microkernels.interface import (
     Microkernel,
     Packed,
@@ -39,13 +39,15 @@ _WEIGHT_FACTORS = (1, RADIX, RADIX)
 class Passes(Microkernel):
     """A panel is laid out as [digit][tap][step][output].
 
-    If it ``widens``, 8-bit weights stay bytes until a dot of words reads them, and each of the
-    packed steps holds two of the dot's.
+    If it ``widens``, 8-bit weights stay bytes until a dot of words reads them, and each vector of
+    words holds two of the dot's steps in turn.
     """
 
     inner: Lanewise
     encodings: Encodings
     widens: bool = False
+
+    takes_planes = True
 
     @property
     def _takes_bytes(self) -> bool:
@@ -102,7 +104,9 @@ class Passes(Microkernel):
 
     def pack(self, filter: Filter, taps: int) -> Packed:
         runs = filter.runs(taps)
-        is_large = not filter.window and filter.weight.size >= _FEWEST_WIDENED
+        is_large = (
+            not filter.window and filter.groups == 1 and filter.weight.size >= _FEWEST_WIDENED
+        )
         widens = is_large and not self._takes_bytes and not self.encodings[1].is_wide
         in_step = self.inner.in_word * (2 if widens else 1)
         runs = np.pad(runs, [(0, 0)] * 3 + [(0, -runs.shape[-1] % in_step)])
@@ -118,37 +122,41 @@ class Passes(Microkernel):
         )
         if not widens:
             return packed
-        weights = packed.weights.view(INT16).astype(INT8).view(INT32)
+        words, size = packed.weights.reshape(-1), packed.panel * packed.depth
+        panels = np.split(words.view(INT16).astype(INT8), range(2 * size, 2 * len(words), 2 * size))
+        pairs = (x.reshape(packed.depth // 2, 2, -1, 2 * self.target.lanes) for x in panels)
+        weights = np.concatenate([x.swapaxes(1, 2).ravel() for x in pairs]).view(INT32)
         reader = replace(self, widens=True)
         return replace(packed, microkernel=reader, weights=weights, steps=packed.steps // 2)
 
-    def for_tiles(self, panel: Panel, has_tiles: Value, ahead: Prefetch | None) -> Panel:
+    def for_tiles(self, panel: Panel, has_tiles: Value) -> Panel:
         if not self.widens:
             return panel
         packed, width = panel.packed, panel.vectors * self.target.lanes
         words = panel.memory.scratch(INT32, 2 * packed.depth * width)
         with panel.k.when(has_tiles), panel.k.loop(0, packed.depth) as step:
-            for i, line in enumerate(self._lines(panel.weights + step * width, width)):
-                (words + (2 * step + i) * width).store(line)
-            if ahead:
-                ahead.step()
+            for i, vectors in enumerate(self._steps(panel, step)):
+                (words + (2 * step + i) * width).store(joined(vectors))
         return panel.unpacked(replace(self, widens=False), words, 2 * packed.steps)
 
-    def _lines(self, weights: Pointer, width: int) -> list[Value]:
-        """The dot's steps in one packed step."""
+    def _steps(self, panel: Panel, line: Index) -> list[list[Value]]:
+        """The vectors of weights for each of the dot's steps in a line."""
+        lanes, starts = self.target.lanes, panel.line(line * panel.pitch)
         if not self.widens:
-            return [weights.load(width)]
-        halves = (weights.view(INT8) + at for at in (0, 2 * width))
-        return [half.load(2 * width).cast(INT16).view(INT32) for half in halves]
+            return [[start.load(lanes) for start in starts]]
+        return [
+            [(start.view(INT8) + at).load(2 * lanes).cast(INT16).view(INT32) for start in starts]
+            for at in (0, 2 * lanes)
+        ]
 
     def accumulate(self, panel: Panel, rows: Sequence[Pointer], ahead: Prefetch | None) -> Sums:
         k, packed, width = panel.k, panel.packed, panel.vectors * self.target.lanes
         first = (panel.memory.first + panel.column).load(width)
-        weights, in_step = panel.weights, self._in_step
+        in_step = self._in_step
         steps = packed.steps * in_step // len(self.weight_factors)
         if first.dtype == INT32:
             [copies] = self._copied(panel, rows, (0, packed.taps), 0, steps)
-            return self._pass(panel, copies, weights, packed.depth * in_step, first, ahead)
+            return self._pass(panel, copies, 0, packed.depth * in_step, first, ahead)
         totals = _Totals(panel.memory.scratch(DOUBLE, len(rows) * width), len(rows), width)
         totals.fill(first)
         # A pass takes several whole taps, or a stretch of one.
@@ -158,7 +166,7 @@ class Passes(Microkernel):
             length = minimum(k.index(steps - step), _MOST_STEPS)
             digits = self._copied(panel, rows, (tap, stop), step, length)
             for number, of_weight in enumerate(self.weight_factors):
-                own = weights + ((number * packed.taps + tap) * steps + step) // in_step * width
+                own = ((number * packed.taps + tap) * steps + step) // in_step
                 for copies, of_data in zip(digits, self._data_factors, strict=True):
                     sums = self._pass(panel, copies, own, (stop - tap) * length, zeros, ahead)
                     totals.add(sums.rows(), of_data * of_weight)
@@ -194,7 +202,7 @@ class Passes(Microkernel):
         self,
         panel: Panel,
         rows: Sequence[Pointer],
-        weights: Pointer,
+        line: Index,
         steps: Index,
         first: Value,
         ahead: Prefetch | None,
@@ -203,8 +211,8 @@ class Passes(Microkernel):
         sums = self.inner.accumulators(k, len(rows), first.split(lanes))
         in_step = self._in_step
         with k.loop(0, steps // in_step) as step:
-            for i, line in enumerate(self._lines(weights + step * first.lanes, first.lanes)):
-                sums.add_all([row + (step * in_step + i) for row in rows], line.split(lanes))
+            for i, weights in enumerate(self._steps(panel, line + step)):
+                sums.add_all([row + (step * in_step + i) for row in rows], weights)
             if ahead:
                 ahead.step()
         return sums

@@ -205,3 +205,20 @@ def test_attention(draft, target, mask):
 def test_attention_over_channels_of_a_run_time_length_has_kernels(draft, target, causal):
     x = draft.floats(2, 3, 8, draft.choose(5, 49), free=(0, 3))
     assert draft.check(target, ops.attention(x, -x, x, scale=0.1, causal=causal)).host_ops == ()
+
+
+@pytest.mark.parametrize("spread", [0, 25, 128], ids=["floats", "reordered", "overflowing"])
+def test_a_large_linear_layer_gives_a_row_the_same_answer_in_any_batch(draft, target, spread):
+    weight, bias = draft.normal(draft.choose(301, 312, 320), 260), draft.normal(1)
+    x = draft.floats(11, 260, free=(0,))
+    if spread:
+        levels = (weight * spread).clip(-128, 127).astype(np.int8)
+        weight, parameters = (
+            ops.dequantize(levels, np.float32(0.01), np.int8(0)),
+            draft.parameters(),
+        )
+        x = ops.dequantize(ops.quantize(x, *parameters), *parameters)
+    y = ops.linear(x, weight, bias.repeat(weight.shape[0]))
+    program, [rows] = draft.check(target, y, tolerance=1e-4), draft.arrays
+    for count in (1, 2, 4):
+        np.testing.assert_array_equal(program([rows[:count]])[0], program([rows])[0][:count])

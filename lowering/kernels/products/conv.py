@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from graphq.ir import FLOAT, Dim
 from graphq.ir.size import larger, product, smaller
-from graphq.lowering.jit.values import Index, Value
+from graphq.lowering.jit.values import Index, Value, maximum
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products import padding
 from graphq.lowering.kernels.products.tiles import has_tiles, sweep
 from graphq.lowering.microkernels import microkernel_for
-from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Stream, Sums
+from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Sums
 from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
@@ -41,6 +41,9 @@ def convolution(k: Kernel, fusion: Fusion) -> None:
         filter, copies = filter.widened(WORDS), True
         window = _window_of_taps(x, filter, copies)
         packed = microkernel_for(k.target, WORDS).pack(filter, math.prod(window))
+    is_streamed = not filter.window and packed.weights.nbytes > _SMALL_WEIGHTS
+    if is_streamed and packed.microkernel.takes_planes:
+        packed = packed.in_planes(k.target.lanes)
     grid = _grid(k, frame, filter, packed, copies)
     task = k.task(grid)
     if copies:
@@ -67,21 +70,14 @@ def _write_panel(
     k, packed, microkernel = frame.k, panel.packed, panel.packed.microkernel
     height = microkernel.height(panel.vectors)
     outputs = replace(span, start=panel.group * packed.outputs + span.start)
-    count, width = k.index(source.rows[1] - source.rows[0]), panel.vectors * k.target.lanes
-    start, turn = panel.weights, width * microkernel.steps_at_once
-    is_large = packed.weights.nbytes > _SMALL_WEIGHTS
-
-    def stream() -> Stream | None:
-        return Stream(k, start, turn) if is_large else None
-
-    ahead = Prefetch(k, start + width * packed.depth, turn, count // height) if is_large else None
-    tiled = microkernel.for_tiles(panel, has_tiles(count, height), stream())
+    count = k.index(source.rows[1] - source.rows[0])
+    tiled = microkernel.for_tiles(panel, has_tiles(count, height))
+    ahead = _fetcher(panel, source.rows, height)
 
     def multiply(rows: Sequence[Index]) -> Sums:
         data = [source.corner(row) + panel.group * filter.weight.shape[1] for row in rows]
-        if len(rows) == 1:
-            return microkernel.accumulate(panel, data, stream())
-        return tiled.packed.microkernel.accumulate(tiled, data, ahead)
+        own = panel if len(rows) == 1 else tiled
+        return own.packed.microkernel.accumulate(own, data, ahead(rows))
 
     def store(row: Index, sums: Value) -> None:
         finish(frame, fusion, row, outputs, sums.cast(FLOAT))
@@ -89,6 +85,32 @@ def _write_panel(
     is_short = packed.depth <= _LONGEST_UNROLLED and filter.encodings is not None
     unrolled = is_short and fusion.is_cheap
     sweep(k, source.rows, height, multiply, store, unrolled)
+
+
+def _fetcher(
+    panel: Panel, rows: tuple[Index, Index], height: int
+) -> Callable[[Sequence[Index]], Prefetch | None]:
+    """What fetches the next panel during a tile of ``rows``."""
+    k, packed = panel.k, panel.packed
+    if packed.weights.nbytes <= _SMALL_WEIGHTS:
+        return lambda tile: None
+    following, *_ = panel.line(panel.pitch * packed.depth)
+    tiles = k.index(rows[1] - rows[0]) // height
+    turn = panel.pitch * packed.microkernel.steps_at_once
+    if not packed.has_planes:
+        ahead = Prefetch(k, following, turn, tiles)
+        return lambda tile: ahead
+
+    def in_planes(tile: Sequence[Index]) -> Prefetch | None:
+        """The tiles take the planes in turn. One row is faster with the CPU's own fetching."""
+        if len(tile) == 1:
+            return None
+        number, rounds = k.index(tile[0] - rows[0]) // height, tiles // panel.vectors
+        offset = number % panel.vectors * packed.weights[0].size
+        offset += number // panel.vectors * (panel.pitch * packed.depth) // maximum(rounds, 1)
+        return Prefetch(k, following + offset, turn, rounds)
+
+    return in_planes
 
 
 def _with_wide_groups(filter: Filter, lanes: int) -> Filter:
