@@ -14,6 +14,7 @@ import numpy as np
 from graphq.caching import cached_property
 from graphq.errors import GraphqError
 from graphq.frontends.framework import Format, Framework
+from graphq.frontends.methods.extras import Extras
 from graphq.frontends.methods.shell import Shell
 from graphq.ir import Array
 from graphq.ir.floats import as_input
@@ -135,7 +136,14 @@ class Call:
         omitted = {
             k: v for k, v in self._defaults.items() if k in expected and not slots(expected[k])
         }
-        given = {k: v for k, v in given.items() if k in expected or not self._is_idle(k, v)}
+        given = {k: v for k, v in given.items() if k in expected or not self.is_idle(k, v)}
+        for name in self.kwargs.keys() - given.keys() - self.parameters.parameters.keys():
+            value = self.kwargs[name]
+            if not (slots(value) or self.unused.get(name) or self.is_idle(name, value)):
+                raise GraphqError(
+                    f"The argument {name} was {value!r} in the example, and that is now part of "
+                    "the model; pass the same, or quantize again without it."
+                )
         for name, value in given.items():
             if value is None and name not in expected:
                 raise GraphqError(
@@ -149,7 +157,7 @@ class Call:
             return self.leaves(batch.args, batch.kwargs)
         return self.signature.batch_leaves(batch)
 
-    def _is_idle(self, name: str, value: Any) -> bool:
+    def is_idle(self, name: str, value: Any) -> bool:
         accepted = [
             self._defaults.get(name),
             *([self.implied[name]] if name in self.implied else []),
@@ -169,6 +177,20 @@ class Interface:
     dtypes: tuple[np.dtype[Any], ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     shell: Shell | None = None
+
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """As the call's, but with no regard to further keywords and keys that the model ignores."""
+        try:
+            return self.call.leaves(args, kwargs)
+        except GraphqError:
+            if self.shell is None or (found := self._extras.leaves(args, kwargs)) is None:
+                raise
+            return found
+
+    @cached_property
+    def _extras(self) -> Extras:
+        assert self.shell is not None
+        return Extras(self.call, self.shell)
 
     def arrays(self, leaves: Sequence[Any]) -> list[Array]:
         return list(map(self.array, leaves, range(len(leaves))))

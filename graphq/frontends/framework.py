@@ -77,6 +77,10 @@ class Framework(ABC):
         """Hook ``enter(layer, args, kwargs)`` first, and ``leave(layer, args, result)`` last."""
 
     @abstractmethod
+    def is_on_host(self, model: Any) -> bool:
+        """Whether all its weights are on the CPU."""
+
+    @abstractmethod
     def version(self, tensor: Any) -> int:
         """It goes up with each write in place."""
 
@@ -93,6 +97,10 @@ class Framework(ABC):
 
     def forward_signature(self, model: Any) -> inspect.Signature:
         return inspect.signature(self.twins.unwrapped(model.forward))
+
+    def compute_alike(self, hollow: Any, inputs: Sequence[Any], calls: Sequence[Any]) -> bool:
+        """Whether each ``call(model, tensors)`` is known to run the same ops."""
+        return False
 
     def is_blank(self, tensor: Any) -> bool:
         """Whether it has a shape, but no values."""

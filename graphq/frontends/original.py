@@ -14,6 +14,8 @@ from graphq.frontends.state import updated, written_by
 from graphq.ir import Array, Graph
 from graphq.isolation import quiet
 
+TF32 = 2**-10  # what CUDA's convolutions round to by default
+
 
 def of_model(
     model: Any, call: Call, graph: Graph, arrays: list[Array]
@@ -37,14 +39,21 @@ def of_model(
         learns = any(map(framework.learns, framework.layers(model).values()))
         return fresh(same_weights) if written or learns else model
 
-    return of_stateless(name, answering, call, arrays, pinned), written
+    return _placed(of_stateless(name, answering, call, arrays, pinned), call, model), written
 
 
 def of_whole(model: Any, call: Call, arrays: list[Array]) -> Original:
     """A model that is quantized in parts, and so may have any state and change any input."""
     fresh = partial(call.framework.twin, model)
     whole = of_stateless(type(model).__name__, fresh, call, arrays, call.framework.seeded)
-    return replace(whole, start=lambda: partial(results, fresh(), call))
+    return replace(_placed(whole, call, model), start=lambda: partial(results, fresh(), call))
+
+
+def _placed(original: Original, call: Call, model: Any) -> Original:
+    """A GPU rounds its products more coarsely, and its time says nothing of a CPU's."""
+    if call.framework.is_on_host(model):
+        return original
+    return replace(original, precision=TF32, timed=None)
 
 
 def of_stateless(

@@ -19,7 +19,7 @@ from graphq.frontends.rounded_inputs import in_working_types
 from graphq.ir import Array
 from graphq.ir.binding import bind_inputs
 from graphq.model import FloatWrapper
-from graphq.signature import Signature, leaves_of
+from graphq.signature import Arguments, Signature, leaves_of
 
 _NOT_PLAIN_BUT_KEPT = ("config", "main_input_name", "input_modalities")
 
@@ -35,6 +35,8 @@ class TracedModel(Traced):
         return self.interface.call.signature
 
     def arrays(self, batch: Any) -> list[Array]:
+        if isinstance(batch, Arguments):
+            return self.interface.arrays(self.interface.leaves(batch.args, batch.kwargs))
         return self.interface.arrays(self.interface.call.batch_leaves(batch))
 
     def keeping(self, model: Any, written: Collection[str]) -> Self:

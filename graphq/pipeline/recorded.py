@@ -19,6 +19,7 @@ from graphq.patterns.loading import RuleSource
 from graphq.pipeline import steps
 from graphq.pipeline.preparation import Preparation, calibrate, preparation_of
 from graphq.quant.selection import QConfigs, Selector
+from graphq.signature import leaves_of
 
 _Call: TypeAlias = tuple[Log, Entry]
 _log = logging.getLogger("graphq")
@@ -162,7 +163,12 @@ def _observed(
         refused.append((call, error))
 
 
-def _unsuitability(call: _Call) -> tuple[int, int, int]:
-    """An example should have every tensor, no axis of 1 (which tracing fixes), and little data."""
-    shapes = call[1].shapes
-    return -len(shapes), sum(shape.count(1) for shape in shapes), sum(map(math.prod, shapes))
+def _unsuitability(call: _Call) -> tuple[int, ...]:
+    """An example should have every tensor and little else, and no axis of 1, which stays fixed."""
+    shapes, values = call[1].shapes, len(leaves_of(call[1].template))
+    return (
+        -len(shapes),
+        values,
+        sum(shape.count(1) for shape in shapes),
+        sum(map(math.prod, shapes)),
+    )

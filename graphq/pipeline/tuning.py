@@ -35,9 +35,7 @@ def tune(
         reached = score(candidates.after(taken(steps)).model)
         return math.inf if math.isnan(reached) else exact - reached
 
-    pairs = zip(candidates.pieces, candidates.conversions, strict=True)
-    in_float = (piece.compiled(conversion.calibrator.graph) for piece, conversion in pairs)
-    exact = score(candidates.preparation.model(in_float))
+    exact = score(candidates.preparation.in_float())
     if not math.isfinite(exact):
         raise GraphqError(
             f"evaluate gave {exact} for the float model; it must give a finite score."

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from dataclasses import replace
 
 from graphq.errors import GraphqError
+from graphq.ir import Array
 from graphq.model import Compiled
-from graphq.store import document
+from graphq.store import container, document
 from graphq.store.fitting import fitted
+from graphq.store.sizes import SizeReader
+from graphq.store.values import Reader
 
 
-def state_of(model: Compiled) -> bytes:
-    return document.pickled(model)[0]
+def state_of(model: Compiled, tensors: Mapping[str, Array] = {}) -> bytes:
+    """``tensors`` are those that the model's methods use outside the graph."""
+    return b"".join(document.pieces(model, [], {"tensors": tensors} if tensors else {}))
+
+
+def tensors_in(state: bytes) -> dict[str, Array]:
+    """Of a state that has been ``restored``."""
+    text, stored = container.read(state)
+    names = json.loads(text).get("tensors", {})
+    tensors: dict[str, Array] = Reader(SizeReader([]), stored).read(names, dict[str, Array])
+    return tensors
 
 
 def restored(model: Compiled, state: bytes) -> Compiled:

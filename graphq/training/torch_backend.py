@@ -177,7 +177,9 @@ class _Torch:
         return TORCH.copied(model)
 
     def make_standalone(self, model: nn.Module) -> None:
-        model.cpu()
+        for module in model.cpu().modules():  # which leaves behind what is no buffer
+            own = vars(module)
+            own.update({name: x.cpu() for name, x in own.items() if torch.is_tensor(x)})
 
     def detached(self, example: Any) -> Any:
         return mapped(example, lambda x: x.detach().cpu().clone() if torch.is_tensor(x) else x)

@@ -151,6 +151,18 @@ def test_a_change_that_the_graph_cannot_follow_is_refused(scorer, change):
             each(x)
 
 
+def test_a_state_dict_brings_the_tensors_that_methods_use(scorer):
+    model, quantized, x = scorer
+    other = type(model)()
+    other.mean = other.mean * 3
+    other = graphq.quantize(other, x)
+    other.labels = list("wxyz")
+    load = other.load_state_dict if isinstance(model, TorchScorer) else other.set_state_dict
+    load(quantized.state_dict())
+    np.testing.assert_array_equal(other.scores(ROWS), quantized.scores(ROWS))
+    assert other.labels == list("wxyz")
+
+
 def test_the_float_weights_are_freed():
     model, x = TorchScorer(), torch.from_numpy(ROWS)
     model.optimizer = torch.optim.SGD(model.parameters())

@@ -166,3 +166,30 @@ def test_a_mask_or_a_string_that_matters_takes_a_graph_of_its_own():
     ids[:, 3:] = 7
     for mode in ("sum", "mean"):
         assert_near(quantized(ids, mode=mode), model(ids, mode=mode))
+
+
+class Routed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.usual, self.other = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)
+
+    def forward(self, batch, **options):
+        layer = self.other if "other" in batch else self.usual
+        return {**batch, "y": layer(batch["x"]) * torch.tensor(options.get("gain", 1.0))}
+
+
+def test_new_keywords_and_keys_are_passed_over_only_if_the_model_ignores_them():
+    x = torch.from_numpy(X)
+    quantized = graphq.quantize(Routed(), ({"x": x},))
+    found = quantized({"ids": torch.arange(3), "x": x, "length": 3}, task="query")
+    assert torch.equal(found["y"], quantized({"x": x})["y"])
+    for batch, options in [({"other": 1}, {}), ({}, {"gain": 1.0}), ({}, {"flag": True})]:
+        with pytest.raises(GraphqError, match=r"as in (the|its) example"):
+            quantized({"x": x, **batch}, **options)
+
+
+def test_a_keyword_that_the_example_had_cannot_be_left_out_if_it_matters():
+    prepared, batch = graphq.prepare(Routed()), {"x": torch.from_numpy(X)}
+    prepared(batch, gain=3.0)
+    with pytest.raises(GraphqError, match="gain was 3"):
+        graphq.convert(prepared)(batch)

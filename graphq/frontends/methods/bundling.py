@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -16,8 +15,8 @@ from graphq.frontends.methods.containers import class_names, in_classes
 from graphq.frontends.methods.frozen import refuse_change, settings_of
 from graphq.frontends.methods.result import Result
 from graphq.frontends.methods.shell import is_within, joined
+from graphq.frontends.methods.tensors import arrays_of, refilled
 from graphq.frontends.traced import with_shell
-from graphq.ir import Array
 from graphq.model import Compiled, Wrapper
 from graphq.signature import flat_signature
 
@@ -45,7 +44,7 @@ def bundle_of(framework: Framework, model: Any) -> Bundle | None:
         type(owners[0][1]).__name__,
         {name: shape for each in owners for name, shape in _shapes(framework, *each)},
         {name: text for each in owners for name, text in _settings(framework, *each)},
-        {name: array for each in owners for name, array in _tensors(framework, *each)},
+        {name: array for each in owners for name, array in arrays_of(framework, *each)},
         tuple(itertools.starmap(_place, results)),
     )
     return Bundle(graphs, skeleton)
@@ -55,19 +54,10 @@ def restored(framework: Framework, wrap: Wrapping, bundle: Bundle, into: Any) ->
     """``into`` gives the classes and the settings, and stays as it is."""
     if not isinstance(into, framework.twins.layer) or isinstance(into, Wrapper):
         raise GraphqError(f"into= takes the float model, not this {type(into).__name__}.")
-    skeleton, twins = bundle.skeleton, framework.twins
+    skeleton = bundle.skeleton
     if skeleton and (difference := next(_differences(framework, skeleton, into), None)):
         raise _misfit(*difference)
-    saved = skeleton.tensors if skeleton else {}
-    memo, kept = {}, set()
-    with framework.inference():
-        for name, tensor in twins.contents(into):
-            if issubclass(type(tensor), twins.tensor) and id(memo.get(id(tensor))) not in kept:
-                memo[id(tensor)] = tensor
-                if name in saved and saved[name].shape == tuple(tensor.shape):
-                    memo[id(tensor)] = framework.refilled(tensor, saved[name])
-                    kept.add(id(memo[id(tensor)]))
-        model = twins.of(into, memo)
+    model, kept = refilled(framework, into, skeleton.tensors if skeleton else {})
     layers, graphs = framework.layers(model), []
     for place, graph in zip(skeleton.places if skeleton else [Place()], bundle.graphs, strict=True):
         if place.path not in layers:
@@ -151,10 +141,3 @@ def _settings(framework: Framework, path: str, model: Any) -> Iterator[tuple[str
     for name, value in settings_of(framework, model):
         if type(value) in (bool, int, float, str) and not name.rpartition(".")[2].startswith("_"):
             yield joined(path, name), repr(value if isinstance(value, str | bool) else float(value))
-
-
-def _tensors(framework: Framework, path: str, model: Any) -> Iterator[tuple[str, Array]]:
-    for name, value in framework.twins.contents(model):
-        if issubclass(type(value), framework.twins.tensor) and not framework.is_blank(value):
-            with contextlib.suppress(GraphqError):  # a sparse one is left to the constructor
-                yield joined(path, name), framework.array(value)

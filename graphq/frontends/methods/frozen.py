@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dis
 import functools
 import inspect
 import types
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from graphq.errors import GraphqError
@@ -88,14 +90,11 @@ def _all_places(framework: Framework, model: Any) -> Iterator[tuple[str, dict[st
                 key,
                 value,
             )
-        own = names_in_forward(type(layer))
-        for name in sorted(own & vars(layer).keys()):
-            if not is_plain_object(config := vars(layer)[name]):
-                continue
-            for key in sorted(own & (holder := vars(config)).keys()):
-                if (id(holder), key) not in seen and framework.is_plain(holder[key]):
-                    seen.add((id(holder), key))
-                    yield joined(path, f"{name}.{key}"), holder, key, copy.deepcopy(holder[key])
+        for name, key in _chains_in_forward(type(layer)):
+            holder = vars(config) if is_plain_object(config := vars(layer).get(name)) else {}
+            if key in holder and (id(holder), key) not in seen and framework.is_plain(holder[key]):
+                seen.add((id(holder), key))
+                yield joined(path, f"{name}.{key}"), holder, key, copy.deepcopy(holder[key])
 
 
 def _places(
@@ -118,21 +117,33 @@ def _places(
 
 @functools.lru_cache(1024)
 def names_in_forward(kind: type) -> frozenset[str]:
-    """Those in the code of ``forward``, and of the methods and properties that it names in turn."""
-    names, waiting = {"forward"}, ["forward"]
+    return frozenset({"forward"}).union(*(code.co_names for code in _forward_code(kind)))
+
+
+@functools.lru_cache(1024)
+def _chains_in_forward(kind: type) -> list[tuple[str, str]]:
+    """Each attribute of an attribute, as in ``self.config.causal``."""
+    pairs = (x for code in _forward_code(kind) for x in pairwise(dis.get_instructions(code)))
+    return sorted({(a.argval, b.argval) for a, b in pairs if a.opname == b.opname == "LOAD_ATTR"})
+
+
+def _forward_code(kind: type) -> list[types.CodeType]:
+    """That of ``forward``, and of the methods and properties that it names in turn."""
+    found, names, waiting = [], {"forward"}, ["forward"]
     while waiting:
         name = waiting.pop()
         for member in (vars(base).get(name) for base in kind.__mro__):
             function = member.fget if isinstance(member, property) else member
             if isinstance(function, types.FunctionType):
-                new = set(_names(getattr(inspect.unwrap(function), "__code__", None))) - names
-                names |= new
-                waiting += new
-    return frozenset(names)
+                for code in _nested(getattr(inspect.unwrap(function), "__code__", None)):
+                    found.append(code)
+                    waiting += set(code.co_names) - names
+                    names.update(code.co_names)
+    return found
 
 
-def _names(code: Any) -> Iterator[str]:
+def _nested(code: Any) -> Iterator[types.CodeType]:
     if isinstance(code, types.CodeType):
-        yield from code.co_names
+        yield code
         for constant in code.co_consts:
-            yield from _names(constant)
+            yield from _nested(constant)

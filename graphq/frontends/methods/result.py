@@ -13,7 +13,9 @@ from graphq.errors import GraphqError
 from graphq.frontends.calls import Interface
 from graphq.frontends.methods.live import Live
 from graphq.frontends.methods.shell import NO_WEIGHT, is_frameworks_own
-from graphq.model import Runner, Wrapper
+from graphq.frontends.methods.tensors import arrays_of, refilled
+from graphq.model import Compiled, Runner, Wrapper
+from graphq.store.states import restored, state_of, tensors_in
 
 _WIRING = ("_interface", "_own", "_call", "_live", "forward")
 
@@ -159,6 +161,24 @@ class Result(Wrapper):
             return self._interface, state
         state["_changed"] = self._live.forward.changed()
         return replace(self._interface, shell=self._live.shell()), state
+
+    def _saved(self, compiled: Compiled) -> bytes:
+        """The one entry of a state dict."""
+        shell = self._state()[0].shell
+        return state_of(
+            compiled, dict(arrays_of(shell.framework, "", shell.model)) if shell else {}
+        )
+
+    def _restore(self, compiled: Compiled, saved: bytes) -> None:
+        """The methods' own tensors come along, or they would not suit the new graph."""
+        runner, arrays = restored(compiled, saved), tensors_in(saved)
+        interface, state = self._state()
+        self._own.runner = runner
+        if arrays and (shell := interface.shell):
+            shell = replace(shell, model=refilled(shell.framework, shell.model, arrays)[0])
+            vars(self)["_interface"] = replace(interface, shell=shell)
+            vars(self).pop("_live", None)
+            self.__setstate__(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

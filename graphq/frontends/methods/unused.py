@@ -2,40 +2,18 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from graphq.frontends.calls import Call
-from graphq.frontends.methods.absent import USES
 from graphq.frontends.methods.masks import answer, same
+from graphq.frontends.methods.spies import Spy, armed, can_be_spied
 from graphq.ir import Array
 from graphq.isolation import quiet
 from graphq.signature import children_of, rebuilt, slots, split
-
-_MORE_USES = ("getattribute", "eq", "ne", "hash", "len", "str", "repr", "format", "fspath")
-
-
-class _Spy:
-    """Once it is armed, any use of it but a test of identity fails, and is counted."""
-
-    uses = 0
-
-
-class _Armed(_Spy):
-    pass
-
-
-def _looked(spy: _Spy, *args: Any, **kwargs: Any) -> NoReturn:
-    spy.uses = object.__getattribute__(spy, "uses") + 1
-    raise TypeError("this argument is not to be used")
-
-
-for _name in (*USES, *_MORE_USES):
-    setattr(_Armed, f"__{_name}__", _looked)
 
 
 def unused_arguments(model: Any, call: Call, arrays: Sequence[Array]) -> dict[str, bool]:
@@ -52,14 +30,11 @@ def unused_arguments(model: Any, call: Call, arrays: Sequence[Array]) -> dict[st
 
 
 def _candidates(call: Call, value: Any, path: str) -> Iterator[str]:
-    """Code may tell a flag, a dtype or a function by ``is``, which no spy can notice."""
     children = children_of(value)
     if children is not None and (slots(value) or isinstance(value, Mapping)):
         for key, child in children.items():
             yield from _candidates(call, child, f"{path}.{key}")
-    elif children is not None or isinstance(value, str | bytes) or type(value) in (int, float):
-        yield from () if isinstance(value, enum.Enum) else (path,)
-    elif not (slots(value) or callable(value) or call.framework.is_plain(value)):
+    elif not slots(value) and can_be_spied(call.framework, value):
         yield path
 
 
@@ -76,14 +51,12 @@ def _with(call: Call, values: Mapping[str, Any]) -> Call:
 
 def _spied(model: Any, call: Call, arrays: Sequence[Array], path: str) -> list[Array] | None:
     """The model's results, if it gives them without looking at the value at ``path``."""
-    framework, spy = call.framework, _Spy()
+    framework, spy = call.framework, Spy()
     with quiet(), framework.seeded(), framework.inference():
         run = _with(call, {path: spy}).bound(model, call.tensors(arrays))
-        spy.__class__ = _Armed
         try:
-            tensors = split(run(), framework.tensors)[1]  # a value handed back is looked at
+            with armed([spy]):
+                tensors = split(run(), framework.tensors)[1]  # a value handed back is looked at
         except Exception:  # whatever the model makes of the spy's refusal
             return None
-        finally:
-            spy.__class__ = _Spy
         return None if spy.uses else [np.array(framework.result_array(y)) for y in tensors]

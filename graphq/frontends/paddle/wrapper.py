@@ -15,7 +15,6 @@ from graphq.frontends.methods.result import Result
 from graphq.ir import Array
 from graphq.model import Compiled, Runner, Wrapper
 from graphq.signature import filled, write_back
-from graphq.store.states import restored, state_of
 
 _CPU = paddle.CPUPlace()
 _STATE = "engine"
@@ -80,7 +79,7 @@ class QuantizedLayer(Result, StandIn):
         """Paddle both saves and loads through this, in a parent too. It loads without hooks."""
         destination = {} if destination is None else destination
         if self._compiled and use_hook:
-            state = _tensor(np.frombuffer(state_of(self._compiled), np.uint8))
+            state = _tensor(np.frombuffer(self._saved(self._compiled), np.uint8))
             destination[structured_name_prefix + _STATE] = state
         elif self._compiled:
             destination[structured_name_prefix + _STATE] = _Receiver(self, self._compiled)
@@ -105,7 +104,7 @@ class _Receiver:
         self.layer, self.compiled = layer, compiled
 
     def set_value(self, state: Any) -> None:
-        self.layer._own.runner = restored(self.compiled, np.asarray(state).tobytes())
+        self.layer._restore(self.compiled, np.asarray(state).tobytes())
 
 
 def _tensor(y: Array) -> Any:

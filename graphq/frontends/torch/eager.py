@@ -15,6 +15,7 @@ from graphq.errors import GraphqError
 from graphq.frontends.framework import PLAIN, Format, Framework
 from graphq.frontends.torch import private
 from graphq.frontends.torch.marks import marks_of
+from graphq.frontends.torch.rehearsing import compute_alike
 from graphq.frontends.torch.tensors import to_array, to_tensor
 from graphq.frontends.torch.tracing.exporting import users_line
 from graphq.frontends.torch.tracing.fake_quantizers import fix_scales, is_fake_quantizer
@@ -23,10 +24,14 @@ from graphq.frontends.twins import Twins
 from graphq.ir import Array
 from graphq.isolation import TURN, python_seeded
 
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
 
 @contextlib.contextmanager
 def inference() -> Iterator[None]:
-    with TURN, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with TURN, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 
@@ -48,6 +53,13 @@ def _bytes(tensor: torch.Tensor) -> Array:
 def _scramble(tensor: torch.Tensor) -> None:
     with inference():
         tensor.data = tensor + 1000 if tensor.is_floating_point() else (tensor == 0).to(tensor)
+
+
+def devices_of(weights: Sequence[Any], tensors: Sequence[Any]) -> list[torch.device]:
+    """Inputs go to the weights, unless the caller has placed them: lengths may be on the CPU."""
+    if not weights or (not weights[0].is_cpu and not all(x.is_cpu for x in tensors)):
+        return [x.device for x in tensors]
+    return [weights[0].device] * len(tensors)
 
 
 def _class_of(layer: nn.Module) -> type:
@@ -90,6 +102,13 @@ class _Torch(Framework):
             )
         return to_array(tensor)
 
+    def compute_alike(self, hollow: Any, inputs: Sequence[Any], calls: Sequence[Any]) -> bool:
+        with inference():
+            return compute_alike(self.twins, hollow, list(map(torch.as_tensor, inputs)), calls)
+
+    def is_on_host(self, model: Any) -> bool:
+        return all(x.is_cpu for x in model.parameters())
+
     def is_blank(self, tensor: Any) -> bool:
         return bool(tensor.is_meta)
 
@@ -113,7 +132,7 @@ class _Torch(Framework):
             raise GraphqError("The model's weights are on the meta device; load them first.")
         weights = [x for x in model.parameters() if x.is_floating_point()]
         tensors = [x if torch.is_tensor(x) else to_tensor(np.empty(0, x.dtype)) for x in leaves]
-        given = [Format(x.dtype, (weights[0] if weights else x).device) for x in tensors]
+        given = list(map(Format, (x.dtype for x in tensors), devices_of(weights, tensors)))
         if len({weight.dtype for weight in weights}) != 1:
             return given, given
         usual = Format(weights[0].dtype, weights[0].device)
@@ -121,8 +140,11 @@ class _Torch(Framework):
 
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
-        with python_seeded(), torch.random.fork_rng([]):
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with python_seeded(), torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(0)
+            for index in gpus:
+                torch.cuda.default_generators[index].manual_seed(0)
             yield
 
     def layers(self, model: Any, path: str = "", duplicates: bool = False) -> dict[str, Any]:

@@ -13,13 +13,11 @@ from torch.export import ExportedProgram
 from graphq.check.original import Original, seeding
 from graphq.frontends.calls import Call
 from graphq.frontends.framework import Format
-from graphq.frontends.original import of_stateless
+from graphq.frontends.original import TF32, of_stateless
 from graphq.frontends.torch.private import tree_leaves
 from graphq.frontends.torch.tracing.programs import is_user_tensor
 from graphq.ir import Array, Graph
 from graphq.isolation import quiet
-
-_TF32 = 2**-10  # what CUDA's convolutions round to by default
 
 
 def of_program(program: ExportedProgram, call: Call, graph: Graph, arrays: list[Array]) -> Original:
@@ -47,5 +45,5 @@ def coarsest(formats: Iterable[Format]) -> float:
     """The widest spacing among the floats."""
     floats = [x for x in formats if x.dtype.is_floating_point]
     spacings = [torch.finfo(x.dtype).eps for x in floats]
-    spacings += [_TF32 for x in floats if x.device.type != "cpu"]
+    spacings += [TF32 for x in floats if x.device.type != "cpu"]
     return float(max(spacings, default=0))

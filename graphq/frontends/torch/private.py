@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import _config, sym_node
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,11 +24,13 @@ from graphq.isolation import patched
 
 __all__ = [
     "BatchNorm",
+    "FakeTensorMode",
     "OpOverload",
     "TorchDispatchMode",
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
+    "unset_fake_temporarily",
 ]
 
 PRE_HOOKS = "_forward_pre_hooks"

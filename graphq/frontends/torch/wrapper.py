@@ -21,7 +21,6 @@ from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
 from graphq.model import Runner, Wrapper
 from graphq.signature import Slot, filled, write_back
-from graphq.store.states import restored, state_of
 
 _STATE_KEY = "graphq"
 
@@ -49,7 +48,7 @@ class Forward:
         call, generation = self.interface.call, self.generation
         if generation and (given := generation.arguments(args, kwargs)) is not None:
             return generation.step(generation.decoder(self.runner), given)
-        leaves = call.leaves(args, kwargs)
+        leaves = self.interface.leaves(args, kwargs)
         arrays: list[Array] = []
         for leaf, dtype in zip(leaves, self._dtypes):  # noqa: B905 (the keyword costs 0.2 us)
             try:
@@ -124,7 +123,7 @@ class QuantizedModule(Result, StandIn):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._compiled:
-            data = bytearray(state_of(self._compiled))
+            data = bytearray(self._saved(self._compiled))
             destination[prefix + _STATE_KEY] = torch.frombuffer(data, dtype=torch.uint8)
 
     def _load_from_state_dict(
@@ -142,7 +141,7 @@ class QuantizedModule(Result, StandIn):
         others = (name for name in state if name.startswith(prefix) and name != key)
         unexpected += [name for name in others if not name.startswith(inner)]
         if self._compiled and key and key in state:
-            self._own.runner = restored(self._compiled, to_array(state[key]).tobytes())
+            self._restore(self._compiled, to_array(state[key]).tobytes())
         elif key:
             missing.append(key)
 

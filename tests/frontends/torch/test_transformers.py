@@ -110,3 +110,24 @@ def test_a_vision_transformer_needs_no_mask_and_no_host_op():
     nodes = quantized._compiled.graph.nodes
     assert [len(node.inputs) for node in nodes if node.op is ops.attention] == [3]
     assert_near(model, quantized, x)
+
+
+def test_a_file_goes_back_into_a_pipeline_from_the_config_alone(bert, tmp_path):
+    model, quantized, tokenizer = bert
+    graphq.save(quantized, tmp_path / "m.graphq")
+    with torch.device("meta"):
+        blank = type(model)(model.config)
+    loaded = graphq.load(tmp_path / "m.graphq", into=blank)
+    expected, got = (
+        transformers.pipeline("text-classification", each, tokenizer=tokenizer)(["a good film"])
+        for each in (quantized, loaded)
+    )
+    assert got == expected
+    inputs = tokenizer("very good", return_tensors="pt")
+    assert type(loaded(**inputs)) is type(model(**inputs))
+    assert torch.equal(loaded(inputs["input_ids"]).logits, quantized(**inputs).logits)
+    with pytest.raises(GraphqError, match="float weights"):
+        loaded.save_pretrained(tmp_path / "float")
+    loaded.config.problem_type = "regression"
+    with pytest.raises(GraphqError, match="problem_type' has been changed"):
+        loaded(**inputs)

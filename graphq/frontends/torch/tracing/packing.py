@@ -159,7 +159,10 @@ class _Packing(TorchFunctionMode):
         else:  # the lookup refuses a length that is over the total
             times, lengths = torch.arange(total), torch.arange(total + 1).index_select(0, lengths)
         exists = times[:, None] < lengths
-        steps = padded.index_select(0, torch.where(times < lengths.amax(), times, 0))
+        times = torch.where(times < lengths.amax(), times, 0)
+        if not padded.is_cpu:  # as lengths always are
+            exists, times = exists.to(padded.device), times.to(padded.device)
+        steps = padded.index_select(0, times)
         padded = torch.where(exists[(..., *[None] * (padded.ndim - 2))], steps, fill)
         return padded.transpose(0, int(batch_first)), lengths
 
