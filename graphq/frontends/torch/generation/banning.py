@@ -1,8 +1,12 @@
-"""Banning tokens by their ids. transformers searches the whole vocabulary for them at each token,
-which takes as long as a small model's step."""
+"""Banning tokens by their ids.
+
+transformers searches the whole vocabulary for them at each token, which takes as long as a small
+model's step.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,11 +35,13 @@ class Processors(theirs.LogitsProcessorList):
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         is_plain = scores.is_cpu and scores.dtype is torch.float32 and not scores.requires_grad
-        for processor in self:
-            if not is_plain or (banned := _BANNED.get(type(processor))) is None:
-                scores = theirs.LogitsProcessorList([processor])(input_ids, scores, **kwargs)
-            elif (ids := banned(processor, input_ids.shape[-1])) is not None:
-                scores = _without(scores, ids.numpy(force=True))
+        for bans, group in itertools.groupby(self, lambda x: is_plain and type(x) in _BANNED):
+            if not bans:
+                scores = theirs.LogitsProcessorList(group)(input_ids, scores, **kwargs)
+                continue
+            each = (_BANNED[type(x)](x, input_ids.shape[-1]) for x in group)
+            if ids := [x.numpy(force=True).ravel() for x in each if x is not None]:
+                scores = _without(scores, np.concatenate(ids))
         return scores
 
 

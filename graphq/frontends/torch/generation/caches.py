@@ -68,13 +68,21 @@ def new_cache(has_encoder: bool) -> Any:
     return EncoderDecoderCache(DynamicCache(), DynamicCache()) if has_encoder else DynamicCache()
 
 
+def _text(cache: Any) -> Text | None:
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    return layers[0].text if layers and type(layers[0]) is _FirstLayer else None
+
+
+def has_text(cache: Any) -> bool:
+    return bool((text := _text(cache)) and text.length)
+
+
 def text_in(cache: Any, owner: object) -> Text:
     """An empty cache gets a new one."""
+    if (text := _text(cache)) and text.owner is owner:
+        return text
     is_pair = isinstance(cache, EncoderDecoderCache)
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
-    first = next(iter(getattr(parts[0], "layers", ())), None)
-    if isinstance(first, _FirstLayer) and first.text.owner is owner:
-        return first.text
     for part in parts:
         if type(part) is not DynamicCache or part.offloading:
             raise GraphqError(

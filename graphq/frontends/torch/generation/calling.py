@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
 from types import ModuleType
@@ -21,7 +22,7 @@ from graphq.decoding.texts import Text, Tokens
 from graphq.errors import GraphqError
 from graphq.forking import NO_FORK
 from graphq.frontends.calls import Interface
-from graphq.frontends.torch.generation.keywords import CACHES, ENCODED, Keywords
+from graphq.frontends.torch.generation.keywords import CACHES, ENCODED, Keywords, can_generate
 from graphq.ir import Array
 from graphq.model import Compiled, Runner
 from graphq.plain import as_array
@@ -37,6 +38,8 @@ class Holder(Protocol):
 
     runner: Runner
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
 
 class Generation:
     """The decoder is made at the first call that needs it, and again for another runner."""
@@ -49,7 +52,8 @@ class Generation:
 
     @classmethod
     def of(cls, interface: Interface) -> Self | None:
-        names = Keywords.of(interface.call)
+        is_writer = interface.shell and can_generate(interface.shell.model)
+        names = Keywords.of(interface.call) if is_writer else None
         return names and cls(interface, names)
 
     @property
@@ -65,6 +69,10 @@ class Generation:
         for name in CACHES:
             if given.get(name) is not None:
                 _caches().text_in(given[name], self.decoder(holder.runner))
+
+    def carries_on(self, given: Mapping[str, Any]) -> bool:
+        cache = given.get(self._names.cache)
+        return cache is not None and _caches().has_text(cache)
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """By name, if this is a call that the graph of a whole text does not take."""
@@ -118,7 +126,7 @@ class Generation:
         logits = torch.from_numpy(decoder(text, tokens))
         logits = logits if isinstance(kept, int) else logits[:, kept]
         logits = logits.to(getattr(given[names.ids], "device", "cpu"), call.result_dtypes[0])
-        return type(call.result)(logits=logits, **results)
+        return _output(type(call.result), {"logits": logits, **results})
 
     def encode(self, decoder: _Decoder, given: Mapping[str, Any]) -> Any:
         """Where each token needs the inputs again, they travel in the result, and so with beams."""
@@ -198,6 +206,17 @@ class Encoder:
         pairs = {self._first: first, **kwargs}.items()
         given = {k: v for k, v in pairs if v is not None and v is not False}
         return self._generation.encode(self._generation.decoder(self._holder.runner), given)
+
+
+def _output(kind: type[Any], fields: dict[str, Any]) -> Any:
+    """The constructor of transformers' outputs takes a tenth of a millisecond to do the same."""
+    if not issubclass(kind, OrderedDict):
+        return kind(**fields)
+    result = kind.__new__(kind)
+    vars(result).update(fields)
+    for name, value in fields.items():
+        OrderedDict.__setitem__(result, name, value)
+    return result
 
 
 @functools.cache

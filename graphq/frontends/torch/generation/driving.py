@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from typing import Any
 
 from graphq.decoding.observing import observed_at_the_end
@@ -17,6 +18,7 @@ def equip(live: Live, generation: Generation, holder: Holder) -> None:
         from graphq.frontends.torch.generation.banning import Processors
 
     model, kind = live.model, type(live.model)
+    usual_call = inspect.getattr_static(kind, "__call__")
     if generation.has_encoder:
         live.stand_in(model.get_encoder(), Encoder(generation, model.main_input_name, holder))
 
@@ -29,6 +31,12 @@ def equip(live: Live, generation: Generation, holder: Holder) -> None:
         ):
             return kind.generate(self, *args, **kwargs)
 
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Whether the model has been changed is asked at a text's start, and not for each token."""
+        if generation.carries_on(kwargs):
+            return holder(*args, **kwargs)
+        return usual_call.__get__(self)(*args, **kwargs)
+
     def processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         return Processors(kind._get_logits_processor(self, *args, **kwargs))
 
@@ -39,5 +47,8 @@ def equip(live: Live, generation: Generation, holder: Holder) -> None:
         return result
 
     live.override(
-        generate=generate, _get_logits_processor=processors, _prepare_cache_for_generation=cache
+        __call__=call,
+        generate=generate,
+        _get_logits_processor=processors,
+        _prepare_cache_for_generation=cache,
     )
