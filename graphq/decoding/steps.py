@@ -29,6 +29,7 @@ from graphq.decoding.positions import Positions
 from graphq.ir import (
     BOOL,
     FLOAT,
+    INT16,
     INT64,
     Dim,
     Graph,
@@ -42,6 +43,7 @@ from graphq.ir import (
 )
 from graphq.ir.node import symbols_of
 from graphq.ir.ops.caches import appended, step_attention
+from graphq.ir.ops.quantization import SMALLEST_SCALE
 from graphq.ir.size import product, resolve, symbol_name
 
 _HIDDEN = -1e4
@@ -215,6 +217,7 @@ class _Derivation:
         last, is_own = node.rank - 1, k in self._stream
         varying = (q, k, v) if is_own else (q,)
         is_plain = all(x in self._stream and time_axes(x) == [last - 1] for x in varying)
+        is_plain &= is_own or (self._timed.isdisjoint((k, v)) and v not in self._stream)
         if not is_plain or q.shape[-2] != TIME or not self._stream.isdisjoint(masks):
             raise NoStep.at(node)
         if is_own != (node.attrs["causal"] or (is_own and self._hides_later_keys(masks))):
@@ -222,12 +225,21 @@ class _Derivation:
         (keys, repeats), (values, also) = _unrepeated(k), _unrepeated(v)
         if repeats != also:
             keys, values, repeats = k, v, 1
-        pair = [self._cached(x) if is_own else self._outside(x) for x in (keys, values)]
-        operands = [self._done[q], *pair, self._mask_of(node, is_own, pair[0].shape[-2])]
+        queries, scale = self._done[q], None
+        if is_own:
+            pair = [self._cached(keys), self._cached(values)]
+        elif repeats != 1 or not self._data.issuperset((keys, values)):
+            pair = [self._outside(keys), self._outside(values)]
+        else:
+            self._data.update(words := _in_words(keys, values))
+            *pair, key_scale, scale = map(self._outside, words)
+            queries *= key_scale
+        operands = [queries, *pair, self._mask_of(node, is_own, pair[0].shape[-2])]
         if repeats != 1:
             operands = [_in_groups(x, keys.shape[1]) for x in operands]
         result = step_attention(*operands, self._start, scale=node.attrs["scale"], causal=is_own)
-        return ops.reshaped(result.at(node.origin), ops.with_size(node.shape, last - 1, NEW))
+        result = ops.reshaped(result.at(node.origin), ops.with_size(node.shape, last - 1, NEW))
+        return result if scale is None else result * scale
 
     def _cached(self, x: Node) -> Node:
         if x not in self._appended:
@@ -302,6 +314,14 @@ def _unrepeated(x: Node) -> tuple[Node, Dim]:
             if fits and source.shape == ops.with_size(wide.shape, 2):
                 return source, wide.shape[2]
     return x, 1
+
+
+def _in_words(*pair: Node) -> list[Node]:
+    """Keys and values that every token reads again, in half the bytes; and then their scales."""
+    largest = (ops.reduce_max(ops.absolute(x), axes=(x.rank - 2,)) for x in pair)
+    scales = [ops.maximum(x / np.iinfo(INT16).max, SMALLEST_SCALE) for x in largest]
+    levels = (ops.quantize(*each, const(0, INT16)) for each in zip(pair, scales, strict=True))
+    return [*levels, *scales]
 
 
 def _in_groups(x: Node, groups: Dim) -> Node:

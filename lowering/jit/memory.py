@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from graphq.ir import BOOL, INT32, INT64, UINT8
+from graphq.ir import BOOL, FLOAT, INT32, INT64, UINT8
 from graphq.lowering.jit.code import Code
 from graphq.lowering.jit.values import DType, Index, Value, iota, literal, minimum, type_text
 
@@ -40,7 +40,7 @@ class Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         name = self._offset(offset if isinstance(offset, Value) else literal(self.code, offset))
-        return Pointer(self.code, self.dtype, name, self.frozen)
+        return replace(self, name=name)
 
     def __getitem__(self, offset: Index) -> Value:
         return (self + offset).load()
@@ -104,6 +104,13 @@ class Pointer:
         name = self.code.result(instruction, pure=self.frozen)
         value = Value(self.code, self._stored, lanes, name)
         return value.cast(BOOL) if self.dtype.kind == "b" else value
+
+
+class AsFloats(Pointer):
+    """To integers, which it reads as floats."""
+
+    def _read(self, instruction: str, lanes: int) -> Value:
+        return super()._read(instruction, lanes).cast(FLOAT)
 
 
 def at_address(address: Value, dtype: DType = INT64, frozen: bool = False) -> Pointer:

@@ -27,6 +27,18 @@ def test_a_step_attends_to_the_cache_and_to_its_own_rows(draft, target, new, pas
     draft.check(target, step_attention(q, keys, values, mask, start, scale=0.3, causal=True))
 
 
+@pytest.mark.parametrize("new", [1, 21])
+def test_keys_and_values_may_be_words(draft, target, new):
+    count, depth = draft.choose(5, 70), draft.choose(8, 20, 64)
+    keys, values = (
+        draft.given((draft.normal(2, 3, count, width) * 2).astype(np.int16), free=[2])
+        for width in (depth, 24)
+    )
+    q, mask = draft.floats(2, 3, new, depth, free=[2]), draft.floats(2, 1, 1, count, free=[3])
+    start = draft.given(np.array([0]))
+    draft.check(target, step_attention(q, keys, values, mask, start, scale=0.1, causal=False))
+
+
 def test_rows_go_into_the_callers_cache_and_never_past_its_end(draft):
     cache, rows = draft.floats(2, 5, 4), draft.floats(2, 2, 4)
     program = Program(draft.graph(appended(cache, rows, draft.given(np.array([3]))) + 1))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphq.errors import GraphqError
-from graphq.ir.node import FLOAT, INT64, Array, Needs, Op, TensorType
+from graphq.ir.node import FLOAT, INT16, INT64, Array, Needs, Op, TensorType
 from graphq.ir.ops.movement import INDEX_OUT_OF_RANGE, with_size
 from graphq.ir.ops.scores import attention
 
@@ -39,6 +39,7 @@ def _attention_type(needs: Needs, *operands: TensorType, **attrs: Any) -> Tensor
     needs.that(q.dtype == FLOAT and start == _START, "it takes float32 and one start")
     needs.that(mask.shape[-1:] == k.shape[-2:-1], "the mask needs a value for each key")
     needs.that(all(isinstance(x.shape[-1], int) for x in (q, k, v)), "features must be fixed")
+    k, v = (TensorType(FLOAT, x.shape) if x.dtype == INT16 else x for x in (k, v))
     return attention.infer(needs, q, k, v, mask, **attrs)
 
 
@@ -51,4 +52,7 @@ def _attend(*operands: Array, scale: float, causal: bool) -> Any:
 
 
 step_attention = Op("step_attention", _attention_type, _attend)
-"""Attention with a mask and then a ``start``: if ``causal``, query i sees keys 0 to start + i."""
+"""Attention with a mask and then a ``start``: if ``causal``, query i sees keys 0 to start + i.
+
+Keys and values may be int16, which stand for those whole numbers.
+"""

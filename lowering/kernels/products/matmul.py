@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphq.ir import FLOAT, Dim, Shape
 from graphq.ir.size import ceil_div, product
-from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.memory import AsFloats, Pointer
 from graphq.lowering.jit.values import Index, literal
 from graphq.lowering.kernels.kernel import Kernel, Span
 from graphq.lowering.kernels.points import Frame, finish
@@ -19,9 +19,10 @@ from graphq.lowering.runtime.tasks import Grid
 
 
 def matrix(k: Kernel, view: View, batch_shape: Shape, batch: Index) -> Pointer:
-    """The start of one matrix of a batch that ``view`` broadcasts to."""
+    """The start of one matrix of a batch that ``view`` broadcasts to, read as floats."""
     view = view.broadcast((*batch_shape, *(1, 1, *view.shape)[-2:]))
-    return Frame(k, view.shape, None, range(len(batch_shape))).row_pointer(view, batch)
+    start = Frame(k, view.shape, None, range(len(batch_shape))).row_pointer(view, batch)
+    return AsFloats(**vars(start)) if start.dtype.kind == "i" else start
 
 
 def multiply(

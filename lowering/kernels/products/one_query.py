@@ -17,7 +17,7 @@ from graphq.lowering.kernels.kernel import Kernel
 from graphq.lowering.kernels.products.matmul import multiply
 from graphq.lowering.plan.views import View
 
-_KEYS_AHEAD = 32
+_KEYS_AHEAD, _LINE_BYTES = 32, 64
 
 
 def attend_one(
@@ -44,6 +44,7 @@ def attend_one(
         line, total = starts[1] + key * k.size(pitches[1]), literal(k, 0, FLOAT, lanes)
         for at, count in counts.items():
             total = fma((line + at).load(lanes, count), pieces[at], total)
+        for at in range(0, depth, _LINE_BYTES // line.dtype.itemsize):
             (line + _KEYS_AHEAD * k.size(pitches[1]) + at).prefetch()
             (starts[2] + key * k.size(pitches[2]) + at).prefetch()
         return total
