@@ -152,13 +152,19 @@ def _terms(formula: Any) -> int:
     return 1 + sum(map(_terms, formula.args))
 
 
+def _is_intricate(formula: Any) -> bool:
+    """A sum of areas, as of a detector's levels, is long but does not grow from layer to layer."""
+    is_areas = formula.is_Add and len(formula.free_symbols) > 1
+    return max(map(_terms, formula.args if is_areas else [formula])) > _MOST_TERMS
+
+
 class _Replacing(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = _REPLACEMENTS.get(function, function)(*args, **kwargs or {})
         sizes = result.shape if isinstance(result, torch.Tensor) else ()
-        if any(_terms(n.node.expr) > _MOST_TERMS for n in sizes if isinstance(n, torch.SymInt)):
+        if any(_is_intricate(n.node.expr) for n in sizes if isinstance(n, torch.SymInt)):
             raise TooIntricate("its sizes have very long formulas")
         return result
 
