@@ -19,7 +19,7 @@ from graphq.lowering.plan.filters import Encodings, Filter
 Scratch: TypeAlias = Callable[[DType, int], Pointer]
 """Reserves a thread's own memory for so many values."""
 
-_WORDS_IN_LINE = 16
+WORDS_IN_LINE = 16
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class Prefetch:
     def __init__(self, k: Function, start: Pointer, width: int, tiles: Value) -> None:
         tiles = maximum(tiles, 1)
         self._start, self._at = start, k.variable(0)
-        self._pace = minimum((tiles + width - 1) // tiles, _WORDS_IN_LINE)
+        self._pace = minimum((tiles + width - 1) // tiles, WORDS_IN_LINE)
 
     def restart(self, offset: Index) -> None:
         self._at.set(offset)

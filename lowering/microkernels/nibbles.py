@@ -6,6 +6,7 @@ have a word for each output. Its bytes' lower halves are one step, and their upp
 
 from __future__ import annotations
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,14 @@ from graphq.ir.encoding import GROUP, NIBBLE
 from graphq.ir.ops.nibbles import in_groups
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, iota, joined, literal, where
-from graphq.lowering.microkernels.interface import Microkernel, Packed, Panel, Prefetch, Sums
+from graphq.lowering.microkernels.interface import (
+    WORDS_IN_LINE,
+    Microkernel,
+    Packed,
+    Panel,
+    Prefetch,
+    Sums,
+)
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.microkernels.pair_sums import add_words, pair_sums, shuffle_bytes
 from graphq.lowering.plan.filters import Filter
@@ -26,6 +34,7 @@ _IN_WORD = 4
 _STEPS = GROUP // _IN_WORD
 _LINES = _STEPS // 2
 _MASK = NIBBLE.steps
+_WORDS_AHEAD = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +83,12 @@ class Nibbles(Microkernel):
         """For each step of a group, its vectors of codes, one to a byte."""
         first = panel.packed.depth - _group_count(panel.packed) * _LINES
         starts = panel.line((first + group * _LINES) * panel.pitch)
+        # Unpacking keeps the CPU from running far enough ahead of itself.
+        if panel.packed.has_planes and not ahead:
+            for start, at in itertools.product(
+                starts, range(0, _LINES * panel.pitch, WORDS_IN_LINE)
+            ):
+                (start + (_WORDS_AHEAD + at)).prefetch()
         for line in range(_LINES):
             if ahead:
                 ahead.step()

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from graphq.ir import ACTIVATION, Graph, const, expanded, ops, reference
 from graphq.ir.encoding import GROUP, NIBBLE
-from graphq.lowering import Program
+from graphq.lowering import Program, microkernels
 from graphq.lowering.jit.targets import TARGETS
 from graphq.lowering.microkernels import microkernel_for
+from graphq.lowering.microkernels.portable import PortableBytes
+from tests.lowering.test_sixteen_bits import LikeNeon
 from tests.support.kernels import run_guarded
 
 
@@ -39,6 +43,17 @@ def test_sums_are_exact_for_any_number_of_rows(draft, target, outputs, inputs):
     np.testing.assert_array_equal(run_guarded(graph, [x], target)[0], exact)
     for rows in range(1, 13):
         np.testing.assert_array_equal(program([x[:rows]])[0], exact[:rows])
+
+
+@pytest.mark.parametrize(("lanes", "dot"), [(4, LikeNeon), (16, PortableBytes)])
+def test_sums_are_exact_on_the_vectors_of_other_cpus(draft, monkeypatch, lanes, dot):
+    monkeypatch.setattr(microkernels, "MICROKERNELS", [dot])
+    target = replace(TARGETS["generic"], lanes=lanes, registers=32 if lanes == 4 else 16)
+    weight, levels = nibbles(draft, 260, 500)
+    graph = draft.graph(bare_sums(draft.bytes(7, 500, free=(0,)), np.uint8(99), levels))
+    [x], program = draft.arrays, Program(graph, target)
+    for rows in (x[:1], x):
+        np.testing.assert_array_equal(program([rows])[0], (rows.astype(int) - 99) @ weight.T)
 
 
 @pytest.mark.parametrize("level", [-8, 7])

@@ -28,6 +28,8 @@ _L1_BYTES, _L2_BYTES = 24 << 10, 640 << 10
 _SMALL_WEIGHTS = 64 << 10
 """Weights up to this size are not worth prefetching, and cheap to read again for each task."""
 _LONGEST_UNROLLED = 72
+_READING_COST = 2
+"""The instructions that a vector of weights takes to come from memory, at the least."""
 
 
 def convolution(k: Kernel, fusion: Fusion) -> None:
@@ -139,7 +141,10 @@ def _grid(k: Kernel, frame: Frame, filter: Filter, packed: Packed, copies: bool)
     vectors = packed.panel // k.target.lanes
     height = packed.microkernel.height(vectors)
     columns = filter.groups * packed.panels
-    cost = vectors * (packed.depth + 6)
+    cost: Dim = vectors * (packed.depth + 6)
+    if packed.has_planes and packed.weights.nbytes > 2 * _SMALL_WEIGHTS:
+        # A few rows wait for the weights, and two cores read them twice as fast as one.
+        cost += _READING_COST * vectors * packed.depth // larger(frame.rows, 1)
     row_bytes = len(filter.zero) * filter.zero.itemsize
     # Each thread should read all of whichever is smaller, the data or the weights.
     bias = packed.weights.nbytes - frame.rows * row_bytes
