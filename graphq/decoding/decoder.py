@@ -18,7 +18,7 @@ from graphq.ir.binding import check_decided
 from graphq.ir.node import symbols_of
 from graphq.ir.size import resolve
 from graphq.lowering import Program
-from graphq.lowering.runtime.arena import allocate
+from graphq.lowering.runtime.arena import ALIGNMENT, address
 from graphq.model import Compiled, Runner
 
 _FIRST_CAPACITY = 256
@@ -100,10 +100,10 @@ def _runs(arrays: Sequence[Array]) -> Array:
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:
-    """They start on a cache line."""
-    array = allocate(math.prod(shape) * FLOAT.itemsize).view(FLOAT).reshape(shape)
-    array[...] = 0
-    return array
+    """They start on a cache line. Fresh pages are not touched until tokens reach them."""
+    size = math.prod(shape) * FLOAT.itemsize
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    return block[-address(block) % ALIGNMENT :][:size].view(FLOAT).reshape(shape)
 
 
 def _names(graph: Graph) -> list[str]:

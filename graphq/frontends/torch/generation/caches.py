@@ -64,8 +64,11 @@ class _FirstLayer(_Layer):
         self.text.length = min(length, tokens) if tokens > 0 else max(length + tokens, 0)
 
 
-def new_cache(has_encoder: bool) -> Any:
-    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if has_encoder else DynamicCache()
+def new_cache(has_encoder: bool, layers: int = 1) -> Any:
+    parts = [DynamicCache() for _ in range(1 + has_encoder)]
+    for part in parts:
+        part.layers = [DynamicLayer() for _ in range(layers)]
+    return EncoderDecoderCache(*parts) if has_encoder else parts[0]
 
 
 def _text(cache: Any) -> Text | None:

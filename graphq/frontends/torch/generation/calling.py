@@ -64,11 +64,12 @@ class Generation:
         decoder = self.decoder(holder.runner)
         return not isinstance(decoder, Decoder) or decoder.has_host_ops
 
-    def take_caches(self, given: Mapping[str, Any], holder: Holder) -> None:
-        """Before ``generate`` makes masks to suit the layers that a new cache has."""
-        for name in CACHES:
-            if given.get(name) is not None:
-                _caches().text_in(given[name], self.decoder(holder.runner))
+    def give_cache(self, given: dict[str, Any], holder: Holder, layers: int) -> None:
+        """One of the step's own, before ``generate`` makes masks to suit any other's layers."""
+        name = next((name for name in CACHES if given.get(name) is not None), self._names.cache)
+        if given.get(name) is None:
+            given[name] = _caches().new_cache(self.has_encoder, layers)
+        _caches().text_in(given[name], self.decoder(holder.runner))
 
     def carries_on(self, given: Mapping[str, Any]) -> bool:
         cache = given.get(self._names.cache)

@@ -11,6 +11,7 @@ from graphq.forking import NO_FORK
 from graphq.frontends.methods.live import Live
 from graphq.frontends.torch import private
 from graphq.frontends.torch.generation.calling import Encoder, Generation, Holder
+from graphq.frontends.torch.generation.keywords import CACHES
 
 
 def equip(live: Live, generation: Generation, holder: Holder) -> None:
@@ -19,6 +20,7 @@ def equip(live: Live, generation: Generation, holder: Holder) -> None:
 
     model, kind = live.model, type(live.model)
     usual_call = inspect.getattr_static(kind, "__call__")
+    layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
     if generation.has_encoder:
         live.stand_in(model.get_encoder(), Encoder(generation, model.main_input_name, holder))
 
@@ -40,11 +42,13 @@ def equip(live: Live, generation: Generation, holder: Holder) -> None:
     def processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         return Processors(kind._get_logits_processor(self, *args, **kwargs))
 
-    def cache(self: Any, generation_config: Any, kept: Any, *args: Any, **kwargs: Any) -> Any:
+    def cache(self: Any, generation_config: Any, given: Any, *args: Any, **kwargs: Any) -> None:
         generation_config.cache_implementation = None  # of a copy; the step has a cache of its own
-        result = kind._prepare_cache_for_generation(self, generation_config, kept, *args, **kwargs)
-        generation.take_caches(kept, holder)
-        return result
+        if any(given.get(name) is not None for name in CACHES):
+            kind._prepare_cache_for_generation(self, generation_config, given, *args, **kwargs)
+        elif generation_config.use_cache is False:
+            return
+        generation.give_cache(given, holder, layers)
 
     live.override(
         __call__=call,
