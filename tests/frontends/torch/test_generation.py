@@ -135,6 +135,11 @@ def test_what_a_step_cannot_do_is_refused(options, cause):
         pair("gpt2")[1].generate(**prompts("gpt2"), **TWELVE | options)
 
 
+def test_a_mask_that_the_model_ignores_may_be_given_though_the_example_had_none():
+    mask = (torch.arange(40) < torch.tensor([[40], [30], [9]])).long()
+    assert_writes_alike(*pair("whisper"), prompts("whisper") | {"attention_mask": mask})
+
+
 def test_a_streamer_gets_each_token():
     tokens = []
     streamer = SimpleNamespace(put=lambda x: tokens.extend(x.flatten().tolist()), end=lambda: None)

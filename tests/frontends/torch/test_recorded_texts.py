@@ -7,7 +7,7 @@ import graphq
 from tests.frontends.torch.test_generation import FINE, MODELS, TWELVE, assert_writes_alike, prompts
 
 
-@pytest.mark.parametrize("name", ["llama", "whisper"])
+@pytest.mark.parametrize("name", ["mistral", "whisper"])
 def test_generate_calibrates_and_the_file_generates_with_no_float_weights(name, tmp_path):
     torch.manual_seed(0)
     prepared = graphq.prepare(model := MODELS[name]().eval(), qconfig=FINE)

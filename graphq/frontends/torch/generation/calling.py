@@ -48,6 +48,7 @@ class Generation:
         self._interface, self._names = interface, names
         self._made: tuple[Runner, _Decoder] | None = None
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may find one taken
+        self._ignores_mask = False
         self._known = {*_OF_A_STEP, *names.inputs, names.mask, names.positions, "attention_mask"}
 
     @classmethod
@@ -190,11 +191,24 @@ class Generation:
         if mask in names and mask not in arrays and like is not None:
             arrays[mask] = self._array(mask, {mask: np.ones(like.shape[:2], bool)})
         if mask in given and mask not in names and not as_array(given[mask]).all():
-            raise GraphqError(
-                "The example had no attention_mask, so this model cannot hide padding; quantize "
-                "again with one."
-            )
+            self._ignores_mask = self._ignores_mask or self._is_ignored(mask, given)
+            if not self._ignores_mask:
+                raise GraphqError(
+                    "The example had no attention_mask, so this model cannot hide padding; "
+                    "quantize again with one."
+                )
         return arrays
+
+    def _is_ignored(self, name: str, given: Mapping[str, Any]) -> bool:
+        """Whether the model's own code never looks at that keyword, as a pipeline may give it."""
+        tokens = torch.ones(len(given[name]), 2, dtype=torch.int64)
+        whole = {key: tokens for key in self._names.inputs if key not in self._names.encoders}
+        whole |= {key: given[key] for key in (*self._names.encoders, name) if key in given}
+        try:
+            self._interface.leaves((), whole)
+        except GraphqError:
+            return False
+        return True
 
 
 class Encoder:
