@@ -14,6 +14,7 @@ from graphq.model import FloatWrapper, Runner
 from graphq.notes import LayerNote, Notes
 from graphq.pipeline.assessment import with_fidelity, with_speed
 from graphq.pipeline.candidates import Candidates
+from graphq.pipeline.climb.costs import language_head
 from graphq.pipeline.climb.search import climb
 from graphq.pipeline.preparation import Preparation, rewrite_notes
 from graphq.pipeline.tuning import tune
@@ -53,7 +54,10 @@ def converted(
     """The quantized model. With ``evaluate``, its score is at most ``max_drop`` below float's."""
     candidates = Candidates(preparation)
     is_made_up = not candidates.examples.held_out
-    steps, warnings = climb(candidates.decibels, lambda: candidates.ladder, min_sqnr, is_made_up)
+    writes_text = any(language_head(x.calibrator) for x in candidates.conversions)
+    steps, warnings = climb(
+        candidates.decibels, lambda: candidates.ladder, min_sqnr, is_made_up, writes_text
+    )
     tuned: tuple[str, ...] = ()
     if evaluate is not None:
         steps, tuned = tune(candidates, steps, evaluate, max_drop)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 
 from graphq.ir import Dim, Graph, Node, ancestors, ops
 from graphq.ir.size import evaluate, product, symbols
+from graphq.quant.calibration.calibrator import Calibrator
 from graphq.quant.placement import MOVES
 from graphq.quant.weights import is_depthwise
 
@@ -34,17 +35,30 @@ def stepped_layers(graph: Graph) -> set[Node]:
     return reached
 
 
+def language_head(calibrator: Calibrator) -> Node | None:
+    """The layer that makes the logits, if the model is a decoder with no encoder."""
+    graph = calibrator.placement.graph
+    if not calibrator.has_step or len(graph.outputs) > 1:
+        return None
+    return next((node for node in reversed(graph.nodes) if node.op is ops.linear), None)
+
+
 class Costs:
     """At the sizes ``known``. Widths are in bytes: ``NIBBLE_BYTES``, 1, 2, or ``FLOAT_BYTES``.
 
-    The ``stepped`` layers read their weights again for each token that is written.
+    The ``stepped`` layers read their weights again for each token that is written. Of a prompt,
+    the ``head`` computes only the last row.
     """
 
     def __init__(
-        self, known: Mapping[str, int], calls: int, stepped: Collection[Node] = ()
+        self,
+        known: Mapping[str, int],
+        calls: int,
+        stepped: Collection[Node] = (),
+        head: Node | None = None,
     ) -> None:
         self._known = dict(known)
-        self._calls, self._stepped = calls, stepped
+        self._calls, self._stepped, self._head = calls, stepped, head
 
     def of_layer(self, layer: Node, input_width: int, weight_width: float) -> int:
         if layer.op is ops.take:
@@ -55,6 +69,8 @@ class Costs:
             return self._count(ops.multiply_adds(layer) * slowdown + gates)
         slowdown *= _DEPTHWISE_PRODUCT if is_depthwise(layer) else 1
         work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
+        if layer is self._head:
+            work = product(layer.inputs[1].shape) * slowdown
         reads = _WRITTEN_TOKENS if layer in self._stepped else 1
         return self._count(
             work + product(layer.inputs[1].shape) * round(reads * weight_width * _BYTE)

@@ -10,7 +10,13 @@ from typing import NamedTuple
 from graphq.check.inputs import cropped
 from graphq.ir import Array, Node, ops
 from graphq.ir.binding import bind_inputs
-from graphq.pipeline.climb.costs import FLOAT_BYTES, NIBBLE_BYTES, Costs, stepped_layers
+from graphq.pipeline.climb.costs import (
+    FLOAT_BYTES,
+    NIBBLE_BYTES,
+    Costs,
+    language_head,
+    stepped_layers,
+)
 from graphq.pipeline.climb.harms import Operand, harms
 from graphq.quant.config import QConfig
 from graphq.quant.conversion import Conversion
@@ -125,7 +131,9 @@ class Ladder:
         """Rank the operands of a graph that runs so many ``calls`` for one of the model."""
         graph = conversion.placement.graph
         stepped = stepped_layers(graph) if conversion.calibrator.has_step else ()
-        costs = Costs(bind_inputs(graph, examples[0]), calls, stepped)
+        costs = Costs(
+            bind_inputs(graph, examples[0]), calls, stepped, language_head(conversion.calibrator)
+        )
         steps = {unit: unit.steps for unit in _units(conversion, costs)}
         self._steps |= steps
         self._rest += costs.of_rest(graph)
