@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -77,20 +78,20 @@ class Decoder:
     def _grow(self, text: Text, batch: int, needed: int) -> None:
         """Doubles the capacity, unless the model's own tables end before that."""
         capacity = max(_FIRST_CAPACITY, 1 << (needed - 1).bit_length())
-        while capacity > needed and not self._takes(capacity):
-            capacity -= 1
+        if self._refuses(capacity):
+            capacity = needed + bisect.bisect(range(needed + 1, capacity), 0, key=self._refuses)
         known = {"batch": batch, "capacity": capacity}
         caches = [_zeros(resolve(cache.shape, known)) for cache in self.step.caches]
         for old, cache in zip(text.caches, caches, strict=False):
             cache[..., : text.length, :] = old[..., : text.length, :]
         text.caches = caches
 
-    def _takes(self, capacity: int) -> bool:
+    def _refuses(self, capacity: int) -> bool:
         try:
             check_decided(self.step.graph.guarded, {"capacity": capacity})
         except GraphqError:
-            return False
-        return True
+            return True
+        return False
 
 
 def _runs(arrays: Sequence[Array]) -> Array:

@@ -46,7 +46,7 @@ class Rereader:
         """For each token of what ``Text.with_tokens`` gave."""
         assert whole.mask is not None
         mask, context = whole.mask, self._context(whole.others)
-        is_as_traced = (whole.positions == np.arange(mask.shape[1])).all()
+        is_as_traced = np.all(whole.positions == np.arange(mask.shape[1]))
         if is_as_traced and (self.roles.mask is not None or mask.all()):
             return self._results(whole.values, mask, context)
         if not is_as_traced:

@@ -139,7 +139,7 @@ class _Derivation:
         self._places = places = ops.arange(count=NEW) + self._start
         own = ops.reshaped(self._positions, [-1])
         self._by_place = Positions(self._timed, self._outside, {"time": CAPACITY}, places)
-        sizes = {"time": CAPACITY, "batch": 1}
+        sizes: dict[str, Dim] = {"time": CAPACITY, "batch": 1}
         self._by_position = Positions(self._timed, self._outside, sizes, own)
 
     def step(self) -> Step:
@@ -158,6 +158,8 @@ class _Derivation:
         read = set(ancestors(list(self._context)))
         context = Graph(tuple(x for x in graph.inputs if x in read), tuple(self._context))
         guards = {*graph.guards, *(guard for node in graph.guarded for guard in node.guards)}
+        if any("time" in x.symbols and x.symbols - {"batch", "time"} for x in guards):
+            raise NoStep("the length of its text is bound to that of another input")
         return Step(
             Graph(inputs, (result,)),
             context,

@@ -54,7 +54,7 @@ class _Layer(DynamicLayer):
         self._select(np.arange(self.text.batch).repeat(repeats))
 
 
-class _FirstLayer(_Layer):
+class _FirstLayer(_Layer):  # type: ignore[no-untyped-call]
     def _select(self, rows: Any) -> None:
         self.text.select(np.arange(self.text.batch)[rows])
 
@@ -67,7 +67,7 @@ class _FirstLayer(_Layer):
 def new_cache(has_encoder: bool, layers: int = 1) -> Any:
     parts = [DynamicCache() for _ in range(1 + has_encoder)]
     for part in parts:
-        part.layers = [DynamicLayer() for _ in range(layers)]
+        part.layers = [DynamicLayer() for _ in range(layers)]  # type: ignore[no-untyped-call]
     return EncoderDecoderCache(*parts) if has_encoder else parts[0]
 
 
@@ -92,7 +92,7 @@ def text_in(cache: Any, owner: object) -> Text:
                 f"A quantized model cannot fill this {type(part).__name__}; give an empty "
                 "DynamicCache, or none."
             )
-        if any(layer.get_seq_length() for layer in part.layers):
+        if any(getattr(layer, "get_seq_length", int)() for layer in part.layers):
             raise GraphqError(_FOREIGN)
     text = Text(owner)
     for part in parts:

@@ -55,7 +55,7 @@ class Generation:
     def of(cls, interface: Interface) -> Self | None:
         is_writer = interface.shell and can_generate(interface.shell.model)
         names = Keywords.of(interface.call) if is_writer else None
-        return names and cls(interface, names)
+        return cls(interface, names) if names else None
 
     @property
     def has_encoder(self) -> bool:
@@ -92,7 +92,8 @@ class Generation:
             return self._made[1]
 
     def _new_decoder(self, runner: Runner) -> _Decoder:
-        model, names = getattr(runner, "compiled", runner), self._names
+        model: Any = getattr(runner, "compiled", runner)
+        names = self._names
         reader = Rereader(runner, names.roles, names.inputs, self._interface.dtypes)
         if answers := getattr(model, "answers", None):  # under calibration
             steps = self._steps(Compiled(model.graph)) if model.has_step else None

@@ -28,7 +28,7 @@ def with_decoder_tokens(model: Any, batch: Any) -> Any:
     if "labels" in given or _IDS not in (parameters := parameters_of(TORCH, model).parameters):
         return batch
     # A subclass's own generate may leave out the first tokens of the text.
-    mixin = next(cls for cls in type(model).__mro__ if cls.__name__ == "GenerationMixin")
+    mixin: Any = next(cls for cls in type(model).__mro__ if cls.__name__ == "GenerationMixin")
     lengths = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
     with TORCH.inference(), quiet():
         inputs = {k: _as_taken(model, v) for k, v in given.items() if k in parameters}
