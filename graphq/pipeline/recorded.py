@@ -43,7 +43,10 @@ def prepared(model: Any, settings: Settings) -> Any:
 
 
 def converted(
-    models: Sequence[Any], min_sqnr: float, evaluate: Callable[[Any], float] | None, max_drop: float
+    models: Sequence[Any],
+    min_sqnr: float | None,
+    evaluate: Callable[[Any], float] | None,
+    max_drop: float,
 ) -> Any:
     """Each graph has an equal share of ``max_drop``, and is scored with the later ones in float."""
     logs = _logs(models)

@@ -22,11 +22,12 @@ def assembled(
     layers, placed = framework.layers(model), dict[str, Result]()
     for path, given in sorted(graphs, key=lambda graph: len(graph[0])):
         interface = given._interface
+        wrap: Any = type(given)
         if path in placed:
-            placed[path]._add("", type(given)(replace(interface, shell=None), given._runner))
+            placed[path]._add("", wrap(replace(interface, shell=None), given._runner))
             continue
         stale = interface.shell.stale if interface.shell else ()
-        result = type(given)(with_shell(interface, layers[path], stale, kept), given._runner)
+        result = wrap(with_shell(interface, layers[path], stale, kept), given._runner)
         if parents := [parent for parent in placed if is_within(path, parent)]:
             placed[parents[-1]]._add(path.removeprefix(f"{parents[-1]}."), result)
         placed[path] = result

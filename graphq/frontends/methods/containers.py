@@ -30,7 +30,7 @@ def in_classes(tree: Any, names: Mapping[str, str], path: str = "") -> Any:
     kind = _imported(names.get(path, ""))
     if isinstance(tree, Fields) and getattr(kind, "_fields", None) == tree._fields:
         return tuple.__new__(kind, children.values()) if issubclass(kind, tuple) else tree
-    if isinstance(tree, Record) and dataclasses.is_dataclass(kind):
+    if isinstance(tree, Record) and hasattr(kind, "__dataclass_fields__"):
         known = {field.name for field in dataclasses.fields(kind)}
         if issubclass(kind, dict) and children.keys() <= known:
             return kind(**children)

@@ -82,7 +82,8 @@ def _all_places(framework: Framework, model: Any) -> Iterator[tuple[str, dict[st
         if isinstance(layer, (Wrapper, *framework.twins.opaque)):
             continue
         parent = layers.get(path.rpartition(".")[0], layer)
-        named = names_in_forward(type(layer)) | names_in_forward(type(parent))
+        kinds: list[type] = [type(layer), type(parent)]
+        named = frozenset[str]().union(*map(names_in_forward, kinds))
         for holder, key, value in _places(framework, layer, named):
             yield (
                 path if key in framework.twins.registries else joined(path, key),
@@ -90,7 +91,7 @@ def _all_places(framework: Framework, model: Any) -> Iterator[tuple[str, dict[st
                 key,
                 value,
             )
-        for name, key in _chains_in_forward(type(layer)):
+        for name, key in _chains_in_forward(kinds[0]):
             holder = vars(config) if is_plain_object(config := vars(layer).get(name)) else {}
             if key in holder and (id(holder), key) not in seen and framework.is_plain(holder[key]):
                 seen.add((id(holder), key))

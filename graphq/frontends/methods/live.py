@@ -97,12 +97,12 @@ class Live:
             own["forward"] = forward
             return
         refusal = Absent(_NOT_THE_CALL)
-        own["forward"] = lambda *args, **kwargs: refusal()
+        own["forward"] = lambda *args, **kwargs: refusal.refuse()
         own["forward"].__signature__ = inspect.signature(forward)
         self._subclass({"__call__": staticmethod(forward)})
 
     def _subclass(self, body: Mapping[str, Any]) -> None:
-        kind = type(self.model)
+        kind: Any = type(self.model)
         kind = type(kind)(kind.__name__, (kind,), {**body, "__module__": kind.__module__})
         object.__setattr__(self.model, "__class__", kind)
 

@@ -153,7 +153,7 @@ def _padded(arrays: Sequence[Array], index: int, markers: Sequence[int]) -> list
 def _markers(framework: Framework, model: Any) -> list[int]:
     """The token numbers that the model's code may look for, within its longest table."""
     layers = framework.layers(model).values()
-    kinds = [kind for kind in dict.fromkeys(map(type, layers)) if not is_frameworks_own(kind)]
+    kinds: list[Any] = [x for x in dict.fromkeys(map(type, layers)) if not is_frameworks_own(x)]
     named = frozenset().union(*map(names_in_forward, kinds))
     settings = [(k.rpartition(".")[2], value) for k, value in framework.twins.contents(model)]
     found = [0, 1, *(value for key, value in settings if "pad" in key)]

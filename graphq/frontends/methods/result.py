@@ -146,7 +146,8 @@ class Result(Wrapper):
         return self._model[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._model)
+        items: Iterator[Any] = iter(self._model)
+        return items
 
     def __len__(self) -> int:
         return len(self._model)

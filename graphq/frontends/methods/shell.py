@@ -100,7 +100,8 @@ def is_within(path: str, parent: str) -> bool:
 def holder_of(framework: Framework, owner: Any, key: str) -> dict[str, Any]:
     """The dictionary in which ``owner`` has its attribute ``key``."""
     registries = (vars(owner).get(name, {}) for name in framework.twins.registries)
-    return next((found for found in registries if key in found), vars(owner))
+    holder: dict[str, Any] = next((found for found in registries if key in found), vars(owner))
+    return holder
 
 
 def _replacements(
@@ -133,7 +134,7 @@ def _replacements(
 
 def _leads_to(start: Any, targets: Collection[int]) -> bool:
     """Whether an object that twins share, such as an optimizer, keeps one of these alive."""
-    seen, waiting = set(), [start]
+    seen, waiting = set[int](), [start]
     while waiting and len(seen) < _SEARCHED_OBJECTS:
         if id(value := waiting.pop()) in targets:
             return True

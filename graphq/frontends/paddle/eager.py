@@ -91,7 +91,8 @@ class _Paddle(Framework):
         return np.asarray(tensor)
 
     def is_on_host(self, model: Any) -> bool:
-        return all(self.is_blank(x) or x.place.is_cpu_place() for x in model.parameters())
+        with inference():  # static mode cannot list a Layer's parameters
+            return all(self.is_blank(x) or x.place.is_cpu_place() for x in model.parameters())
 
     def is_blank(self, tensor: Any) -> bool:
         return not tensor._is_initialized()

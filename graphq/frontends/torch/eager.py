@@ -62,7 +62,7 @@ def devices_of(weights: Sequence[Any], tensors: Sequence[Any]) -> list[torch.dev
     return [weights[0].device] * len(tensors)
 
 
-def _class_of(layer: nn.Module) -> type:
+def _class_of(layer: nn.Module) -> Any:
     """A TorchScript module has only the name of its class, so only torch's own are found."""
     if isinstance(layer, torch.jit.ScriptModule):
         return vars(nn).get(getattr(layer, "original_name", ""), type(layer))

@@ -108,7 +108,7 @@ class QuantizedModule(Result, StandIn):
         self._start(interface, Forward(interface, runner))
 
     def _use(self, call: Callable[..., Any]) -> None:
-        vars(self)["forward"] = call
+        self.__dict__["forward"] = call
 
     def _equip(self, live: Live) -> None:
         if self._own.generation and can_generate(live.model):

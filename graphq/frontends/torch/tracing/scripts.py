@@ -202,7 +202,9 @@ class _Interpreted(nn.Module):
         methods = private.script_methods(script) if is_outermost else {}
         read = {name: partial(_Method(method), self) for name, method in methods.items()}
         self.training = False
-        self.find = lambda name: read[name] if name in read else getattr(script, name)
+        self.find: Callable[[str], Any] = lambda name: (
+            read[name] if name in read else getattr(script, name)
+        )
 
     def __getattr__(self, name: str) -> Any:
         try:
