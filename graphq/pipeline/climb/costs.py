@@ -71,10 +71,15 @@ class Costs:
         work = ops.multiply_adds(layer) * slowdown + product(layer.shape) * _RESULT
         if layer is self._head:
             work = product(layer.inputs[1].shape) * slowdown
-        reads = _WRITTEN_TOKENS if layer in self._stepped else 1
-        return self._count(
-            work + product(layer.inputs[1].shape) * round(reads * weight_width * _BYTE)
-        )
+        if layer in self._stepped:  # at 16 bits in both, one row is as slow as in float
+            is_slow = min(input_width, weight_width) == 2
+            weight_width = (FLOAT_BYTES if is_slow else weight_width) * _WRITTEN_TOKENS
+        return self._count(work + product(layer.inputs[1].shape) * round(weight_width * _BYTE))
+
+    def of_second_copy(self, layer: Node) -> int:
+        """Of its weight, in float. That takes no time, but no spare time should buy it either."""
+        rows = ops.multiply_adds(layer) * _SLOWDOWN[FLOAT_BYTES**2]
+        return self._count(rows + product(layer.inputs[1].shape) * FLOAT_BYTES * _BYTE)
 
     def of_tensor(self, tensor: Node, width: int) -> int:
         """Written once and read once."""

@@ -38,8 +38,7 @@ class Estimate(NamedTuple):
 class Unit:
     """A site with the layers that read it, or a layer with none. Each climbs by itself.
 
-    A table may be ``tied`` to a layer. In float it is stored again, which counts as much as that
-    layer would cost in float.
+    A table may be ``tied`` to a layer. In float it is stored again.
     """
 
     site: Site | None
@@ -79,8 +78,10 @@ class Unit:
                 left += harm.get((site, is_wide), 0)
             cost += self.costs.of_tensor(site.tensor, width)
         for layer, config in self.configs.items():
-            if in_float:
-                cost += self.costs.of_layer(self.tied or layer, FLOAT_BYTES, FLOAT_BYTES)
+            if in_float and self.tied:
+                cost += self.costs.of_second_copy(self.tied)
+            elif in_float:
+                cost += self.costs.of_layer(layer, FLOAT_BYTES, FLOAT_BYTES)
             elif layer in wide:
                 cost += self.costs.of_layer(layer, width, 2)
             elif config.weight_bits == 4:
