@@ -53,7 +53,7 @@ def mixed_layers():
 
 
 @pytest.mark.parametrize("field", ["activation_bits", "weight_bits"])
-@pytest.mark.parametrize("value", [4, 32, "16", 16.0, True])
+@pytest.mark.parametrize("value", [2, 32, "16", 16.0, True])
 def test_other_widths_are_refused(field, value):
     with pytest.raises(GraphqError, match=f"{field} cannot be .* 8, 16"):
         QConfig(**{field: value})
