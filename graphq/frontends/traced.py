@@ -12,6 +12,7 @@ from graphq.frontend import Traced
 from graphq.frontends.calls import Call, Interface
 from graphq.frontends.framework import Framework
 from graphq.frontends.methods.masks import fills_of
+from graphq.frontends.methods.reads import names_read
 from graphq.frontends.methods.shell import Shell
 from graphq.frontends.methods.unused import unused_arguments
 from graphq.frontends.original import of_stateless
@@ -42,7 +43,10 @@ class TracedModel(Traced):
     def keeping(self, model: Any, written: Collection[str]) -> Self:
         """With the methods and the attributes of ``model``, but for what its calls have written."""
         interface = replace(self.interface, call=self._loosened(model, written))
-        return replace(self, interface=with_shell(interface, model, written))
+        example = self.original and self.original.example
+        twin = interface.call.framework.twin(model, same_weights=not written)
+        read = names_read(twin, interface.call, sample(self.graph, example)) if example else ()
+        return replace(self, interface=with_shell(interface, model, written, read=read))
 
     def _loosened(self, model: Any, written: Collection[str]) -> Call:
         """The call, with what may differ from the example."""
@@ -74,12 +78,16 @@ Tracer: TypeAlias = Callable[[Any, Call, list[Array], str], TracedModel]
 
 
 def with_shell(
-    interface: Interface, model: Any, written: Collection[str], kept: Collection[int] = ()
+    interface: Interface,
+    model: Any,
+    written: Collection[str],
+    kept: Collection[int] = (),
+    read: Collection[str] = (),
 ) -> Interface:
     """``kept`` has the ``id`` of each float weight that the model's methods still need."""
     framework = interface.call.framework
     attributes = _plain_attributes(framework, model, written)
-    shell = Shell.of(framework, model, written, kept)
+    shell = replace(Shell.of(framework, model, written, kept), read=frozenset(read))
     return replace(interface, attributes=attributes, shell=shell)
 
 

@@ -14,6 +14,15 @@ import graphq
 from graphq import GraphqError
 
 
+class Options:
+    def __init__(self):
+        self.shift, self.top = 0.0, 3
+
+
+def shift_of(model):
+    return sum(getattr(model, f"shift_{i}") for i in range(2)) + model.options.shift
+
+
 class Scorer:
     """The same code serves both frameworks."""
 
@@ -25,10 +34,11 @@ class Scorer:
         self.head.stride = 32
         self.register_buffer("mean", mean)
         self.labels, self.temperature, self.last = list("abcd"), 1.0, None
+        self.shift_0, self.shift_1, self.options = 0.0, 0.0, Options()
 
     def forward(self, x):
         self.last = self.body(x)
-        return self.head(self.last) * self.gain / self.temperature
+        return self.head(self.last) * self.gain / self.temperature + shift_of(self)
 
     def scores(self, rows):
         assert "float32" in str(next(iter(self.parameters())).dtype)
@@ -137,18 +147,31 @@ def test_a_method_that_reaches_past_the_graph_is_refused(scorer, method, message
     [
         lambda q: setattr(q, "temperature", 2.0),
         lambda q: setattr(q, "gain", 2.0),
+        lambda q: setattr(q, "shift_1", 2.0),
+        lambda q: setattr(q.options, "shift", 2.0),
         lambda q: q.without_head(),
         lambda q: q.head.register_forward_pre_hook(print),
     ],
 )
 def test_a_change_that_the_graph_cannot_follow_is_refused(scorer, change):
     _, quantized, x = scorer
-    quantized.temperature = 1
+    quantized.temperature = quantized.options.top = 1
     quantized(x)
     change(quantized)
     for each in (quantized, copy.deepcopy(quantized)):
         with pytest.raises(GraphqError, match="has been changed"):
             each(x)
+
+
+def test_a_file_knows_each_setting_that_a_call_reads(scorer, tmp_path):
+    model, quantized, x = scorer
+    graphq.save(quantized, path := tmp_path / "m.graphq")
+    loaded, other = graphq.load(path, into=type(model)()), type(model)()
+    loaded.shift_0 = other.shift_0 = 2.0
+    with pytest.raises(GraphqError, match="'shift_0' has been changed"):
+        loaded(x)
+    with pytest.raises(GraphqError, match="shift_0=0"):
+        graphq.load(path, into=other)
 
 
 def test_a_state_dict_brings_the_tensors_that_methods_use(scorer):

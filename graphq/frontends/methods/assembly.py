@@ -26,8 +26,8 @@ def assembled(
         if path in placed:
             placed[path]._add("", wrap(replace(interface, shell=None), given._runner))
             continue
-        stale = interface.shell.stale if interface.shell else ()
-        result = wrap(with_shell(interface, layers[path], stale, kept), given._runner)
+        stale, read = (shell.stale, shell.read) if (shell := interface.shell) else ((), ())
+        result = wrap(with_shell(interface, layers[path], stale, kept, read), given._runner)
         if parents := [parent for parent in placed if is_within(path, parent)]:
             placed[parents[-1]]._add(path.removeprefix(f"{parents[-1]}."), result)
         placed[path] = result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from graphq.bundle import Bundle, Place, Skeleton
@@ -34,16 +34,18 @@ def bundle_of(framework: Framework, model: Any) -> Bundle | None:
         return None
     if isinstance(model, Result) and model._interface.shell is None:
         return Bundle(graphs[:1], None)
-    owners = [] if isinstance(model, Result) else [("", model)]
+    owners, read = [] if isinstance(model, Result) else [("", model)], set[str]()
     for path, result in graphs_in(framework, model, duplicates=True):
         interface, state = result._state()
         if (changed := state.get("_changed")) is not None:
             refuse_change(changed)
-        owners += [(path, interface.shell.model)] if interface.shell else []
+        if shell := interface.shell:
+            owners.append((path, shell.model))
+            read.update(joined(path, name) for name in shell.read)
     skeleton = Skeleton(
         type(owners[0][1]).__name__,
         {name: shape for each in owners for name, shape in _shapes(framework, *each)},
-        {name: text for each in owners for name, text in _settings(framework, *each)},
+        {name: text for each in owners for name, text in _settings(framework, *each, read)},
         {name: array for each in owners for name, array in arrays_of(framework, *each)},
         tuple(itertools.starmap(_place, results)),
     )
@@ -63,7 +65,8 @@ def restored(framework: Framework, wrap: Wrapping, bundle: Bundle, into: Any) ->
         if place.path not in layers:
             raise _misfit(f"a layer {place.path!r}", "none")
         interface = _interface(framework, layers[place.path], place, graph)
-        interface = with_shell(interface, layers[place.path], place.stale, kept)
+        read = _within(place.path, skeleton.settings if skeleton else ())
+        interface = with_shell(interface, layers[place.path], place.stale, kept, read)
         graphs.append((place.path, wrap(layers[place.path], interface, graph)))
     return assembled(framework, model, graphs, kept)
 
@@ -111,7 +114,8 @@ def _differences(framework: Framework, skeleton: Skeleton, into: Any) -> Iterato
     """What the file has, and what the model has instead. A subclass will do."""
     if skeleton.name not in (kind.__name__ for kind in type(into).__mro__):
         yield f"the class {skeleton.name}", type(into).__name__
-    shapes, settings = dict(_shapes(framework, "", into)), dict(_settings(framework, "", into))
+    shapes = dict(_shapes(framework, "", into))
+    settings = dict(_settings(framework, "", into, skeleton.settings))
     for name in {**skeleton.shapes, **shapes}:
         if (theirs := skeleton.shapes.get(name)) != (ours := shapes.get(name)):
             yield _weight(name, theirs), _weight(name, ours)
@@ -137,7 +141,13 @@ def _shapes(framework: Framework, path: str, model: Any) -> Iterator[tuple[str, 
             yield joined(name, key), tuple(map(int, weight.shape))
 
 
-def _settings(framework: Framework, path: str, model: Any) -> Iterator[tuple[str, str]]:
-    for name, value in settings_of(framework, model):
+def _within(path: str, names: Iterable[str]) -> list[str]:
+    return [name.removeprefix(f"{path}.") for name in names if is_within(name, path)]
+
+
+def _settings(
+    framework: Framework, path: str, model: Any, read: Iterable[str]
+) -> Iterator[tuple[str, str]]:
+    for name, value in settings_of(framework, model, _within(path, read)):
         if type(value) in (bool, int, float, str) and not name.rpartition(".")[2].startswith("_"):
             yield joined(path, name), repr(value if isinstance(value, str | bool) else float(value))

@@ -8,7 +8,8 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -20,9 +21,11 @@ from graphq.model import Wrapper
 
 
 class Frozen:
-    """The layers of ``model``, their weights and hooks, and the settings that a forward names."""
+    """The layers of ``model``, their weights and hooks, and the settings that a call reads."""
 
-    def __init__(self, framework: Framework, model: Any, exempt: set[tuple[int, str]]) -> None:
+    def __init__(
+        self, framework: Framework, model: Any, read: Collection[str], exempt: set[tuple[int, str]]
+    ) -> None:
         """``exempt`` has places that may change, by the ``id`` of the dictionary and the key."""
         self._version = framework.version
         self._names: list[str] = []
@@ -30,7 +33,7 @@ class Frozen:
         self._keys: list[str] = []
         self._values: list[Any] = []
         self._tensors: list[tuple[str, Any, int]] = []
-        for name, holder, key, value in _all_places(framework, model):
+        for name, holder, key, value in _all_places(framework, model, read):
             if (id(holder), key) not in exempt:
                 if key not in holder:  # the class's value, which may yet be shadowed
                     holder[key] = value
@@ -56,9 +59,11 @@ class Frozen:
         return next(name for name, new, old in triples if not _equal([new], [old]))
 
 
-def settings_of(framework: Framework, model: Any) -> Iterator[tuple[str, Any]]:
+def settings_of(
+    framework: Framework, model: Any, read: Collection[str]
+) -> Iterator[tuple[str, Any]]:
     """All that a ``Frozen`` watches, by dotted name."""
-    return ((name, value) for name, _, _, value in _all_places(framework, model))
+    return ((name, value) for name, _, _, value in _all_places(framework, model, read))
 
 
 def refuse_change(name: str) -> None:
@@ -75,15 +80,22 @@ def _equal(a: list[Any], b: list[Any]) -> bool:
     return False
 
 
-def _all_places(framework: Framework, model: Any) -> Iterator[tuple[str, dict[str, Any], str, Any]]:
-    """Each with its name, dictionary, key and value. A configuration's are among them."""
-    layers, seen = framework.layers(model), set()
+def _all_places(
+    framework: Framework, model: Any, read: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any], str, Any]]:
+    """Each with its name, dictionary, key and value. A configuration's are among them.
+
+    They are those that one call has ``read``, and those that a forward names for any other call.
+    """
+    layers, seen, keys = framework.layers(model), set(), defaultdict[str, set[str]](set)
+    for owner, _, key in (name.rpartition(".") for name in read):
+        keys[owner].add(key)
     for path, layer in layers.items():
         if isinstance(layer, (Wrapper, *framework.twins.opaque)):
             continue
         parent = layers.get(path.rpartition(".")[0], layer)
         kinds: list[type] = [type(layer), type(parent)]
-        named = frozenset[str]().union(*map(names_in_forward, kinds))
+        named = frozenset(keys[path]).union(*map(names_in_forward, kinds))
         for holder, key, value in _places(framework, layer, named):
             yield (
                 path if key in framework.twins.registries else joined(path, key),
@@ -91,7 +103,8 @@ def _all_places(framework: Framework, model: Any) -> Iterator[tuple[str, dict[st
                 key,
                 value,
             )
-        for name, key in _chains_in_forward(kinds[0]):
+        chains = {(name, key) for name in vars(layer) for key in keys.get(joined(path, name), ())}
+        for name, key in sorted(chains.union(_chains_in_forward(kinds[0]))):
             holder = vars(config) if is_plain_object(config := vars(layer).get(name)) else {}
             if key in holder and (id(holder), key) not in seen and framework.is_plain(holder[key]):
                 seen.add((id(holder), key))

@@ -89,7 +89,7 @@ class Live:
         checked.stale = shell.stale_places(model)
         exempt = {(id(holder), key) for holder, key, _ in checked.stale}
         exempt |= {(id(vars(model)), key) for key in _HOOKS}
-        checked.frozen = Frozen(framework, model, exempt)
+        checked.frozen = Frozen(framework, model, shell.read, exempt)
 
     def _install(self, forward: Callable[..., Any]) -> None:
         own = vars(self.model)

@@ -33,12 +33,14 @@ _HOLDS_MODEL = "{!r} holds the float model, so a quantized one does not keep it;
 class Shell:
     """``model`` never changes: each result runs its methods on a twin of it.
 
-    ``stale`` names what the float model's calls write, such as a stored activation.
+    ``stale`` names what the float model's calls write, such as a stored activation, and
+    ``read`` the attributes that they were seen to read.
     """
 
     framework: Framework
     model: Any
     stale: tuple[str, ...] = ()
+    read: frozenset[str] = frozenset()
 
     @classmethod
     def of(
@@ -74,7 +76,7 @@ class Shell:
     def __reduce__(self) -> tuple[Any, ...]:
         """Where the user's classes do not pickle or load, a result does so without its methods."""
         try:
-            return _unpickled, (pickle.dumps((self.framework, self.model, self.stale)),)
+            return _unpickled, (pickle.dumps((self.framework, self.model, self.stale, self.read)),)
         except Exception:  # a local class, a lambda, or whatever a __getstate__ raises
             return type(None), ()
 
