@@ -162,3 +162,18 @@ def test_max_drop_takes_the_same_steps():
 def test_a_floor_that_makes_no_sense_is_refused(value):
     with pytest.raises(GraphqError, match="min_sqnr must be a number"):
         in_one_step(convs(), clips(), min_sqnr=value)
+
+
+def test_spare_time_does_not_buy_a_float_table():
+    model, ids = (
+        nn.Sequential(nn.Embedding(5000, 64), nn.Linear(64, 512)),
+        torch.randint(5000, (64, 9)),
+    )
+    with torch.no_grad():  # one tall value coarsens each row, and the layer does not read it
+        model[0].weight[:, 0] = 25 * (-1) ** torch.arange(5000)
+        model[1].weight[:, 0] = 0
+    report = graphq.report(graphq.quantize(model, ids[:2], calibration=[ids]))
+    assert 20 < report.sqnr_db < 28
+    assert report.layers[0].precision == "int8"
+    wider = graphq.quantize(model, ids[:2], calibration=[ids], min_sqnr=30)
+    assert graphq.report(wider).layers[0].precision == "float"

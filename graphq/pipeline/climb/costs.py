@@ -62,7 +62,10 @@ class Costs:
 
     def of_layer(self, layer: Node, input_width: int, weight_width: float) -> int:
         if layer.op is ops.take:
-            return self.of_tensor(layer, math.ceil(weight_width))
+            # A float table takes no more time, but spare time should not multiply a file's size.
+            as_layer = product(layer.inputs[0].shape) * (product(layer.inputs[1].shape) + _BYTE)
+            growth = self._count(as_layer) * (math.ceil(weight_width) - 1)
+            return self.of_tensor(layer, math.ceil(weight_width)) + growth
         slowdown = _SLOWDOWN[input_width * math.ceil(weight_width)]
         if layer.op is ops.recurrent:
             gates = product(layer.inputs[0].shape) * _GATE
