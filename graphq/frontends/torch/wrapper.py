@@ -47,7 +47,8 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, generation = self.interface.call, self.generation
         if generation and (given := generation.arguments(args, kwargs)) is not None:
-            return generation.step(generation.decoder(self.runner), given)
+            result = generation.step(generation.decoder(self.runner), given)
+            return generation.with_cache(result, self.runner, args, kwargs)
         leaves = self.interface.leaves(args, kwargs)
         arrays: list[Array] = []
         for leaf, dtype in zip(leaves, self._dtypes):  # noqa: B905 (the keyword costs 0.2 us)
@@ -64,7 +65,8 @@ class Forward:
                 results = [y.to(leaves[0].device, dtype) for y, dtype in pairs]
         if call.updates:
             write_back(leaves, results, call.updates)
-        return results[0] if self._is_bare else filled(call.result, results)
+        result = results[0] if self._is_bare else filled(call.result, results)
+        return generation.with_cache(result, self.runner, args, kwargs) if generation else result
 
 
 class StandIn(nn.Module, Wrapper):

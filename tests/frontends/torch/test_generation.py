@@ -189,3 +189,23 @@ def test_a_layer_that_fills_a_cache_is_no_part_of_a_model_in_parts():
     config = transformers.LlamaConfig(**GROUPED, max_position_embeddings=12, rope_parameters=rope)
     model = transformers.LlamaForCausalLM(config).eval()
     assert_writes_alike(model, quantize(model, "llama"), prompts("llama"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+@torch.no_grad()
+def test_a_loop_that_hands_the_cache_back_keeps_its_context(name):
+    ids, found = prompts("gpt2", 1)["input_ids"], []
+    key, fixed = ("decoder_input_ids", prompts(name, 1)) if name == "t5" else ("input_ids", {})
+    mask = {} if fixed else {"attention_mask": torch.ones(1, 4, dtype=torch.long)}
+    for each in pair(name):
+        cache = each(**{key: (start := ids[:, :4].clone())}, **fixed, **mask).past_key_values
+        start.zero_()
+        copy.deepcopy(cache).crop(-2)
+        found.append(each(**{key: ids[:, 4:]}, **fixed, past_key_values=cache).logits.detach())
+    torch.testing.assert_close(*found, atol=0.02, rtol=0)
+
+
+def test_texts_that_are_packed_into_one_row_are_refused():
+    ids, positions = prompts("gpt2", 1)["input_ids"][:, :6], torch.tensor([[0, 1, 2, 0, 1, 2]])
+    with pytest.raises(GraphqError, match="several texts"):
+        pair("gpt2")[1](input_ids=ids, position_ids=positions, use_cache=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,8 +22,15 @@ _FOREIGN = (
 class _Layer(DynamicLayer):
     """It shows no keys or values: those of a graph need not be the model's own."""
 
-    def __init__(self, text: Text) -> None:
-        self.text, self.is_initialized = text, True
+    def __init__(self, text: Callable[[], Text]) -> None:
+        self._text, self.is_initialized = text, True
+
+    @functools.cached_property
+    def text(self) -> Text:
+        return self._text()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"text": self.text, "is_initialized": True}
 
     @property
     def keys(self) -> torch.Tensor:  # type: ignore[override]
@@ -80,6 +89,13 @@ def has_text(cache: Any) -> bool:
     return bool((text := _text(cache)) and text.length)
 
 
+def cache_on_demand(has_encoder: bool, text: Callable[[], Text]) -> Any:
+    """One that asks for its ``text`` only when it is used, as most callers never do."""
+    cache = new_cache(has_encoder)
+    (cache.self_attention_cache if has_encoder else cache).layers = [_FirstLayer(text)]
+    return cache
+
+
 def text_in(cache: Any, owner: object) -> Text:
     """An empty cache gets a new one."""
     if (text := _text(cache)) and text.owner is owner:
@@ -96,6 +112,6 @@ def text_in(cache: Any, owner: object) -> Text:
             raise GraphqError(_FOREIGN)
     text = Text(owner)
     for part in parts:
-        part.layers = [_Layer(text) for _ in part.layers]
-    parts[0].layers[:1] = [_FirstLayer(text)]
+        part.layers = [_Layer(lambda: text) for _ in part.layers]
+    parts[0].layers[:1] = [_FirstLayer(lambda: text)]
     return text

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
 from types import ModuleType
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -78,12 +78,41 @@ class Generation:
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """By name, if this is a call that the graph of a whole text does not take."""
-        names, positional = self._names, self._interface.call.signature.positional
+        positional = self._interface.call.signature.positional
         if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
             return None
-        pairs = [*zip(positional, args, strict=False), *kwargs.items()]
-        given = {k: v for k, v in pairs if v is not None and v is not False}
-        return given if given.keys() & self._known != set(names.inputs) else None
+        given = self._given(args, kwargs)
+        return given if given.keys() & self._known != set(self._names.inputs) else None
+
+    def _given(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        pairs = [
+            *zip(self._interface.call.signature.positional, args, strict=False),
+            *kwargs.items(),
+        ]
+        return {k: v for k, v in pairs if v is not None and v is not False}
+
+    def with_cache(
+        self, result: Any, runner: Runner, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """The ``result`` of a call, with a cache if the float model would have given one.
+
+        Without it, a loop that hands the cache back would lose its context unawares.
+        """
+        name, config = self._names.cache, self._interface.attributes.get("config")
+        is_wanted = kwargs.get("use_cache") is None and getattr(config, "use_cache", False)
+        if not is_wanted or getattr(result, name, ...) is not None:
+            return result
+        given = {
+            key: value.clone() if isinstance(value, torch.Tensor) else value
+            for key, value in self._given(args, kwargs).items()
+        }
+
+        def text() -> Text:
+            decoder, cache = self.decoder(runner), _caches().new_cache(self.has_encoder)
+            self.step(decoder, {**given, name: cache, "logits_to_keep": 1})
+            return cast(Text, _caches().text_in(cache, decoder))
+
+        return replace(result, **{name: _caches().cache_on_demand(self.has_encoder, text)})
 
     def decoder(self, runner: Runner) -> _Decoder:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
@@ -147,7 +176,7 @@ class Generation:
     def _refuse_others(self, given: Mapping[str, Any]) -> None:
         for name in given.keys() - self._known - {"return_dict"}:
             raise GraphqError(
-                f"A quantized model takes no {name!r} while it generates; leave that out, or use "
+                f"A quantized model takes no {name!r} in this form of call; leave that out, or use "
                 "the float model."
             )
 
@@ -165,6 +194,8 @@ class Generation:
         counted = np.arange(past, past + new)
         if "cache_position" in given and not np.array_equal(given["cache_position"], counted):
             raise GraphqError("A quantized model's cache is filled in order; omit cache_position.")
+        if mask is None and not past and positions is not None:
+            _refuse_packed(as_array(positions))
         if names.positions in names.inputs:
             positions = counted[None] if positions is None else as_array(positions)
             is_shared = positions.shape == (1, new)
@@ -233,6 +264,15 @@ def _output(kind: type[Any], fields: dict[str, Any]) -> Any:
     for name, value in fields.items():
         OrderedDict.__setitem__(result, name, value)
     return result
+
+
+def _refuse_packed(positions: Array) -> None:
+    """With no mask, transformers takes a break in the positions for the start of another text."""
+    if positions.ndim and (np.diff(positions) != 1).any():
+        raise GraphqError(
+            "These position_ids pack several texts into one row, which a quantized model cannot "
+            "keep apart; give each text a row, with an attention_mask."
+        )
 
 
 @functools.cache
