@@ -40,6 +40,6 @@ def whole(model: Any, verb: str) -> Compiled:
         return compiled
     raise GraphqError(
         f"Cannot {verb} a {type(model).__name__}: give what graphq.quantize, convert, fuse or load "
-        "returned. A model that was quantized in parts has no single graph; keep it with "
-        "graphq.save."
+        "returned. A prepared model needs convert first. One that was quantized in parts has no "
+        "single graph, so only graphq.save takes it."
     )

@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from graphq import lowering
 from graphq.caching import cached_property
@@ -51,6 +51,12 @@ class Loaded(Plain):
     @property
     def _compiled(self) -> Compiled:
         return self._runner.compiled
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"This model has no {name!r}. A file holds no code, so for the methods and attributes "
+            "of your own class, use graphq.load(path, into=model)."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds the same entry, and so shares the weights."""

@@ -35,10 +35,12 @@ class Scorer:
         self.register_buffer("mean", mean)
         self.labels, self.temperature, self.last = list("abcd"), 1.0, None
         self.shift_0, self.shift_1, self.options = 0.0, 0.0, Options()
+        self.finish, self.ramp = nn.functional.leaky_relu, np.zeros(4, np.float32)
 
     def forward(self, x):
-        self.last = self.body(x)
-        return self.head(self.last) * self.gain / self.temperature + shift_of(self)
+        self.last = self.features(x)
+        scores = self.finish(self.head(self.last)) + float(self.ramp.sum())
+        return scores * self.gain / self.temperature + shift_of(self)
 
     def scores(self, rows):
         assert "float32" in str(next(iter(self.parameters())).dtype)
@@ -149,6 +151,9 @@ def test_a_method_that_reaches_past_the_graph_is_refused(scorer, method, message
         lambda q: setattr(q, "gain", 2.0),
         lambda q: setattr(q, "shift_1", 2.0),
         lambda q: setattr(q.options, "shift", 2.0),
+        lambda q: setattr(q, "finish", abs),
+        lambda q: setattr(q, "features", abs),
+        lambda q: q.ramp.fill(2),
         lambda q: q.without_head(),
         lambda q: q.head.register_forward_pre_hook(print),
     ],
@@ -210,3 +215,11 @@ def test_a_hook_or_a_call_of_the_models_own_is_applied_once():
         twin = pickle.loads(pickle.dumps(quantized))
         assert torch.equal(twin(x), quantized(x))
         assert twin.labels == model.labels
+
+
+@pytest.mark.parametrize("last", [[torch.nn.Tanh()], [torch.nn.ReLU(), torch.nn.Softmax(1)], []])
+def test_a_model_with_other_layers_is_not_loaded_into(last, tmp_path):
+    model = torch.nn.Sequential(first := torch.nn.Linear(8, 4), torch.nn.ReLU())
+    graphq.save(graphq.quantize(model, torch.from_numpy(ROWS)), path := tmp_path / "m.graphq")
+    with pytest.raises(GraphqError, match=r"class=ReLU|length=2"):
+        graphq.load(path, into=torch.nn.Sequential(first, *last))

@@ -14,11 +14,13 @@ from graphq.frontends.methods.assembly import assembled, graphs_in
 from graphq.frontends.methods.containers import class_names, in_classes
 from graphq.frontends.methods.frozen import refuse_change, settings_of
 from graphq.frontends.methods.result import Result
-from graphq.frontends.methods.shell import is_within, joined
+from graphq.frontends.methods.shell import is_frameworks_own, is_within, joined
 from graphq.frontends.methods.tensors import arrays_of, refilled
 from graphq.frontends.traced import with_shell
 from graphq.model import Compiled, Wrapper
 from graphq.signature import flat_signature
+
+_LONGEST_SETTING = 16
 
 Wrapping: TypeAlias = Callable[[Any, Interface, Compiled], Result]
 """Makes the stand-in for a layer, from an interface whose result dtypes are only names."""
@@ -122,7 +124,7 @@ def _differences(framework: Framework, skeleton: Skeleton, into: Any) -> Iterato
     stale = [joined(place.path, name) for place in skeleton.places for name in place.stale]
     for name, text in skeleton.settings.items():
         is_graphs = any(is_within(name, place.path) for place in skeleton.places)
-        if is_graphs and settings.get(name, text) != text and name not in stale:
+        if is_graphs and settings.get(name, text) != text and name.partition("[")[0] not in stale:
             yield f"{name}={text}", settings[name]
 
 
@@ -142,12 +144,27 @@ def _shapes(framework: Framework, path: str, model: Any) -> Iterator[tuple[str, 
 
 
 def _within(path: str, names: Iterable[str]) -> list[str]:
-    return [name.removeprefix(f"{path}.") for name in names if is_within(name, path)]
+    whole = (name.partition("[")[0] for name in names if is_within(name, path))
+    return [name.removeprefix(f"{path}.") for name in whole]
 
 
 def _settings(
     framework: Framework, path: str, model: Any, read: Iterable[str]
 ) -> Iterator[tuple[str, str]]:
     for name, value in settings_of(framework, model, _within(path, read)):
-        if type(value) in (bool, int, float, str) and not name.rpartition(".")[2].startswith("_"):
-            yield joined(path, name), repr(value if isinstance(value, str | bool) else float(value))
+        if not name.rpartition(".")[2].startswith("_"):
+            yield from _texts(joined(path, name), value)
+    # A library may rename its own classes, but the framework's say what a layer computes.
+    for name, layer in _layers(framework, path, model).items():
+        if is_frameworks_own(kind := type(layer)) and kind.__name__ != "Sequential":
+            yield joined(name, "class"), kind.__name__
+        elif kind.__name__ == "Sequential":
+            yield joined(name, "length"), str(len(layer))
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if type(value) in (bool, int, float, str):
+        yield name, repr(value if isinstance(value, str | bool) else float(value))
+    elif type(value) in (list, tuple, dict) and len(value) <= _LONGEST_SETTING:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(f"{name}[{key!r}]", item)

@@ -7,17 +7,22 @@ import copy
 import dis
 import functools
 import inspect
+import math
 import types
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from graphq.errors import GraphqError
 from graphq.frontends.framework import Framework
 from graphq.frontends.methods.shell import holder_of, joined
 from graphq.frontends.twins import is_plain_object
 from graphq.model import Wrapper
+
+_MOST_COMPARED = 2**15  # values, at each call
 
 
 class Frozen:
@@ -27,19 +32,27 @@ class Frozen:
         self, framework: Framework, model: Any, read: Collection[str], exempt: set[tuple[int, str]]
     ) -> None:
         """``exempt`` has places that may change, by the ``id`` of the dictionary and the key."""
-        self._version = framework.version
+        self._framework = framework
         self._names: list[str] = []
         self._holders: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._values: list[Any] = []
-        self._tensors: list[tuple[str, Any, int]] = []
+        self._tensors: list[tuple[str, Any, object]] = []
         for name, holder, key, value in _all_places(framework, model, read):
             if (id(holder), key) not in exempt:
-                if key not in holder:  # the class's value, which may yet be shadowed
+                if key not in holder and value is not None:  # the class's, and may yet be shadowed
                     holder[key] = value
                 self._add(name, holder, key, value)
-                if isinstance(value, framework.twins.tensor):
+                if isinstance(value, (framework.twins.tensor, np.ndarray)):
                     self._tensors.append((name, value, self._version(value)))
+
+    def _version(self, x: Any) -> object:
+        """A framework does not count every write, so small tensors are compared whole."""
+        if isinstance(x, np.ndarray):
+            return x.tobytes() if x.size <= _MOST_COMPARED else None
+        if math.prod(x.shape) > _MOST_COMPARED:
+            return self._framework.version(x)
+        return self._framework.twins.bytes_of(x).tobytes()
 
     def _add(self, name: str, holder: dict[str, Any], key: str, value: Any) -> None:
         self._names.append(name)
@@ -121,12 +134,14 @@ def _places(
     for key in sorted(named - {"training", "forward"}):
         if key in own or key in own[buffers]:
             value = (holder := holder_of(framework, layer, key))[key]
-            if isinstance(value, framework.twins.tensor):
-                yield holder, key, value
-            elif framework.is_plain(value):
+            if framework.is_plain(value):
                 yield holder, key, framework.twins.of(value)
+            elif callable(value) or isinstance(value, (framework.twins.tensor, np.ndarray)):
+                yield holder, key, value
         elif framework.is_plain(default := inspect.getattr_static(layer, key, ...)):
             yield own, key, default
+        elif isinstance(default, types.FunctionType):
+            yield own, key, None  # a method, for as long as no attribute shadows it
 
 
 @functools.lru_cache(1024)

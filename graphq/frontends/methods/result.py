@@ -29,13 +29,16 @@ class Forms:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return self.__wrapped__(*args, **kwargs)
-        except GraphqError:
+        except GraphqError as error:
             for forward in self._others:
                 try:
                     return forward(*args, **kwargs)
                 except GraphqError:
                     continue
-            raise
+            raise GraphqError(
+                f"No form of call that the prepared model saw takes this one; call it so before "
+                f"convert. For the first form: {error}"
+            ) from error
 
 
 class Result(Wrapper):
