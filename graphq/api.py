@@ -50,7 +50,8 @@ def quantize(
     batches = [example_inputs] if calibration is None else _batches(calibration, example_inputs)
     preparation, observe = preparation_of(model, example_inputs, qconfig, skip, rules)
     if calibration is None:
-        observe(example_inputs)
+        for _ in range(preparation.calls_to_settle):
+            observe(example_inputs)
         for piece in preparation.pieces.values():
             piece.calibrator.add_synthetic_images()
     else:

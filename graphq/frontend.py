@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeAlias
 
 from graphq.bundle import Bundle
 from graphq.check.original import Original
+from graphq.check.streams import State
 from graphq.errors import GraphqError, Untraceable
 from graphq.forking import NO_FORK
 from graphq.ir import Array, Graph
@@ -33,6 +34,9 @@ Marks: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 class Source(Protocol):
     def trace(self, model: Any, example_inputs: Any) -> Traced:
         """It raises ``Untraceable`` for a model that runs, but not as one graph."""
+
+    def trace_stream(self, model: Any, example_inputs: Any) -> Traced | None:
+        """An ``Untraceable`` model with its state as inputs and outputs, if that is all tensors."""
 
     def trace_parts(
         self, model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]
@@ -72,12 +76,21 @@ class Frontend(Source, Protocol):
 
 
 @dataclass(frozen=True)
+class Carrying:
+    """The state that a model has now, and whether a runner of its graph follows it from there."""
+
+    start: State
+    follows: Callable[[Runner], bool]
+
+
+@dataclass(frozen=True)
 class Traced(ABC):
     """A user's model as a graph, with the way back to a model of the same kind.
 
     ``layers`` has the class of each layer by its dotted path, and ``quantized_outputs`` those whose
     results the model marks for quantization. ``sources`` are the files that it was read from.
     ``declared_sizes`` has what those say of a symbol, though they take other sizes too.
+    With ``carrying``, the graph takes the signature's state after the model's own ``arrays``.
     """
 
     graph: Graph
@@ -88,6 +101,7 @@ class Traced(ABC):
     quantized_outputs: Collection[str] = ()
     sources: tuple[Path, ...] = ()
     declared_sizes: Mapping[str, int] = field(default_factory=dict)
+    carrying: Carrying | None = None
 
     @property
     @abstractmethod

@@ -80,13 +80,37 @@ class Fill:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A tensor that a model keeps between calls: its attribute ``name``, or an ``item`` of that.
+
+    It has this ``shape`` for the example. Each of ``ties`` is an axis, then an input and the axis
+    of that whose size it has. The model ``broadcasts`` a size of 1 along some of those. If it
+    ``may_be_none``, that stands for zeros.
+    """
+
+    name: str
+    item: int | None
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    in_place: bool
+    ties: tuple[tuple[int, int, int], ...] = ()
+    broadcasts: tuple[int, ...] = ()
+    may_be_none: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.name if self.item is None else f"{self.name}.{self.item}"
+
+
+@dataclass(frozen=True)
 class Signature:
     """``arguments``, by parameter name, and ``result`` hold a ``Slot`` for each tensor.
 
     ``positional`` names the parameters that can be given by position, in order. The model
     overwrites the inputs at ``updates``, and their new values are the graph's last outputs.
     An argument in ``fills`` may be left out. The values at the dotted paths in ``unused`` may be
-    anything, and None too where that says so.
+    anything, and None too where that says so. The ``state`` is the graph's last inputs, and its
+    new values the last outputs.
     """
 
     positional: tuple[str, ...]
@@ -95,6 +119,7 @@ class Signature:
     updates: tuple[int, ...] = ()
     fills: Mapping[str, Fill] = field(default_factory=dict)
     unused: Mapping[str, bool] = field(default_factory=dict)
+    state: tuple[Carried, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "positional", tuple(self.positional))

@@ -18,7 +18,7 @@ from graphq.frontends.methods.extras import Extras
 from graphq.frontends.methods.shell import Shell
 from graphq.ir import Array
 from graphq.ir.floats import as_input
-from graphq.signature import Arguments, Fill, Signature, Slot, filled, slots
+from graphq.signature import Arguments, Carried, Fill, Signature, Slot, filled, slots
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -68,7 +68,7 @@ class Call:
     """The example's ``args`` and ``kwargs`` and the model's ``result``, with slots for tensors.
 
     ``implied`` holds keywords that a caller may spell out without changing anything. The model
-    overwrites the inputs at ``updates``. ``fills`` and ``unused`` are those of the signature.
+    overwrites the inputs at ``updates``. ``fills``, ``unused`` and ``state`` are the signature's.
     """
 
     framework: Framework
@@ -82,6 +82,7 @@ class Call:
     updates: tuple[int, ...] = ()
     fills: Mapping[str, Fill] = field(default_factory=dict)
     unused: Mapping[str, bool] = field(default_factory=dict)
+    state: tuple[Carried, ...] = ()
 
     @cached_property
     def _positional(self) -> tuple[str, ...]:
@@ -94,9 +95,8 @@ class Call:
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature(
-            self._positional, self.arguments, self.result, self.updates, self.fills, self.unused
-        )
+        details = self.updates, self.fills, self.unused, self.state
+        return Signature(self._positional, self.arguments, self.result, *details)
 
     @cached_property
     def input_names(self) -> list[str]:

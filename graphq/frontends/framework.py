@@ -106,6 +106,10 @@ class Framework(ABC):
         """Whether it has a shape, but no values."""
         return False
 
+    def tensor_of(self, array: Array) -> Any:
+        """A tensor of the array's type on the CPU, which may keep ``array`` as its memory."""
+        return self.typed(array, array.dtype.name)
+
     def result_array(self, tensor: Any) -> Array:
         """A result may be of a kind that no input may."""
         return self.array(tensor)

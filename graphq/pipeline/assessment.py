@@ -11,17 +11,20 @@ from typing import Any
 from graphq.check.fidelity import Powers, powers, spread, typical_and_worst
 from graphq.check.inputs import has_free_integers, largest_tensor, sample, varied, within_columns
 from graphq.check.original import Original
+from graphq.check.streams import Stream
 from graphq.errors import GraphqError
 from graphq.ir import Array, Graph
 from graphq.model import Runner
 from graphq.notes import Notes, Speed
 from graphq.quant.calibration.padding import real_positions, visibilities
+from graphq.signature import Carried
 
 _FEWEST = 4
 # Where the examples' figures differ so much, a few hard inputs hold most of the error, and a small
 # sample has none of them.
 _UNEVEN_DB, _FOR_UNEVEN = 4, 64
 _POOR_DB = 12
+_LONG_RUN = 64
 _TIMED_VALUES = 2**22  # in one tensor
 
 
@@ -88,6 +91,25 @@ def fidelity(original: Original, runner: Runner, examples: Examples) -> Fidelity
     sources = {"held-out calibration example": held, "made-up variation": len(found) - held}
     counts = (f"{n} {what}{'s' * (n > 1)}" for what, n in sources.items() if n)
     return Fidelity(*ratios, " and ".join(counts))
+
+
+def over_time(
+    exact: Runner, near: Runner, carried: Sequence[Carried], seen: Sequence[Sequence[Array]]
+) -> Fidelity | None:
+    """Of the later calls in a long run, where each runner's errors come back in its own state.
+
+    ``seen`` are the first batches of the calibration, each with its state.
+    """
+    count, found = len(carried), []
+    shapes = [x.shape for x in seen[0]]
+    chunks = [batch[:-count] for batch in seen if [x.shape for x in batch] == shapes]
+    streams = [Stream(runner, carried, seen[0][-count:]) for runner in (exact, near)]
+    with contextlib.suppress(GraphqError):  # a model need not run for so long
+        for seed, chunk in zip(range(_LONG_RUN), itertools.cycle(chunks)):
+            arrays = varied(chunk, seed, integers=False)
+            found.append(list(map(powers, *(stream(arrays) for stream in streams))))
+    ratios = typical_and_worst(found[len(found) // 2 :])
+    return ratios and Fidelity(*ratios, f"a made-up run of {len(found)} calls")
 
 
 def with_fidelity(notes: Notes, found: Fidelity | None) -> Notes:

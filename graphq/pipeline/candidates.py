@@ -14,7 +14,7 @@ from graphq.check.original import Original
 from graphq.ir import Array, Graph
 from graphq.lowering import Program
 from graphq.model import Compiled
-from graphq.pipeline.assessment import Examples, Fidelity, fidelity
+from graphq.pipeline.assessment import Examples, Fidelity, fidelity, over_time
 from graphq.pipeline.climb.contrast import contrast_steps
 from graphq.pipeline.climb.ladder import Ladder
 from graphq.pipeline.preparation import Preparation
@@ -72,6 +72,10 @@ class Candidates:
             candidate = self.after(steps)
             runner = candidate.results[0] if parts is None else parts.runner(candidate.model)
             found = fidelity(self.original, runner, self.examples)
+            if found and (state := self.pieces[0].signature.state):
+                calibrator = self.pieces[0].calibrator
+                later = over_time(calibrator.answers, runner, state, calibrator.kept)
+                found = later if later and later.typical_db < found.typical_db else found
             if found and found.is_poor and self._inner:
                 found = replace(found, continuous_db=self.decibels(steps))
             self._figures[key] = found

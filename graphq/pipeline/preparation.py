@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from graphq import frontend
 from graphq.check.original import Original
+from graphq.check.streams import Stream
 from graphq.check.trials import Trials
 from graphq.decoding.rereading import SLOW
 from graphq.errors import GraphqError, Untraceable
@@ -25,6 +27,7 @@ from graphq.rewrite import RuleSet
 from graphq.signature import Signature
 
 _KEPT_BATCHES = 4
+_SETTLING_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Preparation:
         return self.model(x.compiled(x.calibrator.graph) for x in self.pieces.values())
 
     @property
+    def calls_to_settle(self) -> int:
+        """How often a lone example is run, as a state at rest says nothing of its range."""
+        return _SETTLING_CALLS if any(x.signature.state for x in self.pieces.values()) else 1
+
+    @property
     def examples(self) -> int:
         return max(piece.calibrator.examples for piece in self.pieces.values())
 
@@ -84,10 +92,36 @@ def preparation_of(
         whole = source.trace(model, example)
         piece, original = _pieces(whole, {"": whole}, qconfig, skip, rule_set)("")
     except Untraceable as error:
+        try:
+            if stream := source.trace_stream(model, example):
+                return _streaming(stream, qconfig, skip, rule_set)
+        except Untraceable as unfit:
+            error.args = (f"{error} {unfit}".rstrip(),)
         preparation = _in_parts(source, model, example, error, qconfig, skip, rule_set)
         return preparation, _parts_observer(preparation)
     arrays = whole.arrays
     return Preparation({"": piece}, original), lambda batch: piece.calibrator(arrays(batch))
+
+
+def _streaming(
+    traced: Traced, qconfig: QConfigs, skip: Collection[Selector], rules: RuleSet
+) -> tuple[Preparation, Callable[[Any], object]]:
+    """The state carries on from batch to batch, unless it does not suit the next one."""
+    assert traced.carrying is not None
+    piece, original = _pieces(traced, {"": traced}, qconfig, skip, rules)("")
+    if not traced.carrying.follows(piece.calibrator.answers):
+        raise Untraceable("With its state as inputs, its graph drifts from it after some calls.")
+    begin = partial(Stream, piece.calibrator, piece.signature.state, traced.carrying.start)
+    arrays, stream = traced.arrays, begin()
+
+    def observe(batch: Any) -> None:
+        nonlocal stream
+        try:
+            stream(arrays(batch))
+        except GraphqError:
+            (stream := begin())(arrays(batch))
+
+    return Preparation({"": piece}, original), observe
 
 
 def _pieces(

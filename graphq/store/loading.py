@@ -80,6 +80,11 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
         if entry is None:
             file.seek(0)
             entry = _built(file.read())
+        if state := entry.signature.state:
+            raise GraphqError(
+                f"Its model carries {state[0].name!r} from call to call, and needs its own class "
+                "to keep that; load it with graphq.load(path, into=model)."
+            )
     return Loaded(entry)
 
 

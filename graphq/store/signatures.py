@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 from graphq.errors import GraphqError
-from graphq.ir import Graph
-from graphq.signature import Fields, Fill, Record, Signature, Slot, fields, slots
+from graphq.ir import Graph, Node
+from graphq.signature import Carried, Fields, Fill, Record, Signature, Slot, fields, slots
 from graphq.store import limits
 from graphq.store.limits import at_most, require
 from graphq.store.values import Reader, Writer
@@ -23,6 +24,7 @@ def write_signature(signature: Signature) -> dict[str, Any]:
         **({"updates": list(signature.updates)} if signature.updates else {}),
         **({"fills": Writer().write(signature.fills)} if signature.fills else {}),
         **({"unused": dict(signature.unused)} if signature.unused else {}),
+        **({"state": Writer().write(signature.state)} if signature.state else {}),
     }
 
 
@@ -31,13 +33,19 @@ def read_signature(data: dict[str, Any], graph: Graph, reader: Reader) -> Signat
     arguments = {name: _read(tree, 1) for name, tree in data["arguments"].items()}
     result = _read(data["result"], 1)
     taken = sorted(index for index, _ in slots(arguments))
-    require(taken == list(range(len(graph.inputs))), "Each input needs one place in the arguments")
+    state = reader.read(data.get("state", []), tuple[Carried, ...])
+    own = len(graph.inputs) - len(state)
+    fits = own >= 0 and taken == list(range(own))
+    require(fits, "Each input needs one place in the arguments")
     updates = reader.read(data.get("updates", []), tuple[int, ...])
-    results = len(graph.outputs) - len(updates)
+    results = len(graph.outputs) - len(updates) - len(state)
     given = {index for index, _ in slots(result)}
     fits = results >= 0 and given == set(range(results))
     require(fits, "Each output needs a place in the result")
-    for index, new in zip(updates, graph.outputs[results:], strict=True):
+    require(not (updates and state), "A model with state overwrites no input")
+    for each, node in zip(state, graph.inputs[own:], strict=True):
+        _check_carried(each, node, taken)
+    for index, new in zip(updates, graph.outputs[results + len(state) :], strict=True):
         require(index in taken and graph.inputs[index].rank == new.rank, "An update has no input")
     fills = reader.read(data.get("fills", {}), dict[str, Fill])
     optional = [arguments.get(name) for name in fills]
@@ -51,7 +59,17 @@ def read_signature(data: dict[str, Any], graph: Graph, reader: Reader) -> Signat
     is_input = any(path.startswith(f"{name}.") for path in paths for name in unused)
     require(not is_input, "An input is marked as unused")
     positional = reader.read(data["positional"], tuple[str, ...])
-    return Signature(positional, arguments, result, updates, fills, unused)
+    return Signature(positional, arguments, result, updates, fills, unused, state)
+
+
+def _check_carried(carried: Carried, node: Node, inputs: Collection[int]) -> None:
+    axes = {*carried.broadcasts, *(axis for axis, _, _ in carried.ties)}
+    has_axes = len(carried.shape) == node.rank and axes <= {*range(node.rank)}
+    has_sources = all(index in inputs and axis >= 0 for _, index, axis in carried.ties)
+    fits = has_axes and has_sources and min(carried.shape, default=0) >= 0
+    require(fits and carried.dtype == node.dtype, "A carried tensor does not suit its input")
+    size = math.prod(carried.shape) * carried.dtype.itemsize
+    at_most(size, limits.TENSOR_BYTES, "A carried tensor's size in bytes")
 
 
 def _write(tree: Any) -> Any:

@@ -81,6 +81,11 @@ class AbsentWeight(Absent):
         if values is not self:
             self.refuse()
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            self.refuse()
+        return self
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 

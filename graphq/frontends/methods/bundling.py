@@ -11,6 +11,7 @@ from graphq.errors import GraphqError
 from graphq.frontends.calls import Call, Interface, parameters_of
 from graphq.frontends.framework import Framework
 from graphq.frontends.methods.assembly import assembled, graphs_in
+from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.containers import class_names, in_classes
 from graphq.frontends.methods.frozen import refuse_change, settings_of
 from graphq.frontends.methods.result import Result
@@ -37,6 +38,7 @@ def bundle_of(framework: Framework, model: Any) -> Bundle | None:
     if isinstance(model, Result) and model._interface.shell is None:
         return Bundle(graphs[:1], None)
     owners, read = [] if isinstance(model, Result) else [("", model)], set[str]()
+    carried = {k: x for path, result in results for k, x in result._carried(path).items()}
     for path, result in graphs_in(framework, model, duplicates=True):
         interface, state = result._state()
         if (changed := state.get("_changed")) is not None:
@@ -48,7 +50,7 @@ def bundle_of(framework: Framework, model: Any) -> Bundle | None:
         type(owners[0][1]).__name__,
         {name: shape for each in owners for name, shape in _shapes(framework, *each)},
         {name: text for each in owners for name, text in _settings(framework, *each, read)},
-        {name: array for each in owners for name, array in arrays_of(framework, *each)},
+        {name: array for each in owners for name, array in arrays_of(framework, *each)} | carried,
         tuple(itertools.starmap(_place, results)),
     )
     return Bundle(graphs, skeleton)
@@ -67,6 +69,9 @@ def restored(framework: Framework, wrap: Wrapping, bundle: Bundle, into: Any) ->
         if place.path not in layers:
             raise _misfit(f"a layer {place.path!r}", "none")
         interface = _interface(framework, layers[place.path], place, graph)
+        if skeleton and (carried := interface.call.state):
+            arrays = {x.label: skeleton.tensors.get(joined(place.path, x.label)) for x in carried}
+            kept.update(map(id, Attributes(framework, layers[place.path], carried).restore(arrays)))
         read = _within(place.path, skeleton.settings if skeleton else ())
         interface = with_shell(interface, layers[place.path], place.stale, kept, read)
         graphs.append((place.path, wrap(layers[place.path], interface, graph)))
@@ -84,16 +89,19 @@ def _interface(framework: Framework, layer: Any, place: Place, model: Compiled) 
     parameters, given = parameters_of(framework, layer), dict(signature.arguments)
     pairs = zip(signature.positional, signature.arguments, strict=False)
     args = [given.pop(name) for name, _ in itertools.takewhile(lambda x: x[0] == x[1], pairs)]
+    count = len(signature.state)
+    inputs, outputs = (x[: len(x) - count] for x in (model.graph.inputs, model.graph.outputs))
     call = Call(
         framework,
         parameters,
         tuple(args),
         given,
         result=in_classes(signature.result, place.classes),
-        result_dtypes=place.dtypes or tuple(node.dtype.name for node in model.graph.outputs),
+        result_dtypes=place.dtypes or tuple(node.dtype.name for node in outputs),
         updates=signature.updates,
         fills=signature.fills,
         unused=signature.unused,
+        state=signature.state,
     )
     try:
         parameters.bind(*args, **given)
@@ -102,7 +110,7 @@ def _interface(framework: Framework, layer: Any, place: Place, model: Compiled) 
         fits = False
     if not fits:
         raise _misfit(f"the inputs ({', '.join(signature.arguments)})", f"forward{parameters}")
-    return Interface(call, tuple(node.dtype for node in model.graph.inputs))
+    return Interface(call, tuple(node.dtype for node in inputs))
 
 
 def _misfit(theirs: str, ours: str) -> GraphqError:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.frontends.framework import Framework
 from graphq.frontends.methods.absent import Absent
+from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.frozen import Frozen, refuse_change
 from graphq.frontends.methods.shell import NO_WEIGHT, Shell
+from graphq.signature import Carried
 
 _NOT_THE_CALL = (
     "The graph holds the model's whole call, with its hooks or its __call__, and not forward "
@@ -63,7 +65,8 @@ class _AtInference:
 class Live:
     """``model`` is of the user's class. It calls ``forward``, and has ``parts`` at their paths.
 
-    A shell that was taken from another ``Live`` may have been ``changed`` there.
+    A shell that was taken from another ``Live`` may have been ``changed`` there. The
+    ``carried`` tensors are its ``state``, which anyone may change.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class Live:
         forward: Callable[..., Any],
         parts: Mapping[str, Any],
         changed: str | None = None,
+        carried: Sequence[Carried] = (),
     ) -> None:
         framework, self._shell = shell.framework, shell
         originals = framework.layers(shell.model, duplicates=True)
@@ -89,6 +93,8 @@ class Live:
         checked.stale = shell.stale_places(model)
         exempt = {(id(holder), key) for holder, key, _ in checked.stale}
         exempt |= {(id(vars(model)), key) for key in _HOOKS}
+        self.state = Attributes(framework, model, carried)
+        exempt |= {(id(holder), key) for holder, key in self.state.holders()}
         checked.frozen = Frozen(framework, model, shell.read, exempt)
 
     def _install(self, forward: Callable[..., Any]) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 
 from graphq.errors import GraphqError
 from graphq.frontends.calls import Interface
+from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.live import Live
 from graphq.frontends.methods.shell import NO_WEIGHT, is_frameworks_own
 from graphq.frontends.methods.tensors import arrays_of, refilled
+from graphq.ir import Array
 from graphq.model import Compiled, Runner, Wrapper
 from graphq.store.states import restored, state_of, tensors_in
 
@@ -92,7 +94,7 @@ class Result(Wrapper):
         """An instance of the user's class, or None if that is not known."""
         if self._live is None and (shell := self._interface.shell):
             parts = {path: other for path, other in self._others if path}
-            live = Live(shell, self._forms(), parts, self._changed)
+            live = Live(shell, self._forms(), parts, self._changed, self._interface.call.state)
             self._equip(live)
             self._use(vars(self).setdefault("_live", live).forward)
         return self._live and self._live.model
@@ -123,7 +125,8 @@ class Result(Wrapper):
         if name in interface.shell.stale:
             return False
         model = self._live.model if self._live else interface.shell.model
-        return name[0] != "_" or name in vars(model) or hasattr(type(model), name)
+        is_state = any(name == each.name for each in interface.call.state)
+        return name[0] != "_" or is_state or name in vars(model) or hasattr(type(model), name)
 
     def _method(self, method: types.MethodType) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -169,23 +172,27 @@ class Result(Wrapper):
     def _saved(self, compiled: Compiled) -> bytes:
         """The one entry of a state dict."""
         shell = self._state()[0].shell
-        return state_of(
-            compiled, dict(arrays_of(shell.framework, "", shell.model)) if shell else {}
-        )
+        arrays = dict(arrays_of(shell.framework, "", shell.model)) if shell else {}
+        return state_of(compiled, arrays | self._carried())
+
+    def _carried(self, path: str = "") -> dict[str, Array]:
+        """The state that the next call would start from."""
+        return self._live.state.arrays(path) if self._live else {}
 
     def _restore(self, compiled: Compiled, saved: bytes) -> None:
         """The methods' own tensors come along, or they would not suit the new graph."""
         runner, arrays = restored(compiled, saved), tensors_in(saved)
         interface, state = self._state()
         self._own.runner = runner
-        if arrays and (shell := interface.shell):
+        if (arrays or interface.call.state) and (shell := interface.shell):
             shell = replace(shell, model=refilled(shell.framework, shell.model, arrays)[0])
+            Attributes(shell.framework, shell.model, interface.call.state).restore(arrays)
             vars(self)["_interface"] = replace(interface, shell=shell)
-            vars(self).pop("_live", None)
             self.__setstate__(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        vars(self).pop("_live", None)
         self._use(self._forms())
-        if self._changed is not None:
+        if self._changed is not None or self._interface.call.state:
             _ = self._model

@@ -44,6 +44,9 @@ class Site:
                 return traced
         return self._traced(model, given)
 
+    def trace_stream(self, model: Any, example_inputs: Any) -> None:
+        """Code that was not recorded may have changed the state between the calls."""
+
     def trace_parts(
         self, model: Any, example_inputs: Any, error: Untraceable, refused: Collection[str]
     ) -> Parts:

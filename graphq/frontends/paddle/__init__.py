@@ -53,6 +53,9 @@ class _Frontend:
         read = read_saved if isinstance(model, str | os.PathLike) else read_live
         return trace_program(read(model), example_inputs)
 
+    def trace_stream(self, model: Any, example_inputs: Any) -> None:
+        """A Layer's own code carries its state."""
+
     def members(self, model: Any) -> Iterable[Any]:
         return list(model.sublayers()) if isinstance(model, paddle.nn.Layer) else ()
 

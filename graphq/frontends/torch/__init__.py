@@ -19,11 +19,13 @@ from graphq.frontends.torch.fusion import FUSIBLE
 from graphq.frontends.torch.host import load_host
 from graphq.frontends.torch.recording import recording
 from graphq.frontends.torch.tracing.models import trace, trace_call, wrap_saved
+from graphq.frontends.torch.tracing.streams import trace_stream
 from graphq.ir import Array
 
 
 class _Frontend:
     trace = staticmethod(trace)
+    trace_stream = staticmethod(trace_stream)
     trace_parts = staticmethod(partial(trace_parts, TORCH, trace_call))
     fuse_layers = staticmethod(partial(fuse_layers, TORCH, trace_call, FUSIBLE))
     load_host = staticmethod(load_host)

@@ -112,6 +112,9 @@ class _Torch(Framework):
     def is_blank(self, tensor: Any) -> bool:
         return bool(tensor.is_meta)
 
+    def tensor_of(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array)
+
     def result_array(self, tensor: Any) -> Array:
         return to_array(torch.as_tensor(tensor).to_dense())
 

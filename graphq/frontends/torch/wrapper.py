@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from graphq.errors import explains_no_memory
+from graphq.errors import GraphqError, explains_no_memory
 from graphq.frontends.calls import Interface
+from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.live import Live
 from graphq.frontends.methods.result import Result
+from graphq.frontends.methods.shell import is_frameworks_own, joined
 from graphq.frontends.torch.generation.calling import Generation
 from graphq.frontends.torch.generation.driving import equip
 from graphq.frontends.torch.generation.keywords import can_generate
@@ -38,6 +40,7 @@ class Forward:
         )
         self._is_bare = isinstance(call.result, Slot)
         self.generation = Generation.of(interface)
+        self.state: Attributes | None = None
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -57,7 +60,7 @@ class Forward:
             except (AttributeError, RuntimeError, TypeError):
                 array = None
             arrays.append(self.interface.array(leaf, len(arrays)) if array is None else array)
-        results = self.runner(arrays)
+        results = self._carrying(arrays) if call.state else self.runner(arrays)
         if isinstance(leaves[0], torch.Tensor):
             results = [torch.from_numpy(y if y.flags.writeable else y.copy()) for y in results]
             if self._casts or not leaves[0].is_cpu:
@@ -67,6 +70,14 @@ class Forward:
             write_back(leaves, results, call.updates)
         result = results[0] if self._is_bare else filled(call.result, results)
         return generation.with_cache(result, self.runner, args, kwargs) if generation else result
+
+    def _carrying(self, arrays: list[Array]) -> list[Array]:
+        if self.state is None:
+            raise GraphqError(
+                "This model keeps its state in its own class, which did not come through the "
+                "pickle; use graphq.save, and graphq.load(path, into=model)."
+            )
+        return self.state.call(self.runner, arrays)
 
 
 class StandIn(nn.Module, Wrapper):
@@ -139,7 +150,7 @@ class QuantizedModule(Result, StandIn):
         errors: list[str],
     ) -> None:
         key = prefix + _STATE_KEY if self._compiled else None
-        inner = tuple(f"{prefix}{name}." for name, _ in self.named_children())
+        inner = tuple(f"{prefix}{name}." for name, _ in nn.Module.named_children(self))
         others = (name for name in state if name.startswith(prefix) and name != key)
         unexpected += [name for name in others if not name.startswith(inner)]
         if self._compiled and key and key in state:
@@ -152,12 +163,69 @@ class QuantizedModule(Result, StandIn):
         return wrap, (interface, self._runner), state
 
 
+class StreamingModule(QuantizedModule):
+    """Its state lies in the layers of the user's class, so code that walks a model finds those."""
+
+    def __init__(self, interface: Interface, runner: Runner) -> None:
+        super().__init__(interface, runner)
+        _ = self._model
+
+    def _equip(self, live: Live) -> None:
+        self._own.state = live.state
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        if self._live:
+            yield from self._model.named_children()
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if not self._live:
+            return
+        owners = {joined(prefix, x.name.rpartition(".")[0]) for x in self._interface.call.state}
+        for name, layer in self._model.named_modules(memo, prefix, remove_duplicate):
+            # A parent would take the absent weights of torch's own layers for its parameters.
+            is_bare = is_frameworks_own(type(layer)) and name not in owners
+            if layer is not self._model and not (
+                is_bare and any(layer.named_parameters("", False))
+            ):
+                yield name, layer
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        buffers = self._model.named_buffers(*args, **kwargs) if self._live else ()
+        return ((name, x) for name, x in buffers if isinstance(x, torch.Tensor))
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(())
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any graph, the mode changes nothing."""
+        self.training = mode
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """The graph runs on the CPU and in its own types, wherever its inputs are."""
+        return self
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        parts = (name for name in state if name.startswith(prefix))
+        if any(name.removeprefix(prefix).endswith(f".{_STATE_KEY}") for name in parts):
+            raise GraphqError(
+                "The state dict is of a model that was quantized in parts, and this one is one "
+                "graph; quantize the float model again, or load its .graphq file with into=."
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
 @functools.cache
 def _named(name: str) -> type[QuantizedModule]:
     return type(name, (QuantizedModule,), {})
 
 
 def wrap(interface: Interface, runner: Runner) -> QuantizedModule:
+    if interface.call.state:
+        return StreamingModule(interface, runner)
     # A transformers pipeline tells a model's task from the name of its class.
     is_transformer = bool(interface.call.implied)
     cls = _named(interface.attributes["_class_name"]) if is_transformer else QuantizedModule
