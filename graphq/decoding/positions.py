@@ -76,7 +76,8 @@ def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
     if node.op is ops.reshape:
         [x], after = node.inputs, product(node.shape[axis + 1 :])
         same = (at for at in time_axes(x) if product(x.shape[at + 1 :]) == after)
-        return [at for at in same if x.shape[at] == TIME][:1] or None
+        first = next((at for at in same if x.shape[at] == TIME), None)
+        return None if first is None else [first]
     if node.op is ops.take:
         at, rank = axis - node.attrs["axis"], node.inputs[1].rank
         return [None, at] if 0 <= at < rank else [axis if at < 0 else axis - rank + 1, None]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from graphq.errors import GraphqError
 from graphq.ir import Array
+from graphq.ir.ops import HostCall
 from graphq.model import Compiled
 from graphq.store import container, document
 from graphq.store.fitting import fitted
@@ -28,14 +29,18 @@ def tensors_in(state: bytes) -> dict[str, Array]:
     return tensors
 
 
+def graph_in(state: bytes, host_calls: Sequence[HostCall] = ()) -> Compiled:
+    try:
+        return document.from_bytes(state, host_calls)
+    except GraphqError as error:
+        raise GraphqError(f"Cannot load this state dict. {error}") from error
+
+
 def restored(model: Compiled, state: bytes) -> Compiled:
     """What ``state`` holds, if it can stand in for ``model``.
 
     A state dict holds no code, so a host op that is not plain data is taken from ``model``.
     """
-    try:
-        found = document.from_bytes(state, document.pickled(Compiled(model.graph))[1])
-    except GraphqError as error:
-        raise GraphqError(f"Cannot load this state dict. {error}") from error
+    found = graph_in(state, document.pickled(Compiled(model.graph))[1])
     graph = fitted(found, model)
     return replace(model, graph=graph, notes=found.notes, range_guard=found.range_guard).ready()

@@ -10,6 +10,7 @@ from graphq.bundle import Bundle, Place, Skeleton
 from graphq.errors import GraphqError
 from graphq.frontends.calls import Call, Interface, parameters_of
 from graphq.frontends.framework import Framework
+from graphq.frontends.methods.absent import AbsentWeight
 from graphq.frontends.methods.assembly import assembled, graphs_in
 from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.containers import class_names, in_classes
@@ -18,6 +19,7 @@ from graphq.frontends.methods.result import Result
 from graphq.frontends.methods.shell import is_frameworks_own, is_within, joined
 from graphq.frontends.methods.tensors import arrays_of, refilled
 from graphq.frontends.traced import with_shell
+from graphq.ir import Array
 from graphq.model import Compiled, Wrapper
 from graphq.signature import flat_signature
 
@@ -76,6 +78,24 @@ def restored(framework: Framework, wrap: Wrapping, bundle: Bundle, into: Any) ->
         interface = with_shell(interface, layers[place.path], place.stale, kept, read)
         graphs.append((place.path, wrap(layers[place.path], interface, graph)))
     return assembled(framework, model, graphs, kept)
+
+
+def in_parts(
+    framework: Framework, model: Any, graphs: Mapping[str, Compiled], arrays: Mapping[str, Array]
+) -> tuple[Bundle, Any]:
+    """What ``restored`` needs to put ``graphs`` at their paths in a shell's ``model``.
+
+    ``arrays`` are the other tensors of a state dict, among them the weights that stayed in float.
+    """
+    weights = {
+        id(value): framework.typed(arrays[name], arrays[name].dtype.name)
+        for name, value in framework.twins.contents(model)
+        if isinstance(value, AbsentWeight) and name in arrays
+    }
+    model = framework.twins.of(model, weights)
+    shapes, places = dict(_shapes(framework, "", model)), tuple(map(Place, graphs))
+    skeleton = Skeleton(type(model).__name__, shapes, {}, arrays, places)
+    return Bundle(list(graphs.values()), skeleton), model
 
 
 def _place(path: str, result: Result) -> Place:

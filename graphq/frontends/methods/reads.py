@@ -27,7 +27,7 @@ def names_read(twin: Any, call: Call, arrays: Sequence[Array]) -> frozenset[str]
     framework, seen = call.framework, set[tuple[int, str]]()
 
     @functools.cache
-    def watched(kind: type) -> type:
+    def watched(kind: Any) -> Any:
         def get(self: Any, key: str) -> Any:
             seen.add((id(self), key))
             return kind.__getattribute__(self, key)
@@ -43,7 +43,7 @@ def names_read(twin: Any, call: Call, arrays: Sequence[Array]) -> frozenset[str]
                 owners.setdefault(id(value), (joined(path, key), value))
     for _, owner in owners.values():
         with contextlib.suppress(TypeError):  # a class that is not written in Python
-            object.__setattr__(owner, "__class__", watched(type(owner)))
+            object.__setattr__(owner, "__class__", watched(owner.__class__))
     with contextlib.suppress(GraphqError), framework.seeded():  # it may test for its very class
         called(twin, call, arrays)
     usual = {*dir(framework.twins.layer()), *call.implied}

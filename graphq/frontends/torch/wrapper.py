@@ -10,8 +10,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from graphq import frontend
 from graphq.errors import GraphqError, explains_no_memory
 from graphq.frontends.calls import Interface
+from graphq.frontends.methods.bundling import in_parts
 from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.live import Live
 from graphq.frontends.methods.result import Result
@@ -23,6 +25,7 @@ from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
 from graphq.model import Runner, Wrapper
 from graphq.signature import Slot, filled, write_back
+from graphq.store.states import graph_in
 
 _STATE_KEY = "graphq"
 
@@ -209,13 +212,24 @@ class StreamingModule(QuantizedModule):
         return self
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        parts = (name for name in state if name.startswith(prefix))
-        if any(name.removeprefix(prefix).endswith(f".{_STATE_KEY}") for name in parts):
-            raise GraphqError(
-                "The state dict is of a model that was quantized in parts, and this one is one "
-                "graph; quantize the float model again, or load its .graphq file with into=."
-            )
-        super()._load_from_state_dict(state, prefix, *rest)
+        """One that was saved from the model in parts makes this that model again."""
+        own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        graphs = {
+            path: graph_in(to_array(own.pop(f"{path}.{_STATE_KEY}")).tobytes())
+            for path, _, key in [name.rpartition(".") for name in own]
+            if path and key == _STATE_KEY
+        }
+        if not graphs or (shell := self._state()[0].shell) is None:
+            super()._load_from_state_dict(state, prefix, *rest)
+            return
+        arrays = {name: to_array(value) for name, value in own.items()}
+        model = frontend.named("torch").restored(
+            *in_parts(shell.framework, shell.model, graphs, arrays)
+        )
+        self.__dict__.clear()
+        self.__dict__.update(vars(model))
+        vars(object)["__class__"].__set__(self, type(model))
+        self._load_from_state_dict(state, prefix, *rest)
 
 
 @functools.cache

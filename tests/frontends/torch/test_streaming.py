@@ -182,10 +182,18 @@ def test_it_can_be_a_layer_of_a_float_model(pair, tmp_path):
     assert torch.equal(answers(served, chunks(4)), answers(parent, chunks(4)))
 
 
-def test_the_state_dict_of_a_model_in_parts_is_refused(pair):
-    _, quantized = pair
-    with pytest.raises(GraphqError, match="in parts"):
-        quantized.load_state_dict({"head.graphq": torch.zeros(8, dtype=torch.uint8)}, strict=False)
+def test_the_state_dict_of_a_model_in_parts_loads(pair):
+    """As 0.1 saved it: a graph for each part, and the other layers' weights in float."""
+    quantized, x = pair[1], torch.randn(64, 4, 5)
+    other = Denoiser()
+    parts = copy.deepcopy(other)
+    parts.front.conv = graphq.quantize(other.front.conv, x[:1], calibration=[x])
+    quantized.reset()
+    with pytest.raises(GraphqError, match="Cannot load"):
+        quantized.load_state_dict({"head.graphq": torch.zeros(8, dtype=torch.uint8)})
+    nn.Sequential(quantized).load_state_dict(nn.Sequential(parts).state_dict())
+    assert torch.equal(answers(quantized, chunks(5)), answers(parts, chunks(5)))
+    assert quantized.state_dict().keys() == parts.state_dict().keys()
 
 
 def test_an_export_takes_and_gives_the_state(tmp_path):

@@ -19,7 +19,7 @@ _FOREIGN = (
 )
 
 
-class _Layer(DynamicLayer):
+class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]
     """It shows no keys or values: those of a graph need not be the model's own."""
 
     def __init__(self, text: Callable[[], Text]) -> None:
@@ -36,7 +36,7 @@ class _Layer(DynamicLayer):
     def keys(self) -> torch.Tensor:  # type: ignore[override]
         return torch.empty(self.text.batch, 0, 0, 0)
 
-    values = keys  # type: ignore[assignment]
+    values = keys
 
     def get_seq_length(self) -> int:
         return self.text.length
