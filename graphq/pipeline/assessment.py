@@ -89,6 +89,11 @@ def fidelity(original: Original, runner: Runner, examples: Examples) -> Fidelity
         measure(itertools.islice(variations, _FOR_UNEVEN))
         ratios = min(ratios, typical_and_worst(found) or ratios)  # made-up ones may be easier
     sources = {"held-out calibration example": held, "made-up variation": len(found) - held}
+    if held < _FEWEST <= len(examples.seen):
+        # Variations are quieter than their sources, which some models find much easier.
+        found.clear()
+        measure(examples.seen[:_FEWEST])
+        ratios = min(ratios, typical_and_worst(found) or ratios)
     counts = (f"{n} {what}{'s' * (n > 1)}" for what, n in sources.items() if n)
     return Fidelity(*ratios, " and ".join(counts))
 
