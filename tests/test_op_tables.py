@@ -10,7 +10,6 @@ import onnxruntime
 import paddle
 import pytest
 import torch
-import torchvision  # noqa: F401, for its roi_align
 
 import graphq
 from graphq.frontends.paddle.emitting.interpreter import Interpreter
@@ -79,6 +78,8 @@ def legacy_paddle_writer(graph, arrays, folder):
 )
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_an_op_is_in_a_table(name, table, tmp_path):
+    if (name, table) == ("roi_align", torch_emitter):
+        pytest.importorskip("torchvision")
     graph = sample_of(name)
     arrays = inputs_for(graph)
     (wanted,) = reference.run(graph, arrays)

@@ -7,7 +7,6 @@ import onnxruntime
 import pytest
 import torch
 from torch.nn import functional as F
-from torchvision import ops as vision
 
 import graphq
 
@@ -71,12 +70,17 @@ def test_masks_select_any_number_of_values(tmp_path):
     )
 
 
+@pytest.fixture
+def vision():
+    return pytest.importorskip("torchvision").ops
+
+
 def boxes(count):
     low = (randn(count, 2) * 3).round()
     return torch.cat([low, low + (randn(count, 3)[:, :2] * 2 + 4).round()], 1), randn(count).round()
 
 
-def test_nms_keeps_what_torchvision_does(tmp_path):
+def test_nms_keeps_what_torchvision_does(vision, tmp_path):
     """Whole corners give overlaps of exactly a fifth, which is more than 0.2 in float32."""
 
     def function(x, y):
@@ -86,14 +90,14 @@ def test_nms_keeps_what_torchvision_does(tmp_path):
     assert_native(function, [boxes(30), boxes(300), (boxes(5)[0], -torch.ones(5))], tmp_path)
 
 
-def test_batched_nms_keeps_classes_apart():
+def test_batched_nms_keeps_classes_apart(vision):
     def function(x, y):
         return [vision.batched_nms(x, y, (x[:, 0] > 0).long(), 0.3)]
 
     assert_native(function, [boxes(30), boxes(100)])
 
 
-def test_roi_align_samples_as_torchvision_does(tmp_path):
+def test_roi_align_samples_as_torchvision_does(vision, tmp_path):
     def function(x, y):
         ways = ((-1, False), (-1, True), (2, False))
         return [vision.roi_align(x, y, (3, 2), 0.5, *way) for way in ways]
