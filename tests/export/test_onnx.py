@@ -80,8 +80,11 @@ def assert_same(got, wanted, start):
     np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=slack, strict=True)
 
 
+ROUNDED_AGAIN = ("cnn", "four_bits")  # an export has their weights in 7 bits
+
+
 @RUNTIMES
-@pytest.mark.parametrize("name", [name for name in CASES if name not in (*FINE_SCALES, "cnn")])
+@pytest.mark.parametrize("name", [x for x in CASES if x not in (*FINE_SCALES, *ROUNDED_AGAIN)])
 def test_every_op_means_the_same_at_any_size(name, start, tmp_path):
     graph = CASES[name]
     runtime = start(written(graph, tmp_path))

@@ -158,7 +158,7 @@ def test_max_drop_takes_the_same_steps():
     assert reasons(quantized)["0"].endswith("its input has 16 bits to meet max_drop=1")
 
 
-@pytest.mark.parametrize("value", [-1, None, "20", float("nan")])
+@pytest.mark.parametrize("value", [-1, [20], "20", float("nan")])
 def test_a_floor_that_makes_no_sense_is_refused(value):
     with pytest.raises(GraphqError, match="min_sqnr must be a number"):
         in_one_step(convs(), clips(), min_sqnr=value)

@@ -7,6 +7,7 @@ import numpy as np
 from graphq.errors import GraphqError
 from graphq.ir import FLOAT, INT32, INT64, OPS, Graph, Origin, TensorType, const, ops, symbol
 from graphq.ir.flow import Pass, branch_results, loop_results
+from graphq.ir.ops.nibbles import from_nibbles
 from graphq.ir.size import resolve
 from graphq.model import Compiled
 from graphq.notes import Histogram, LayerNote, Notes
@@ -105,6 +106,15 @@ def sixteen_bits():
     wide = ops.dequantize(const(levels), np.float32(5e-5), np.int16(0))
     data = words(y, ops.row_scale(y, bits=16)), rounded(ops.floor(y), 0.25)
     return Graph((x,), tuple(ops.linear(each, wide, floats(3)) for each in data))
+
+
+def four_bits():
+    """Two groups of inputs, of which the second is short, with multipliers of either sign."""
+    x, multipliers = given("x", N, 40), np.int8([[3, -15], [-1, 7], [15, 2]])
+    levels = np.rint(floats(3, 40) * 3).clip(-8, 7).astype(np.int8)
+    weight = from_nibbles(levels * multipliers.repeat(32, 1)[:, :40], multipliers)
+    weight = ops.dequantize(weight, np.float32(0.004), np.int8(0))
+    return Graph((x,), (ops.linear(rounded(x), weight, floats(3)),))
 
 
 def left_padded_attention():
@@ -297,7 +307,7 @@ def _cases():
     return {name: Graph((x,), (node,)) for name, node in cases.items()}
 
 
-CASES = {**_cases(), "cnn": cnn(), "transformer": transformer()}
+CASES = {**_cases(), "cnn": cnn(), "transformer": transformer(), "four_bits": four_bits()}
 
 _HISTOGRAM = Histogram((-4.0, 4.0), (1, 20, 300, 25, 0, 2), (-3.0, 3.5))
 _RANGE = np.float32([[-6] * 8, [6] * 7 + [3]])
