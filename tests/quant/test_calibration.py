@@ -100,8 +100,10 @@ def test_memory_does_not_grow_with_the_number_of_batches(model):
     prepared = graphq.prepare(model, torch.randn(2, 3, 32, 32))
     tracemalloc.start()
     try:
-        full = used_after(250)  # enough to fill the examples that are held out
-        assert used_after(150) - full < 2 * torch.empty(2, 3, 32, 32).nbytes
+        # The first are enough to fill the examples that are held out. A leak shows in every
+        # stretch, unlike what the process allocates once.
+        used = [used_after(count) for count in (250, 100, 100)]
+        assert np.diff(used).min() < torch.empty(2, 3, 32, 32).nbytes
     finally:
         tracemalloc.stop()
 
