@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphq.ir.size import ceil_div, product
 from graphq.lowering.kernels.kernel import Kernel, is_outside
-from graphq.lowering.kernels.points import Frame, Point
+from graphq.lowering.kernels.points import Frame, Point, item
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.runtime.scheduler import Fault
 from graphq.lowering.runtime.tasks import Grid
@@ -15,7 +15,7 @@ def append(k: Kernel, fusion: Fusion) -> None:
     axis = len(batch_shape)
     frame = Frame(k, fusion.shape, axis + 1, range(axis))
     task = k.task(Grid(1, product(batch_shape), new * ceil_div(features, k.target.lanes) * 4))
-    start = Frame(k, (1,), None, ()).row_pointer(fusion.operand_view(1), 0).load()
+    start = item(k, fusion.operand_view(1), 0)
     with k.loop(*task.rows) as batch, k.loop(0, k.size(new)) as row:
         is_wrong = is_outside(start + row, k.size(cache.shape[axis]))
         k.fault(Fault.INDEX, is_wrong)

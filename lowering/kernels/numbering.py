@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from graphq.lowering.jit.values import Index, Value
 from graphq.lowering.kernels.kernel import Kernel
-from graphq.lowering.kernels.points import Frame, finish
+from graphq.lowering.kernels.points import Frame, finish, item
 from graphq.lowering.plan.fusion import Fusion
-from graphq.lowering.plan.views import View
 from graphq.lowering.runtime.tasks import Grid
 
 
@@ -20,7 +18,3 @@ def row_numbers(k: Kernel, fusion: Fusion) -> None:
         with k.loop(0, item(k, lengths, example)) as position:
             number = k.index(example * for_example + position * for_position)
             finish(frame, fusion, 0, k.span(start + position, 1), number)
-
-
-def item(k: Kernel, vector: View, index: Index) -> Value:
-    return Frame(k, vector.shape, None, [0]).row_pointer(vector, index).load()

@@ -204,3 +204,7 @@ def load_constants(frame: Frame, fusion: Fusion, span: Span) -> None:
     for expr in parts(fusion.results):
         if expr.array is not None:
             Point(frame, 0, span).value(expr)
+
+
+def item(k: Kernel, vector: View, index: Index) -> Value:
+    return Frame(k, vector.shape, None, [0]).row_pointer(vector, index).load()

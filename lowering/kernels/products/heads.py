@@ -11,7 +11,7 @@ from graphq.ir.size import ceil_div, product
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, literal, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel
-from graphq.lowering.kernels.numbering import item
+from graphq.lowering.kernels.points import item
 from graphq.lowering.kernels.products.matmul import matrix
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.live_rows import LIVE

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from graphq.ir import FLOAT
-from graphq.lowering.jit.math import exp
+from graphq.lowering.jit.math import across, exp
 from graphq.lowering.jit.memory import Pointer, lane_mask
 from graphq.lowering.jit.values import Index, Value, fma, literal, maximum, minimum, where
 from graphq.lowering.kernels.kernel import Kernel
@@ -56,14 +55,14 @@ def attend_one(
         sums += (mask + key).load(lanes, keys - key)
         (scores + key).store(sums := where(lane_mask(k, lanes, keys - key), sums, -math.inf))
         highest.set(maximum(highest.get(), sums))
-    top, total = _across(highest.get(), maximum), k.variable(literal(k, 0, FLOAT, lanes))
+    top, total = across(highest.get(), maximum), k.variable(literal(k, 0, FLOAT, lanes))
     with k.loop(0, keys, lanes) as key:
         (scores + key).store(weights := exp((scores + key).load(lanes) - top))
         total.set(total.get() + weights)
     for span in k.spans(0, k.size(features), 4 * lanes):
         found = multiply(k, [scores], 1, starts[2], pitches[2], keys, span)
         (blend + span.start).store(found.rows()[0])
-    return _across(total.get(), operator.add)
+    return across(total.get(), operator.add)
 
 
 def _sum_of_each(vectors: list[Value]) -> Value:
@@ -73,9 +72,3 @@ def _sum_of_each(vectors: list[Value]) -> Value:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [a.pick(evens, b) + a.pick(odds, b) for a, b in pairs]
     return vectors[0]
-
-
-def _across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while vector.lanes > 1:
-        vector = functools.reduce(combine, vector.split(vector.lanes // 2))
-    return vector
