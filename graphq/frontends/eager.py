@@ -60,7 +60,7 @@ def called(
         except GraphqError:
             raise
         except Exception as error:
-            given = ", ".join(f"{_name(x.dtype)}{list(x.shape)}" for x in tensors)
+            given = ", ".join(f"{dtype_name(x)}{list(x.shape)}" for x in tensors)
             raise GraphqError(
                 f"The model itself fails on {data} ({given}){framework.explained(error)}. Check "
                 "its rank, channels and dtype."
@@ -106,5 +106,5 @@ def agree(
     return same_shapes and all(map(is_close, found, expected))
 
 
-def _name(dtype: Any) -> str:
-    return str(dtype).rpartition(".")[2]
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).rpartition(".")[2]

@@ -17,11 +17,11 @@ from graphq.caching import cached_property
 from graphq.check.inputs import varied
 from graphq.check.streams import State, completed, shape_for
 from graphq.frontends.calls import Call
+from graphq.frontends.eager import dtype_name
 from graphq.frontends.framework import Format, Framework
 from graphq.frontends.methods.absent import Absent
 from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.masks import answer, same
-from graphq.frontends.methods.recording import dtype_name
 from graphq.frontends.methods.shell import joined
 from graphq.frontends.methods.tensors import arrays_of
 from graphq.ir import Array

@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphq.errors import GraphqError
+from graphq.frontends.eager import dtype_name
 from graphq.frontends.framework import Framework
 from graphq.frontends.methods.live import has_plain_call
 from graphq.frontends.methods.shell import joined
@@ -117,10 +118,6 @@ class _Weights(dict[str, Any]):
         if not self.log.thread.is_inside:
             self.log.read.add(joined(self.path, key))
         return super().__getitem__(key)
-
-
-def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2]
 
 
 def recording(framework: Framework, model: Any) -> Any:
