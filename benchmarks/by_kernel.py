@@ -19,26 +19,28 @@ from graphq.lowering import Program
 from graphq.lowering.jit.compiler import Library
 from graphq.lowering.jit.function import Function
 from graphq.lowering.jit.memory import at_address
-from graphq.lowering.microkernels import microkernel_for
+from graphq.lowering.microkernels import MatrixBytes, microkernel_for
 
 
 def peak(target):
     """Multiply-adds per second."""
     rounds, f = 500_000, Function(1)
     microkernel = microkernel_for(target, (ACTIVATION, WEIGHT))
+    is_matrix = isinstance(microkernel, MatrixBytes)
+    dot, products = (microkernel.multiply, 8) if is_matrix else (microkernel.dot, 4)
     words = at_address(f.parameters[0], INT32)
     sums = [f.variable((words + i).load(target.lanes)) for i in range(target.registers * 3 // 4)]
     weights = words.load(target.lanes)
     with f.loop(0, rounds):
         # Each sum is also another's data, so that no product can be lifted out of the loop.
         for i, total in enumerate(sums):
-            total.set(microkernel.dot(total.get(), sums[(i + 1) % len(sums)].get(), weights))
+            total.set(dot(total.get(), sums[(i + 1) % len(sums)].get(), weights))
     for i, total in enumerate(sums):
         (words + i).store(total.get())
     library, memory = Library([f.source()], target), np.ones(256, INT32)
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses[0])
     seconds = min(timeit.repeat(lambda: loop(memory.ctypes.data), number=1, repeat=20))
-    return rounds * len(sums) * target.lanes * microkernel.in_word / seconds
+    return rounds * len(sums) * target.lanes * products / seconds
 
 
 def quantized(name):

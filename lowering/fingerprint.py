@@ -13,6 +13,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 import graphq.version
 from graphq.forking import NO_FORK
+from graphq.lowering.runtime.arm import arm_features
 
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
 
@@ -36,7 +37,8 @@ def fingerprint() -> str:
     system = sys.platform, os.uname().machine
     target = os.environ.get("GRAPHQ_TARGET", "")
     # NumPy asks the CPU itself, which under an emulator is not the one that the system describes.
-    return repr((IMPORTED_SOURCE, versions, system, target, _cpu(), __cpu_features__))
+    features = __cpu_features__, arm_features()
+    return repr((IMPORTED_SOURCE, versions, system, target, _cpu(), features))
 
 
 def _cpu() -> object:

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llvmlite import binding as llvm
-from numpy._core._multiarray_umath import __cpu_features__
 
 from graphq.errors import GraphqError
 from graphq.ir import INT16, INT32, UINT8, Encoding
 from graphq.lowering.jit.ownership import with_owner
 from graphq.lowering.jit.values import Value, clamp, intrinsic, joined, maximum
+from graphq.lowering.runtime.arm import arm_features, is_arm
 
 BYTE = Encoding.of_dtype(UINT8)
 
@@ -95,6 +95,7 @@ TARGETS = {
         Target("avxvnni", 8, 16, _x86_bytes, (*_AVX2, "avxvnni"), _V3, _WHOLE_DOTS),
         Target("avx512", 16, 32, _x86_bytes, _AVX512),
         Target("avx2", 8, 16, _x86_bytes, _AVX2, _V3),
+        Target("i8mm", 4, 32, _neon_bytes, ("dotprod", "i8mm")),
         Target("neon", 4, 32, _neon_bytes, ("dotprod",)),
         Target("generic", 8, 16, _portable_bytes),
     )
@@ -106,13 +107,13 @@ TARGETS = {
 def host_features() -> dict[str, bool]:
     if is_x86():
         return dict(with_owner(lambda _: llvm.get_host_cpu_features()))
-    if platform.machine() not in ("aarch64", "arm64"):
+    if not is_arm():
         raise GraphqError(
             f"graphq has no kernels for {platform.machine()}; run it on x86-64 or 64-bit Arm."
         )
-    # LLVM does not report Arm's dot product instructions, and NumPy asks the system for them.
+    # LLVM does not report Arm's dot product instructions on every system.
     # LLVM also takes a core's name to mean scalable vectors, which a system may have turned off.
-    return {"dotprod": __cpu_features__.get("ASIMDDP", False), "sve": False, "sme": False}
+    return {**arm_features(), "sve": False, "sme": False}
 
 
 def is_x86() -> bool:

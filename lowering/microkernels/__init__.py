@@ -10,13 +10,16 @@ from graphq.lowering.jit.targets import Target
 from graphq.lowering.microkernels import dot_instructions, floats, pair_sums, portable
 from graphq.lowering.microkernels.interface import Microkernel
 from graphq.lowering.microkernels.lanewise import Lanewise
-from graphq.lowering.microkernels.nibbles import PairedNibbles, WidenedNibbles
+from graphq.lowering.microkernels.matrix_instructions import MatrixBytes
+from graphq.lowering.microkernels.nibbles import MatrixNibbles, PairedNibbles, WidenedNibbles
 from graphq.lowering.microkernels.passes import Passes
 from graphq.lowering.plan.filters import BYTES, WORDS, Encodings
 
 MICROKERNELS: list[type[Microkernel]] = [
     dot_instructions.VnniBytes,
     dot_instructions.VnniWords,
+    MatrixBytes,
+    dot_instructions.MixedSignBytes,
     dot_instructions.NeonBytes,
     pair_sums.PairedBytes,
     pair_sums.PairedWords,
@@ -36,6 +39,8 @@ def microkernel_for(target: Target, encodings: Encodings | None) -> Microkernel:
         return min(ways, key=lambda way: way.cost)
     if encodings and encodings[1].bits == 4:
         inner = _first((x for x in MICROKERNELS if issubclass(x, Lanewise)), target, BYTES)
+        if MatrixBytes.serves(target, BYTES):
+            return MatrixNibbles(target, inner=inner)
         kind = WidenedNibbles if inner.takes_any_weights else PairedNibbles
         return kind(target, inner=inner)
     return _first(MICROKERNELS, target, encodings)

@@ -1,4 +1,4 @@
-"""One instruction for a word's products and their sum: VNNI on x86, and ``sdot`` on Arm."""
+"""One instruction for a word's products and their sum: VNNI on x86, and the dots of Arm."""
 
 from __future__ import annotations
 
@@ -41,3 +41,14 @@ class NeonBytes(Lanewise):
     def dot(self, sums: Value, data: Value, weights: Value) -> Value:
         signed = data.view(INT8) ^ -self.data_offset
         return intrinsic("aarch64.neon.sdot", INT32, 4, sums, signed, weights.view(INT8))
+
+
+class MixedSignBytes(Lanewise):
+    """Arm's matrix extension also has a dot that takes the data as it is."""
+
+    features = ("i8mm",)
+    dtypes = UINT8, INT8
+    rate = 4
+
+    def dot(self, sums: Value, data: Value, weights: Value) -> Value:
+        return intrinsic("aarch64.neon.usdot", INT32, 4, sums, data.view(UINT8), weights.view(INT8))

@@ -175,6 +175,14 @@ class Sums(ABC):
         return spilled(self.rows(), scratch)
 
 
+@dataclass(frozen=True)
+class Finished(Sums):
+    totals: list[Value]
+
+    def rows(self) -> list[Value]:
+        return self.totals
+
+
 def spilled(rows: Sequence[Value], scratch: Scratch) -> Callable[[Index], Value]:
     """Stores ``rows``, and gives a way to read one back by its number."""
     lanes = rows[0].lanes

@@ -20,6 +20,7 @@ from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, iota, joined, literal, where
 from graphq.lowering.microkernels.interface import (
     WORDS_IN_LINE,
+    Finished,
     Microkernel,
     Packed,
     Panel,
@@ -27,6 +28,7 @@ from graphq.lowering.microkernels.interface import (
     Sums,
 )
 from graphq.lowering.microkernels.lanewise import Lanewise
+from graphq.lowering.microkernels.matrix_instructions import MatrixBytes, paired
 from graphq.lowering.microkernels.pair_sums import add_words, pair_sums, shuffle_bytes
 from graphq.lowering.plan.filters import Filter
 
@@ -139,6 +141,22 @@ class WidenedNibbles(Nibbles):
                 yield group * _STEPS + step, weights
 
 
+class MatrixNibbles(WidenedNibbles):
+    """Its tiles unpack for Arm's matrix instruction."""
+
+    def height(self, vectors: int) -> int:
+        return MatrixBytes(self.target).height(vectors)
+
+    def for_tiles(self, panel: Panel, has_tiles: Value) -> Panel:
+        steps, width = _group_count(panel.packed) * _STEPS, panel.vectors * self.target.lanes
+        weights = panel.memory.scratch(INT32, steps * width)
+        with panel.k.when(has_tiles):
+            widened = self._widened(panel, None)
+            for (step, first), (_, second) in zip(widened, widened, strict=True):
+                (weights + step * width).store(paired(first, second))
+        return panel.unpacked(MatrixBytes(self.target), weights, steps)
+
+
 def _widening(multipliers: Value) -> Callable[[Value], Value]:
     """From a vector of codes to words of weights."""
     size = abs(signed := multipliers.cast(INT32))
@@ -175,12 +193,4 @@ class PairedNibbles(Nibbles):
                 twice = each.pick(lane // 2 for lane in range(2 * lanes)).cast(INT16)
                 for total, own in zip(totals, sums, strict=True):
                     total[i].set(add_words(total[i].get(), own[i], twice))
-        return _Finished([joined([x.get() for x in total]) for total in totals])
-
-
-@dataclass(frozen=True)
-class _Finished(Sums):
-    totals: list[Value]
-
-    def rows(self) -> list[Value]:
-        return self.totals
+        return Finished([joined([x.get() for x in total]) for total in totals])

@@ -19,6 +19,7 @@ BYTES = ACTIVATION, WEIGHT
         ("avxvnni", "VnniBytes", "VnniWords"),
         ("avx512", "PairedBytes", "PairedWords"),
         ("avx2", "PairedBytes", "PairedWords"),
+        ("i8mm", "MatrixBytes", "PortableWords"),
         ("neon", "NeonBytes", "PortableWords"),
         ("generic", "PortableBytes", "PortableWords"),
     ],

@@ -5,7 +5,7 @@ import pytest
 
 from graphq.ir import const, ops
 from graphq.lowering.kernels.products import winograd
-from tests.support.kernels import run_guarded
+from tests.support.kernels import ARM, run_guarded
 
 CHANNELS = (1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 64, 65, 96, 130)
 
@@ -99,7 +99,7 @@ def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target)
         draft.check(
             target, ops.conv(x, weight, np.zeros(outputs, np.float32), **attrs), tolerance=0
         )
-    assert kernel.called == (target.name != "neon")
+    assert kernel.called == (target.name not in ARM)
 
 
 @pytest.mark.parametrize("spread", [12, 24, 45, 200])

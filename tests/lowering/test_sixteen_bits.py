@@ -13,7 +13,7 @@ from graphq.lowering.kernels.products import winograd
 from graphq.lowering.microkernels import microkernel_for
 from graphq.lowering.microkernels.portable import PortableBytes
 from tests.lowering.test_products import CHANNELS, geometry
-from tests.support.kernels import run_guarded
+from tests.support.kernels import ARM, run_guarded
 
 ONE = np.float32(1)
 WINDOW = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 1))}
@@ -85,13 +85,13 @@ def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target,
     shapes = (2, inputs, draft.choose(3, 9), draft.choose(4, 13)), (outputs, inputs, 3, 3)
     with mock.patch.object(winograd, "winograd", wraps=winograd.winograd) as kernel:
         check_random(draft, target, bits, ops.conv, *shapes, outputs, **SAME)
-    assert kernel.called == (target.name != "neon")
+    assert kernel.called == (target.name not in ARM)
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_only_arm_cuts_words_into_bytes(name):
     inner = microkernel_for(TARGETS[name], (Encoding(16), Encoding(signed=True))).inner
-    assert type(inner).__name__.endswith("Bytes" if name == "neon" else "Words")
+    assert type(inner).__name__.endswith("Bytes" if name in ARM else "Words")
 
 
 @widths

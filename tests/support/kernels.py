@@ -15,6 +15,7 @@ from graphq.lowering.microkernels import MICROKERNELS, dot_instructions, portabl
 from graphq.lowering.runtime import arena
 from graphq.lowering.runtime.threads import POOL
 
+ARM = "i8mm", "neon"
 PAGE = mmap.PAGESIZE
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
