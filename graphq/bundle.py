@@ -14,13 +14,14 @@ class Place:
     """The layer that a graph stands for, and what its signature does not say of the results.
 
     ``classes`` has ``module:name`` by dotted path in the result. ``stale`` names what the float
-    layer's calls write.
+    layer's calls write, and ``withheld`` the caches that they return and the graph does not.
     """
 
     path: str = ""
     classes: Mapping[str, str] = field(default_factory=dict)
     dtypes: tuple[str, ...] = ()
     stale: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

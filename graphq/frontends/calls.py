@@ -69,6 +69,7 @@ class Call:
 
     ``implied`` holds keywords that a caller may spell out without changing anything. The model
     overwrites the inputs at ``updates``. ``fills``, ``unused`` and ``state`` are the signature's.
+    The model's own result also has the fields ``withheld``, which hold its cache.
     """
 
     framework: Framework
@@ -83,6 +84,7 @@ class Call:
     fills: Mapping[str, Fill] = field(default_factory=dict)
     unused: Mapping[str, bool] = field(default_factory=dict)
     state: tuple[Carried, ...] = ()
+    withheld: tuple[str, ...] = ()
 
     @cached_property
     def _positional(self) -> tuple[str, ...]:

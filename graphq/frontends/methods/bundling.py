@@ -101,7 +101,8 @@ def in_parts(
 def _place(path: str, result: Result) -> Place:
     call, shell = result._interface.call, result._interface.shell
     dtypes = tuple(str(dtype).rpartition(".")[2] for dtype in call.result_dtypes)
-    return Place(path, dict(class_names(call.result)), dtypes, shell.stale if shell else ())
+    stale = shell.stale if shell else ()
+    return Place(path, dict(class_names(call.result)), dtypes, stale, call.withheld)
 
 
 def _interface(framework: Framework, layer: Any, place: Place, model: Compiled) -> Interface:
@@ -122,6 +123,7 @@ def _interface(framework: Framework, layer: Any, place: Place, model: Compiled) 
         fills=signature.fills,
         unused=signature.unused,
         state=signature.state,
+        withheld=place.withheld,
     )
     try:
         parameters.bind(*args, **given)

@@ -21,6 +21,7 @@ from graphq.frontends.methods.shell import is_frameworks_own, joined
 from graphq.frontends.torch.generation.calling import Generation
 from graphq.frontends.torch.generation.driving import equip
 from graphq.frontends.torch.generation.keywords import can_generate
+from graphq.frontends.torch.generation.withheld import Cacheless
 from graphq.frontends.torch.tensors import TORCH_DTYPES, graph_dtype, to_array
 from graphq.ir import Array
 from graphq.model import Runner, Wrapper
@@ -43,6 +44,7 @@ class Forward:
         )
         self._is_bare = isinstance(call.result, Slot)
         self.generation = Generation.of(interface)
+        self._cacheless = Cacheless(call) if call.withheld and not self.generation else None
         self.state: Attributes | None = None
 
     @property
@@ -55,6 +57,7 @@ class Forward:
         if generation and (given := generation.arguments(args, kwargs)) is not None:
             result = generation.step(generation.decoder(self.runner), given)
             return generation.with_cache(result, self.runner, args, kwargs)
+        result = self._cacheless.result(args, kwargs) if self._cacheless else call.result
         leaves = self.interface.leaves(args, kwargs)
         arrays: list[Array] = []
         for leaf, dtype in zip(leaves, self._dtypes):  # noqa: B905 (the keyword costs 0.2 us)
@@ -71,7 +74,7 @@ class Forward:
                 results = [y.to(leaves[0].device, dtype) for y, dtype in pairs]
         if call.updates:
             write_back(leaves, results, call.updates)
-        result = results[0] if self._is_bare else filled(call.result, results)
+        result = results[0] if self._is_bare else filled(result, results)
         return generation.with_cache(result, self.runner, args, kwargs) if generation else result
 
     def _carrying(self, arrays: list[Array]) -> list[Array]:

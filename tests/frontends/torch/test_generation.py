@@ -205,6 +205,30 @@ def test_a_loop_that_hands_the_cache_back_keeps_its_context(name):
     torch.testing.assert_close(*found, atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("is_base", [True, False], ids=["base model", "hidden states"])
+def test_a_model_with_no_cache_refuses_to_carry_a_text_on(is_base, tmp_path):
+    model, ids = pair("gpt2")[0], prompts("gpt2", 1)["input_ids"]
+    model, options = (model.transformer, {}) if is_base else (model, {"output_hidden_states": True})
+    quantized = graphq.quantize(model, {"input_ids": ids, **options}, qconfig=FINE)
+    graphq.save(quantized, path := tmp_path / "m.graphq")
+    expected = model(ids, **options)
+    fused = [graphq.fuse(model, ids)] if is_base else []
+    for each in (quantized, graphq.load(path, into=model), *fused):
+        found = each(ids, **options)
+        assert list(found) == list(expected)
+        torch.testing.assert_close(found[0], expected[0], atol=0.02, rtol=0)
+        assert each(ids, **options, use_cache=False).past_key_values is None
+        for asked in ({"past_key_values": found.past_key_values}, {"use_cache": True}):
+            with pytest.raises(GraphqError, match="keeps no cache"):
+                each(ids[:, :1], **options, **asked)
+
+
+def test_an_encoder_gets_no_placeholder_for_a_cache():
+    model = transformers.BertModel(transformers.BertConfig(**LAYERS, intermediate_size=48)).eval()
+    ids = prompts("gpt2", 1)["input_ids"]
+    assert graphq.quantize(model, ids)(ids).past_key_values is None
+
+
 def test_texts_that_are_packed_into_one_row_are_refused():
     ids, positions = prompts("gpt2", 1)["input_ids"][:, :6], torch.tensor([[0, 1, 2, 0, 1, 2]])
     with pytest.raises(GraphqError, match="several texts"):

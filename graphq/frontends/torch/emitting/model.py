@@ -15,6 +15,7 @@ from graphq.frontends.recurrence import with_own_layers
 from graphq.frontends.torch.eager import inference
 from graphq.frontends.torch.emitting.functions import FUNCTIONS
 from graphq.frontends.torch.emitting.sequences import has_torch_operator
+from graphq.frontends.torch.generation.withheld import Cacheless
 from graphq.frontends.torch.private import BUFFERS, CHILDREN, PARAMETERS
 from graphq.frontends.torch.tensors import (
     NUMPY_DTYPES,
@@ -47,15 +48,16 @@ class FloatModule(StandIn, FloatWrapper):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._interface.call
+        result = Cacheless(call).result(args, kwargs) if call.withheld else call.result
         leaves = call.leaves(args, kwargs)
         results = self.run([self._tensor(leaf, index) for index, leaf in enumerate(leaves)])
         if call.updates:  # an output may be a view of an input's old value
             results = [y.clone() for y in results]
             write_back(leaves, [y.detach() for y in results], call.updates)
         if not isinstance(leaves[0], torch.Tensor):
-            return filled(call.result, [to_array(y) for y in results])
+            return filled(result, [to_array(y) for y in results])
         pairs = zip(results, call.result_dtypes, strict=True)
-        return filled(call.result, [y.to(dtype).contiguous() for y, dtype in pairs])
+        return filled(result, [y.to(dtype).contiguous() for y, dtype in pairs])
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs for its inputs."""

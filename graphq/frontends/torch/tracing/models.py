@@ -24,6 +24,7 @@ from graphq.frontends.torch.emitting.model import FloatModule
 from graphq.frontends.torch.generation.checking import step_fault
 from graphq.frontends.torch.generation.examples import with_decoder_tokens
 from graphq.frontends.torch.generation.keywords import can_generate
+from graphq.frontends.torch.generation.withheld import withheld_fields
 from graphq.frontends.torch.original import coarsest, of_program, precision_of
 from graphq.frontends.torch.private import tree_unflatten
 from graphq.frontends.torch.tracing.attempts import freest_graph
@@ -97,6 +98,9 @@ def trace_call(model: nn.Module, call: Call, arrays: list[Array], path: str) -> 
         with contextlib.suppress(Untraceable):
             exported, graph = freest_graph(fresh, traced_call, arrays, path)
     interface = _interface(call, exported, graph)
+    if has_cache:
+        withheld = withheld_fields(model, interface.call, arrays)
+        interface = replace(interface, call=replace(interface.call, withheld=withheld))
     traced_call = replace(traced_call, updates=interface.call.updates)
     original, written = of_model(model, traced_call, graph, interface.arrays(arrays))
     retrace = partial(to_graph, exported, call.input_names, [x.shape for x in arrays], ROOT, path)
