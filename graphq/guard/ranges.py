@@ -16,7 +16,8 @@ LayerKey: TypeAlias = tuple[str, int]
 class Verdict(IntEnum):
     INSIDE = 0
     SMALLER = 1
-    LARGER = 2
+    FAINT = 2  # smaller, but for an offset that the model has added
+    LARGER = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,8 @@ class Bounds:
 
     Each channel's excess over ``low`` and ``high`` is multiplied by its ``gain``. An example is
     larger if the squares of those add up to 1 at a typical position. It is smaller if no value
-    reaches ``floor``, unless all are zero.
+    reaches ``floor``, unless all are zero. With an ``offset`` for each channel, it is faint if
+    that holds of its distances from those, and nothing else is asked.
     """
 
     layer: LayerKey
@@ -34,6 +36,7 @@ class Bounds:
     high: Array
     gain: Array
     floor: float
+    offset: Array | None = None
 
     def tensor(self, layer: Node) -> Node:
         for _ in range(self.hops):

@@ -17,7 +17,15 @@ from graphq.ir.batches import batch_axis, batch_symbols
 from graphq.lowering import Program
 
 _log = logging.getLogger("graphq")
-_HOW = {Verdict.LARGER: "values far outside", Verdict.SMALLER: "only values far smaller than"}
+_HOW = {
+    Verdict.SMALLER: "only values far smaller than",
+    Verdict.FAINT: "only values far nearer to those of a blank input than",
+    Verdict.LARGER: "values far outside",
+}
+_UNSURE = (
+    " Do not rely on those answers: the weights are still rounded, and on such inputs a deep "
+    "network may amplify that until nothing of the float model's answer is left."
+)
 
 
 def is_inside(results: list[Array], verdicts: int) -> bool:
@@ -30,16 +38,17 @@ def is_inside(results: list[Array], verdicts: int) -> bool:
 
 
 class Once:
-    """True for the first to ask, in any thread. A model's parts share one; a copy has its own."""
+    """True for the first to ask, in any thread. A model's parts share one; a copy has its own.
+
+    What is grave is said even after something that was not.
+    """
 
     def __init__(self) -> None:
-        self._left = [True]
+        self._left = {False: True, True: True}
 
-    def take(self) -> bool:
-        try:
-            return self._left.pop()
-        except IndexError:
-            return False
+    def take(self, is_grave: bool) -> bool:
+        is_first = self._left.pop(False, False)
+        return self._left.pop(True, False) if is_grave else is_first
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Once, ()
@@ -61,12 +70,13 @@ class Rerouter:
         if len({len(verdicts) for verdicts in each}) > 1:
             each = [verdicts.max(keepdims=True, initial=0) for verdicts in each]
         verdicts, fast = np.max(each, 0), list(answers)
-        for verdict in (Verdict.SMALLER, Verdict.LARGER):
-            if not (chosen := verdicts == verdict).any():
-                continue
+        far = [(verdict, chosen) for verdict in _HOW if (chosen := verdicts == verdict).any()]
+        for verdict, chosen in reversed(far):
             # Rows of zeros, which pad a batch or warm a model up, are no reason to recalibrate.
-            if any(x.any() for x in self._rows(arrays, chosen)) and warning.take():
+            is_real = any(x.any() for x in self._rows(arrays, chosen))
+            if is_real and warning.take(verdict is Verdict.LARGER):
                 self._warn(verdict, each)
+        for verdict, chosen in far:
             slow = self._program(verdict)
             if chosen.all():
                 answers = slow(arrays)
@@ -116,6 +126,8 @@ class Rerouter:
         with NO_FORK:
             from graphq.guard.fallback import without_ranges
 
+        # Only a smaller example is near zero where the layers read it, and has biases of its own.
+        verdict = verdict if verdict is Verdict.SMALLER else Verdict.LARGER
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if verdict not in self._slow:
                 self._slow[verdict] = Program(without_ranges(self._graph, self._guard, verdict))
@@ -126,11 +138,12 @@ class Rerouter:
         layer = next(bounds.layer[0] for bounds, found in pairs if (found == verdict).any())
         _log.warning(
             "graphq: An example gave %s %s what calibration saw. Such examples are answered in "
-            "float, without ranges but slower. Check that inputs are preprocessed as the "
+            "float, without ranges but slower.%s Check that inputs are preprocessed as the "
             "calibration data was, or recalibrate: quantize again with inputs like this one in "
             "calibration=. This is said only once.",
             f"layer {layer!r}" if layer else "the model",
             _HOW[verdict],
+            _UNSURE if verdict is Verdict.LARGER else "",
         )
 
 

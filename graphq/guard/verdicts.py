@@ -16,6 +16,7 @@ NAME = "range guard"
 
 # One sum tells all: no count of quiet values adds up to a loud one, nor of loud ones to an excess.
 _QUIET, _LOUD = 2.0**-64, 2.0**-32
+_ROUNDING = 2.0**-20  # of an offset, by which a kernel may differ from the reference
 
 
 def with_verdicts(graph: Graph, guard: RangeGuard) -> Graph:
@@ -39,23 +40,32 @@ def _verdict(bounds: Bounds, layer: Node, graph: Graph) -> Node:
     def by_channel(values: Array) -> Node:
         return const(values if is_linear else values[:, None], FLOAT)
 
-    low, high = by_channel(bounds.low), by_channel(bounds.high)
-    excess = _choice(ops.less(x, low), x - low, _choice(ops.less(high, x), x - high, 0))
-    excess *= by_channel(bounds.gain)
-    terms = excess * excess
-    if bounds.floor:
-        is_quiet = ops.less(ops.absolute(x), bounds.floor)
-        terms += _choice(is_quiet, ops.absolute(x) * (_QUIET / bounds.floor), _LOUD)
+    if bounds.offset is None:
+        low, high = by_channel(bounds.low), by_channel(bounds.high)
+        excess = _choice(ops.less(x, low), x - low, _choice(ops.less(high, x), x - high, 0))
+        excess *= by_channel(bounds.gain)
+        terms = excess * excess
+        if bounds.floor:
+            terms += _loudness(ops.absolute(x), bounds.floor)
+    else:
+        size = ops.absolute(x - by_channel(bounds.offset))
+        is_zero = ops.less(size, by_channel(abs(bounds.offset) * _ROUNDING))
+        terms = _loudness(_choice(is_zero, 0, size), bounds.floor)
     score = ops.reduce_sum(terms, axes=(x.rank - 1,))
     if axis is not None and score.shape[axis] != batch:
         score = reshaped(score, (batch, score.shape[0] // batch, *score.shape[1:]))
     if others := tuple(i for i, size in enumerate(score.shape) if i != axis and size != 1):
         score = ops.reduce_sum(score, axes=others)
     is_quiet = ops.logical_and(ops.less(0, score), ops.less(score, _LOUD if bounds.floor else 0))
-    verdict = _choice(is_quiet, Verdict.SMALLER, Verdict.INSIDE)
+    quiet = Verdict.SMALLER if bounds.offset is None else Verdict.FAINT
+    verdict = _choice(is_quiet, quiet, Verdict.INSIDE)
     verdict = _choice(ops.less_equal(score * batch, positions), verdict, Verdict.LARGER)
     runs = _whether_it_runs(layer, graph)
     return verdict if runs is None else _choice(runs, verdict, Verdict.INSIDE)
+
+
+def _loudness(size: Node, floor: float) -> Node:
+    return _choice(ops.less(size, floor), size * (_QUIET / floor), _LOUD)
 
 
 def _whether_it_runs(layer: Node, graph: Graph) -> Node | None:

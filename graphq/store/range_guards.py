@@ -38,6 +38,8 @@ def _suits(bounds: Bounds, layer: Node) -> bool:
         return False
     tensor, shape = bounds.tensor(layer), (bounds.low.size,)
     arrays = all(_is(x, FLOAT, shape) for x in (bounds.low, bounds.high, bounds.gain))
+    if bounds.offset is not None and not (_is(bounds.offset, FLOAT, shape) and bounds.floor):
+        return False
     return arrays and tensor.type == layer.inputs[0].type and 0 <= bounds.floor < math.inf
 
 

@@ -70,6 +70,51 @@ def test_other_preprocessing_is_noticed(change, warnings):
     assert "layer '0' values far outside" in warnings()[0]
 
 
+def pictures(count):
+    """Each reaches both 0 and 255."""
+    return (128 + 80 * torch.randn(count, 3, 16, 16)).round().clamp(0, 255)
+
+
+def test_pictures_a_little_past_their_limits_are_not_clipped(warnings):
+    model, data = cnn(), pictures(64) / 127.5 - 1
+    quantized = calibrated(model, data[:32])
+    assert torch.equal(quantized(data), fast(quantized, data))
+    assert not warnings()
+    assert sqnr(model, quantized, 1.2 * data) > 40
+    assert len(warnings()) == 1
+
+
+@pytest.mark.parametrize("is_bare", [False, True], ids=["calibrated", "bare"])
+def test_an_input_that_is_small_before_the_model_normalizes_it(is_bare, warnings, tmp_path):
+    mean, spread = torch.tensor([[124, 116, 104], [58.4, 57.1, 57.4]])[..., None, None]
+    rest = nn.Sequential(nn.Conv2d(3, 16, 3), nn.InstanceNorm2d(16), nn.Conv2d(16, 8, 3))
+    model, x = Net(lambda m, x: m.rest((x - mean) / spread), rest=rest), pictures(32)
+    quantized = graphq.quantize(model, x[:1]) if is_bare else calibrated(model, x)
+    x[0] = 0
+    usual = quantized(x)
+    assert torch.equal(usual, fast(quantized, x))
+    x[1] /= 255
+    assert sqnr(model, quantized, x[1:2]) > 30
+    assert torch.equal(quantized(x)[2:], usual[2:])
+    assert len(warnings()) == 1
+    graphq.save(quantized, path := tmp_path / "m.graphq")
+    assert torch.equal(graphq.load(path)(x), quantized(x))
+
+
+def test_an_example_of_noise_is_not_too_small_for_the_model_made_from_it(warnings):
+    model, x = Net(lambda m, x: m.rest(x / 127.5 - 1), rest=cnn()), torch.rand(1, 3, 16, 16)
+    quantized = graphq.quantize(model, x)
+    assert torch.equal(quantized(x), fast(quantized, x))
+    assert not warnings()
+
+
+def test_a_larger_example_is_called_unsure_even_after_a_smaller_one(warnings):
+    quantized = calibrated(cnn(), x := torch.rand(32, 3, 12, 12))
+    for factor in (1e-4, 255, 255, 1e-4):
+        quantized(factor * x)
+    assert ["Do not rely" in message for message in warnings()] == [False, True]
+
+
 def test_a_small_example_gets_biases_that_suit_it():
     model, data = cnn(), torch.rand(32, 3, 12, 12)
     assert sqnr(model, calibrated(model, data), data / 1e4) > 70

@@ -10,6 +10,7 @@ from graphq.guard.ranges import RangeGuard, layer_keys
 from graphq.ir import FLOAT, Array, Node
 from graphq.quant.conversion import Conversion, Converted
 from graphq.quant.guard.bounds import Watched, range_guard
+from graphq.quant.guard.offsets import offset_of
 from graphq.quant.guard.repairs import Rounding, poor_channels, resting_means
 from graphq.quant.guard.sites import first_sites
 from graphq.quant.placement import is_imported
@@ -20,7 +21,10 @@ def guard_of(conversion: Conversion, converted: Converted) -> RangeGuard | None:
 
     A site that has climbed to float is still watched, for the sake of those after it.
     """
-    source, watched = conversion.placement.graph, []
+    source, calibrator, watched = conversion.placement.graph, conversion.calibrator, []
+    shapes = (
+        [x.shape for x in calibrator.examples_of(calibrator.kept[0])[0]] if calibrator.kept else []
+    )
     for site in first_sites(source, conversion.placement.sites):
         scheme = converted.operands.schemes.get((site.tensor, site.layers[0]))
         poor = [
@@ -28,8 +32,9 @@ def guard_of(conversion: Conversion, converted: Converted) -> RangeGuard | None:
             for layer in site.layers
             if scheme is not None
         ]
-        is_few = conversion.calibrator.has_few_examples
-        watched.append(Watched(site, scheme, conversion.seen(site), is_few, np.any(poor, 0)))
+        seen, is_few = conversion.seen(site), calibrator.has_few_examples
+        offset = offset_of(source, site, shapes)
+        watched.append(Watched(site, scheme, seen, is_few, np.any(poor, 0), offset))
     return range_guard(source, converted.graph, converted.images, watched)
 
 
@@ -59,7 +64,9 @@ def trained_guard(converted: Converted) -> RangeGuard | None:
     """Training keeps no statistics, so the bounds come from its fixed ranges."""
     source, operands = converted.placement.graph, converted.operands
     sites = first_sites(source, converted.placement.sites)
-    watched = [Watched(site, operands.scheme(site)) for site in sites]
+    watched = [
+        Watched(site, operands.scheme(site), offset=offset_of(source, site)) for site in sites
+    ]
     return range_guard(source, converted.graph, converted.images, watched)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _SLACK = 4  # more of it, where no 8-bit range lies further on
 _GUESSED_HEADROOM = 2
 # Of a layer's typical result: the power that clipping may cost, and that an excess may add.
 _MOST_LOST, _MOST_ADDED = 0.03, 2
+_MOST_LOST_AT_A_LIMIT = 2e-4  # no ordinary example goes past one, so this raises no false alarm
 _SPREADS_IN_RANGE = 8
 _BELOW_QUIETEST, _BELOW_LOUDEST, _BELOW_GUESSED, _BELOW_TRAINED = 4, 8, 16, 32
 _RARITY = 1e6  # of an ordinary example whose few values all happen to be small
@@ -35,7 +36,7 @@ class Watched:
     """A site with its ``scheme``, unless it has gone to float, and what calibration has ``seen``.
 
     That ``is_guessed`` if it was too little to trust. The weights of the ``poor`` channels are
-    right only for the values seen.
+    right only for the values seen. Inputs of zeros give it the ``offset``.
     """
 
     site: Site
@@ -43,6 +44,7 @@ class Watched:
     seen: Statistics | None = None
     is_guessed: bool = False
     poor: Array | bool = False
+    offset: Array | None = None
 
 
 def range_guard(
@@ -84,6 +86,7 @@ def _bounds(watched: Watched, key: LayerKey, hops: int, slack: float) -> list[Bo
     is_inner = any(node.op in ops.WEIGHT_OPS for node in ancestors([site.tensor]))
     has_rows = seen.positions < _MANY_POSITIONS if seen else site.tensor.rank <= 2
     margin: Array | float = _INNER_MARGIN if is_inner else _ROW_MARGIN if has_rows else _MARGIN
+    most_lost: Array | float = _MOST_LOST
     if not is_known:
         reach = reach * _GUESSED_HEADROOM
     if limits is None:
@@ -93,14 +96,29 @@ def _bounds(watched: Watched, key: LayerKey, hops: int, slack: float) -> list[Bo
         is_tight = True
         # What never varied in calibration has no tail to allow for.
         is_constant = is_known and not is_inner and variance == 0
-        margin = np.where(is_constant, 1, margin) * (_GUESSED_HEADROOM if seen is None else 1)
+        # Nor has what several examples took to the very same limits, as pictures do.
+        is_limited = is_known and not is_inner and not has_rows and _share_limits(seen, reach)
+        most_lost = np.where(is_limited, _MOST_LOST_AT_A_LIMIT, most_lost)
+        margin = np.where(is_constant | is_limited, 1, margin)
+        margin = margin * (_GUESSED_HEADROOM if seen is None else 1)
         ends = np.maximum(limits, reach if is_known else 0) * margin
         if is_known or (scheme and scheme.encoding.is_wide and reach.any()):
             # A range may be far wider than its channel needs, and the next layer's is not.
             ends = np.minimum(ends, slack * (reach * margin + np.sqrt(_MOST_ADDED / gain)))
-    gain = np.sqrt(gain / np.where(is_tight, _MOST_LOST, _MOST_ADDED))
+    gain = np.sqrt(gain / np.where(is_tight, most_lost, _MOST_ADDED))
     low, high, gain = (x.clip(-1e37, 1e37).astype(FLOAT) for x in (-ends[0], ends[1], gain))
-    return [Bounds(key, hops, low, high, gain, 0 if is_inner else _floor(watched, widest))]
+    floor = 0 if is_inner else _floor(watched, widest, seen.sizes if seen else ())
+    bounds, offset = Bounds(key, hops, low, high, gain, floor), watched.offset
+    if offset is None or has_rows or (abs(offset) < floor / _BELOW_QUIETEST).all():
+        return [bounds]
+    # Calibration knows no example's distance from the offset, but half its span is no more.
+    floor = _floor(replace(watched, is_guessed=False), widest, seen.contrasts if seen else ())
+    return [bounds, replace(bounds, floor=floor, offset=offset)]
+
+
+def _share_limits(seen: Statistics | None, reach: Array) -> Array | bool:
+    """For each channel, whether a second example has reached each end of its range."""
+    return seen is not None and np.asarray((np.abs(seen.runners_up) == reach).all(0))
 
 
 def _gain(site: Site, variance: Array, guessed_spread: float) -> Array:
@@ -112,15 +130,15 @@ def _gain(site: Site, variance: Array, guessed_spread: float) -> Array:
     return np.asarray(np.maximum(np.max(gains, 0), 1e-60))
 
 
-def _floor(watched: Watched, widest: float) -> float:
-    """From the ``widest`` range, or else a power of two: it tells only an example's rough size."""
+def _floor(watched: Watched, widest: float, octaves: Collection[int]) -> float:
+    """From the ``widest`` range, or else from the examples' ``octaves``, which tell little."""
     site, scheme, seen = watched.site, watched.scheme, watched.seen
     positions = seen.positions if seen else 1 if site.tensor.rank <= 2 else _MANY_POSITIONS
     chance = float(_RARITY ** (1 / (positions * channel_count(site))))
-    if seen is None or not seen.sizes:
+    if not octaves:
         return widest / max(_BELOW_TRAINED, chance)
     if watched.is_guessed and isinstance(scheme, Static) and not scheme.encoding.is_wide:
         return widest / _BELOW_GUESSED / chance
-    quietest, loudest = 2.0 ** min(seen.sizes), 2.0 ** max(seen.sizes)
+    quietest, loudest = 2.0 ** min(octaves), 2.0 ** max(octaves)
     floor = min(quietest / max(_BELOW_QUIETEST, chance), loudest / _BELOW_LOUDEST)
     return float(2 ** np.floor(np.log2(floor)))
