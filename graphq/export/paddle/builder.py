@@ -12,8 +12,8 @@ import paddle
 from graphq.errors import GraphqError
 from graphq.export.activations import is_per_tensor_rounding, is_rounding
 from graphq.export.paddle import onednn
+from graphq.frontends.converting.views import is_quantized_weight, permuted
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.converters.views import is_quantized_weight, permuted
 from graphq.frontends.paddle.converters.windows import paddles_padding
 from graphq.frontends.paddle.emitting.functions import FUNCTIONS, Tensor
 from graphq.frontends.paddle.emitting.interpreter import Interpreter

@@ -7,7 +7,7 @@ from the wrong weights, and clips the rest, so a linear layer is written as a co
 from __future__ import annotations
 
 from graphq.export.activations import is_per_tensor_rounding
-from graphq.frontends.paddle.converters.views import is_quantized_weight, permuted, view
+from graphq.frontends.converting.views import is_quantized_weight, permuted, view
 from graphq.ir import Graph, Node, Origin, located, ops
 from graphq.ir.size import product
 

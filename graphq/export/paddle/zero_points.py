@@ -10,8 +10,8 @@ import numpy as np
 
 from graphq.export.activations import is_per_tensor_rounding
 from graphq.export.paddle.int8_kernels import has_int8_kernel
-from graphq.frontends.paddle.converters.sizes import array
-from graphq.frontends.paddle.converters.views import is_quantized_weight
+from graphq.frontends.converting.values import array
+from graphq.frontends.converting.views import is_quantized_weight
 from graphq.ir import ACTIVATION, FLOAT, Graph, Node, const, ops
 
 # On CPUs without VNNI, oneDNN saturates on large unsigned values and rounds the weights to 7 bits

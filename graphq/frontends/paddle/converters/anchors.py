@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.spellings import typed
 from graphq.ir import Node, const, ops
 

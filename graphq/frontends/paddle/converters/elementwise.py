@@ -9,9 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from graphq.frontends import spellings
-from graphq.frontends.paddle.converters.sizes import constant, number, sizes
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import channels_are_last, view
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.values import constant, number, sizes
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
+from graphq.frontends.paddle.converters.views import channels_are_last
 from graphq.frontends.spellings import typed
 from graphq.ir import BOOL, Node, Op, const, ops
 from graphq.ir.size import never_negative

@@ -8,16 +8,13 @@ from functools import partial
 from typing import TypeAlias
 
 from graphq.frontends import spellings
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.indexing import taken
+from graphq.frontends.converting.values import axes_of, ints, number, sizes
+from graphq.frontends.converting.views import permuted, unshaped, view
 from graphq.frontends.paddle.converters.positions import bounds, sliced_at
-from graphq.frontends.paddle.converters.sizes import axes_of, ints, number, sizes
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import (
-    channels_are_last,
-    channels_first,
-    permuted,
-    unshaped,
-    view,
-)
+from graphq.frontends.paddle.converters.table import converts
+from graphq.frontends.paddle.converters.views import channels_are_last, channels_first
 from graphq.ir import Dim, Node, Shape, Size, ops
 from graphq.ir.size import never_negative, product
 
@@ -176,12 +173,6 @@ def _flip(x: Node, *, axis: Sequence[int]) -> Node:
 def _roll(x: Node, shifts: _Integers, *, axis: Sequence[int]) -> Node:
     require(axis)
     return spellings.rolled(x, axes_of(axis, x.rank), sizes(shifts))
-
-
-def taken(x: Node, index: Node, axis: int) -> Node:
-    if not (index.is_const and (index.value >= 0).all()):
-        index = ops.where(ops.less(index, 0), index + x.shape[axis], index)
-    return ops.take(x, index, axis=axis)
 
 
 @converts("gather index_select", ops.take)

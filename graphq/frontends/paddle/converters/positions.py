@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.sizes import (
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.values import (
     axes_of,
     constant,
     ints,
@@ -15,8 +16,8 @@ from graphq.frontends.paddle.converters.sizes import (
     sizes,
     symbolic,
 )
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.spellings import one_hot, typed
 from graphq.ir import FLOAT, INT64, Dim, Node, Size, const, ops
 from graphq.ir.ops.ordering import numbered

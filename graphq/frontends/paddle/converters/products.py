@@ -6,51 +6,24 @@ from collections.abc import Callable
 
 import numpy as np
 
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.products import matmul
+from graphq.frontends.converting.values import array, axes_of, ints
+from graphq.frontends.converting.views import permuted, swapped, unshaped, view
 from graphq.frontends.einsum import Einsum
-from graphq.frontends.paddle.converters.sizes import array, axes_of, constant, ints
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import (
-    channels_first,
-    is_quantized_weight,
-    permuted,
-    unshaped,
-    view,
-)
+from graphq.frontends.paddle.converters.table import converts
+from graphq.frontends.paddle.converters.views import channels_first
 from graphq.ir import FLOAT, Array, Dim, Node, const, ops
-from graphq.ir.size import product, symbol_name
+from graphq.ir.size import product
 
 
 def _filled(count: Dim, value: float) -> Array:
     return np.full(ints([count]), value, FLOAT)
 
 
-def _swapped(x: Node) -> Node:
-    return permuted(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
-
-
-def _with_features(x: Node, count: Dim) -> Node:
-    """After a flatten the last size is a formula, and kernels need the number that it must be."""
-    if x.shape[-1] == count or symbol_name(x.shape[-1]):
-        return x
-    if x.op.elementwise and all(other.is_const for other in x.inputs[1:]):
-        return x.with_inputs(_with_features(x.inputs[0], count), *x.inputs[1:])
-    return view(x, (*x.shape[:-1], count))
-
-
 @converts("matmul bmm mv", ops.linear, ops.matmul)
 def _matmul(x: Node, y: Node, *, transpose_x: bool = False, transpose_y: bool = False) -> Node:
-    x, y = _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y
-    if y.rank == 1:
-        result = _matmul(x, view(y, (*y.shape, 1)))
-        return view(result, result.shape[:-1])
-    if y.rank == 2 and (is_quantized_weight(y) or (fixed := constant(y)) is not None):
-        weight = y if is_quantized_weight(y) or y.is_const else const(fixed, y.dtype)
-        rows = _with_features(x, y.shape[0])
-        return ops.linear(rows, _swapped(weight), _filled(y.shape[1], 0))
-    if x.rank == 1:
-        result = ops.matmul(view(x, (1, *x.shape)), y)
-        return view(result, (*result.shape[:-2], result.shape[-1]))
-    return ops.matmul(x, y)
+    return matmul(swapped(x) if transpose_x else x, swapped(y) if transpose_y else y)
 
 
 @converts("matmul_with_flatten", ops.linear)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.sizes import array, constant
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.values import array, constant
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.spellings import typed
 from graphq.ir import ACTIVATION, FLOAT, INT8, Array, Encoding, Node, const, ops
 from graphq.ir.ops.quantization import SMALLEST_SCALE

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.table import converts, require
+from graphq.frontends.converting.claims import require
+from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.recurrence import Weights, stacked_layers
 from graphq.frontends.spellings import pieces, typed
 from graphq.ir import INT64, UINT8, Node, const, ops

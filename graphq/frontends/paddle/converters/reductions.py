@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.sizes import axes_of
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.values import axes_of
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.spellings import typed
 from graphq.ir import BOOL, INT32, INT64, Node, ops
 

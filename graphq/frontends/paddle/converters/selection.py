@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphq.frontends import spellings
-from graphq.frontends.paddle.converters.sizes import axes_of, sizes
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.values import axes_of, sizes
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
 from graphq.ir import INT32, INT64, Node, Size, TensorType, ops
 
 _MODES = {"bilinear": "linear", "nearest": "nearest"}

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.sizes import array, constant, number, scalar, sizes
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import view
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.indexing import triangle
+from graphq.frontends.converting.values import array, constant, number, scalar, sizes
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.spellings import typed
 from graphq.ir import INT32, INT64, Array, Dim, Node, Shape, const, ops
 from graphq.ir.size import ceil_div, larger, product
@@ -116,12 +118,5 @@ def _whole(bound: Node) -> Dim:
     return sizes(bound.inputs[0] if bound.op is ops.cast else bound)[0]
 
 
-def _triangle(x: Node, diagonal: int, upper: bool) -> Node:
-    rows, columns = (ops.arange(count=size) for size in x.shape[-2:])
-    edge = view(rows, (x.shape[-2], 1)) + diagonal
-    kept = ops.less_equal(edge, columns) if upper else ops.less_equal(columns, edge)
-    return ops.where(kept, x, const(0, x.dtype))
-
-
-converts("tril")(lambda x, *, diagonal: _triangle(x, diagonal, upper=False))
-converts("triu")(lambda x, *, diagonal: _triangle(x, diagonal, upper=True))
+converts("tril")(lambda x, *, diagonal: triangle(x, diagonal, upper=False))
+converts("triu")(lambda x, *, diagonal: triangle(x, diagonal, upper=True))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from graphq.errors import GraphqError
 from graphq.ir import Node, Op
 
 Operand: TypeAlias = "Node | list[Node] | None"
@@ -44,9 +43,3 @@ def converts(names: str, *means: Op) -> Callable[[_Function], _Function]:
         return function
 
     return register
-
-
-def require(condition: object) -> None:
-    """Leave the op to Paddle unless ``condition`` holds."""
-    if not condition:
-        raise GraphqError("This form of the op has no equal in graphq.")

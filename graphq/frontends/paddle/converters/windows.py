@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.sizes import array, ints, sizes
-from graphq.frontends.paddle.converters.table import converts, require
-from graphq.frontends.paddle.converters.views import channels_first, spatial, view, windowed
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.products import same_padding
+from graphq.frontends.converting.values import array, ints, sizes
+from graphq.frontends.converting.views import view
+from graphq.frontends.paddle.converters.table import converts
+from graphq.frontends.paddle.converters.views import channels_first, spatial, windowed
 from graphq.ir import FLOAT, Dim, Node, Op, Shape, ops
 from graphq.ir.ops.movement import Padding
 from graphq.ir.ops.spellings import has_run_time_padding
@@ -25,9 +28,7 @@ def _padding(shape: Shape, window: Shape, strides: Ints, paddings: Ints, algorit
     if algorithm == "VALID":
         return ((0, 0),) * len(shape)
     if algorithm == "SAME":
-        axes = zip(shape, window, strides, strict=True)
-        totals = [larger((ceil_div(n, step) - 1) * step + k - n, 0) for n, k, step in axes]
-        return tuple((total // 2, total - total // 2) for total in totals)
+        return same_padding(shape, window, strides)
     if len(paddings) == len(shape):
         return tuple((width, width) for width in paddings)
     return tuple(zip(paddings[::2], paddings[1::2], strict=True))

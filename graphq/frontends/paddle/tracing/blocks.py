@@ -11,13 +11,12 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphq.errors import GraphqError
+from graphq.frontends.converting.claims import MISREAD, require
+from graphq.frontends.converting.indexing import taken
+from graphq.frontends.converting.values import scalar, sizes
+from graphq.frontends.converting.views import permuted, view
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters import Operand
-from graphq.frontends.paddle.converters.movement import taken
-from graphq.frontends.paddle.converters.sizes import scalar, sizes
-from graphq.frontends.paddle.converters.table import require
-from graphq.frontends.paddle.converters.views import permuted, view
 from graphq.frontends.paddle.host import PaddleCall
 from graphq.frontends.paddle.tracing.names import layer_of
 from graphq.frontends.paddle.tracing.reader import Reader
@@ -26,9 +25,6 @@ from graphq.ir import BOOL, Node, ops
 from graphq.ir.flow import Pass, branch_results, loop_results
 from graphq.ir.size import product
 from graphq.lowering.plan.fixed import FixedValues
-
-MISREAD = (GraphqError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
-"""What reading a program in an unexpected form may raise."""
 
 
 class _Effects(NamedTuple):

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from graphq.check.stand_ins import usual_shapes
 from graphq.errors import GraphqError
-from graphq.frontends.paddle.tracing.sizes import (
+from graphq.frontends.converting.free_sizes import (
     Types,
     all_hold,
     example_sizes,

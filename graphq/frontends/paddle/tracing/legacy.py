@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphq.errors import GraphqError
+from graphq.frontends.converting.claims import MISREAD
+from graphq.frontends.converting.names import layer_named
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters import CONVERTERS, Operand
 from graphq.frontends.paddle.converters.views import with_bias
@@ -22,8 +24,8 @@ from graphq.frontends.paddle.saved.legacy import declared_type
 from graphq.frontends.paddle.saved.source import deserialized
 from graphq.frontends.paddle.saved.steps import Step, ends, inner_blocks, steps_of, variables
 from graphq.frontends.paddle.saved.translation import translation
-from graphq.frontends.paddle.tracing.blocks import MISREAD, BlockReader
-from graphq.frontends.paddle.tracing.names import layer_named, layer_of
+from graphq.frontends.paddle.tracing.blocks import BlockReader
+from graphq.frontends.paddle.tracing.names import layer_of
 from graphq.ir import FLOAT, Node, TensorType
 
 _PRODUCTS = ("conv", "depthwise_conv", "matmul", "mul")

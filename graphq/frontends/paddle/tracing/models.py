@@ -11,6 +11,7 @@ from graphq.check.inputs import sample
 from graphq.check.original import Hosted, nothing_hosted
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontends.calls import Call, Interface, output_names
+from graphq.frontends.converting.free_sizes import Types, example_sizes, settled, symbolic_types
 from graphq.frontends.eager import agree, example_of, run
 from graphq.frontends.original import of_model
 from graphq.frontends.paddle import pir
@@ -18,7 +19,6 @@ from graphq.frontends.paddle.eager import PADDLE
 from graphq.frontends.paddle.emitting.model import GraphLayer
 from graphq.frontends.paddle.marks import quantized_outputs
 from graphq.frontends.paddle.tracing.recording import record
-from graphq.frontends.paddle.tracing.sizes import Types, example_sizes, settled, symbolic_types
 from graphq.frontends.paddle.wrapper import QuantizedLayer
 from graphq.frontends.traced import TracedModel
 from graphq.ir import Array, Graph, Node, TensorType, reference

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from graphq.frontends.converting.names import layer_named
 from graphq.frontends.paddle import pir
 
 _WEIGHT_DEPTH = 3
-_WEIGHT_SUFFIX = re.compile(
-    r"(\.[wb]_\d+|[._](weights?|bias|scale|offset|mean|variance))(\b|_).*|$"
-)
-
-
-def layer_named(parameter: str) -> str:
-    return _WEIGHT_SUFFIX.sub("", parameter, count=1)
 
 
 def layer_of(op: Any) -> str:

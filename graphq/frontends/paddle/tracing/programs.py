@@ -10,6 +10,7 @@ from typing import Any
 
 from graphq.check.original import Hosted, nothing_hosted
 from graphq.errors import GraphqError
+from graphq.frontends.converting.free_sizes import example_sizes, settled, symbolic_types
 from graphq.frontends.doubles import narrowed
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.original import of_program
@@ -18,7 +19,6 @@ from graphq.frontends.paddle.tracing.blocks import BlockReader
 from graphq.frontends.paddle.tracing.declared import declared_sizes, loosened
 from graphq.frontends.paddle.tracing.legacy import LegacyProgram, LegacyReader
 from graphq.frontends.paddle.tracing.names import layer_of
-from graphq.frontends.paddle.tracing.sizes import example_sizes, settled, symbolic_types
 from graphq.frontends.programs import TracedProgram, named_arrays
 from graphq.ir import Graph, Node, TensorType
 from graphq.ir.binding import bind_inputs

@@ -11,14 +11,15 @@ from paddle.base import core
 
 from graphq.check.original import Hosted, nothing_hosted
 from graphq.errors import GraphqError
+from graphq.frontends.converting.claims import KERNEL_DTYPES
+from graphq.frontends.converting.free_sizes import all_hold, stretched
+from graphq.frontends.converting.values import constant
 from graphq.frontends.paddle import pir
 from graphq.frontends.paddle.converters import CONVERTERS, Operand
-from graphq.frontends.paddle.converters.sizes import constant
 from graphq.frontends.paddle.converters.table import Results
-from graphq.frontends.paddle.converters.views import view, with_bias
+from graphq.frontends.paddle.converters.views import with_bias
 from graphq.frontends.paddle.host import PaddleCall, cut_out
 from graphq.frontends.paddle.tracing.results import ResultTypes
-from graphq.frontends.paddle.tracing.sizes import all_hold
 from graphq.ir import Array, Node, Origin, TensorType, const, ops
 from graphq.ir.flow import Nesting
 from graphq.ir.graph import all_located
@@ -28,7 +29,6 @@ from graphq.isolation import is_rehearsal
 _SOURCES = {"data": "name", "feed": "name", "parameter": "parameter_name"}
 _SINKS = {"fetch", "shadow_output", "set_parameter"}
 _PRODUCTS = ("conv", "depthwise_conv", "matmul")
-_KERNEL_DTYPES = {"float32", "float64", "int64", "int32", "int8", "uint8", "bool"}
 _RANDOM = ("rand", "uniform", "gaussian", "bernoulli", "multinomial", "poisson", "seed")
 _SMALL = 16
 
@@ -133,7 +133,7 @@ class Reader:
         if any(_is_needed(value) for value in op.results()[len(results) :]):
             return []
         nodes = list(_flat(results))
-        if any(x.dtype.name not in _KERNEL_DTYPES for x in (*nodes, *_flat(operands[:1]))):
+        if any(x.dtype.name not in KERNEL_DTYPES for x in (*nodes, *_flat(operands[:1]))):
             value = constant(nodes[0])
             return [] if value is None or nodes[1:] else [const(value, value.dtype)]
         named = iter(all_located(nodes, self._made, Origin(layer)))
@@ -157,17 +157,8 @@ class Reader:
     def _stretches(self, operands: list[Operand]) -> list[Operand]:
         """The operands with each run-time size that the example broadcasts fixed at 1, if any."""
         nodes = [x for x in operands if isinstance(x, Node)]
-        if len(nodes) < 2 or len(nodes) != len(operands):
-            return []
-        shapes = [[self.example(size) for size in reversed(x.shape)] for x in nodes]
-        wide = [set(column) - {1, None} for column in itertools.zip_longest(*shapes)]
-        fixed: list[Operand] = []
-        for x, shape in zip(nodes, shapes, strict=True):
-            axes = zip(reversed(x.shape), shape, wide, strict=False)
-            fixed.append(
-                view(x, [1 if n == 1 and other else size for size, n, other in axes][::-1])
-            )
-        return [] if fixed == operands else fixed
+        fixed = stretched(nodes, self.known) if len(nodes) == len(operands) else nodes
+        return [] if fixed == nodes else [*fixed]
 
     def example(self, size: Any) -> int | None:
         """The value that ``size`` has for the example."""

@@ -24,8 +24,8 @@ from paddle.utils import inplace_utils
 from graphq.check.original import Hosted
 from graphq.errors import GraphqError, Untraceable
 from graphq.frontends.calls import Call
+from graphq.frontends.converting.values import symbolic
 from graphq.frontends.paddle import pir
-from graphq.frontends.paddle.converters.sizes import symbolic
 from graphq.frontends.paddle.eager import PADDLE, own_python
 from graphq.frontends.paddle.marks import STUBS, static_forward
 from graphq.frontends.paddle.tracing.blocks import BlockReader

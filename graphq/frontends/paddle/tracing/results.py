@@ -9,14 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from graphq.errors import GraphqError
+from graphq.frontends.converting.stand_ins import made_up, stand_in
 from graphq.frontends.paddle.child import apart
-from graphq.frontends.paddle.converters.sizes import constant, symbolic
 from graphq.frontends.paddle.host import PaddleCall
 from graphq.ir import Array, Dim, Node, TensorType, symbol
-from graphq.ir.size import evaluate, resolve, symbols
+from graphq.ir.size import evaluate, symbols
 
 _SAME_SHAPE = {
     *("acos", "acosh", "argsort", "asin", "asinh", "atan", "atanh", "cast", "cosh", "cumprod"),
@@ -84,28 +82,11 @@ def _tried(
     call: PaddleCall, operands: Sequence[Node], sizes: dict[str, int]
 ) -> list[TensorType] | None:
     try:
-        given = [_operand(node, sizes) for node in operands]
+        given = [stand_in(node, sizes) for node in operands]
         return apart(_types, call, given, seconds=_SECONDS)
     except (GraphqError, LookupError, ArithmeticError):
         return None
 
 
-def _operand(node: Node, sizes: dict[str, int]) -> Array | TensorType:
-    """Its value if that follows from the sizes, or else its type."""
-    if (value := constant(node)) is not None:
-        return value
-    if (value := symbolic(node)) is not None:
-        return np.array([evaluate(n, sizes) for n in value.flat], node.dtype).reshape(value.shape)
-    return TensorType(node.dtype, resolve(node.shape, sizes))
-
-
 def _types(call: PaddleCall, operands: Sequence[Array | TensorType]) -> list[TensorType]:
-    random = np.random.default_rng(0)
-
-    def made_up(tensor: TensorType) -> Array:
-        shape = resolve(tensor.shape, {})
-        is_float = tensor.dtype.kind == "f"
-        return np.asarray(random.random(shape) if is_float else np.ones(shape), tensor.dtype)
-
-    arrays = [made_up(x) if isinstance(x, TensorType) else x for x in operands]
-    return [TensorType(y.dtype, y.shape) for y in call.run(arrays)]
+    return [TensorType(y.dtype, y.shape) for y in call.run(made_up(operands))]

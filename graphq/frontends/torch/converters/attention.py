@@ -7,9 +7,10 @@ import math
 
 import numpy as np
 
+from graphq.frontends.converting.indexing import counts_along, is_all
 from graphq.frontends.spellings import compact, typed
 from graphq.frontends.torch.converters.movement import repeat_interleave
-from graphq.frontends.torch.converters.table import converts, counts_along, is_all
+from graphq.frontends.torch.converters.table import converts
 from graphq.ir import BOOL, Node, TensorType, ops
 
 

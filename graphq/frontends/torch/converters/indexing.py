@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphq.frontends import spellings
-from graphq.frontends.spellings import broadcast, compact, typed
-from graphq.frontends.torch.converters.table import (
-    axis_of,
-    converts,
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.indexing import (
     counts_along,
+    gathered,
     is_all,
+    picked,
     positions,
-    prefix,
-    require,
+    wrapped,
 )
+from graphq.frontends.spellings import broadcast, compact, typed
+from graphq.frontends.torch.converters.table import axis_of, converts, prefix
 from graphq.ir import BOOL, INT64, Dim, Node, TensorType, ops
 from graphq.ir.size import product
 
@@ -56,25 +57,6 @@ def im2col(out: TensorType, x: Node, *pairs: Sequence[int]) -> Node:
     return ops.reshaped(ops.swapped(x, first + 1, first + 2), out.shape)
 
 
-def _wrapped(index: Node, size: Dim) -> Node:
-    """Python's negative indices, counted from the start."""
-    if counts_along(index) is not None or (index.is_const and (index.value >= 0).all()):
-        return index
-    return ops.where(ops.less(index, 0), index + size, index)
-
-
-def _picked(x: Node, axis: int, indices: Sequence[Node]) -> Node:
-    """``x`` at one index for each axis from ``axis`` on."""
-    sizes = x.shape[axis : axis + len(indices)]
-    flat = indices[0]
-    for index, size in zip(indices[1:], sizes[1:], strict=True):
-        # An index out of range must stay an error, and not reach into the next row.
-        inside = ops.logical_and(ops.less_equal(0, index), ops.less(index, size))
-        flat = ops.where(inside, flat * size + index, -1)
-    merged = (*x.shape[:axis], product(sizes), *x.shape[axis + len(sizes) :])
-    return ops.take(ops.reshaped(x, merged), flat, axis=axis)
-
-
 def _counts_in_order(indices: Sequence[Node]) -> bool:
     """Whether the indices are a grid of the first positions along each axis."""
     axes = [counts_along(index) for index in indices if not is_all(index, 0)]
@@ -95,17 +77,12 @@ def index(out: TensorType, x: Node, given: Sequence[Node | None]) -> Node:
         for axis, counted in enumerate(indices, first):
             x = prefix(x, axis, product(counted.shape))
         return ops.reshaped(x, out.shape)
-    return _picked(x, first, list(map(_wrapped, indices, sizes)))
+    return picked(x, first, list(map(wrapped, indices, sizes)))
 
 
 @converts("gather", ops.take)
 def gather(out: TensorType, x: Node, dim: int, index: Node, **options: Any) -> Node:
-    axis = axis_of(x, dim)
-    if all(size == 1 for size in ops.with_size(x.shape, axis)):
-        return ops.take(ops.reshaped(x, (-1,)), index, axis=0)
-    indices = [positions(size, i, x.rank) for i, size in enumerate(index.shape)]
-    indices[axis] = typed(index, INT64)
-    return _picked(x, 0, indices)
+    return gathered(x, index, axis_of(x, dim))
 
 
 @converts("index_put", ops.where)

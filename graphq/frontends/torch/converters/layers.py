@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from graphq.frontends.converting.claims import require
 from graphq.frontends.spellings import typed
 from graphq.frontends.torch.converters.products import batched, each
-from graphq.frontends.torch.converters.table import axis_of, converts, require, vector
+from graphq.frontends.torch.converters.table import axis_of, converts, vector
 from graphq.ir import Dim, Node, Op, TensorType, ops
 from graphq.ir.size import product
 

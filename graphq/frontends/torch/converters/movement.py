@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphq.frontends import spellings
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.indexing import positions
 from graphq.frontends.spellings import broadcast, compact, typed
-from graphq.frontends.torch.converters.table import axis_of, converts, positions, prefix, require
+from graphq.frontends.torch.converters.table import axis_of, converts, prefix
 from graphq.ir import Dim, Node, Shape, TensorType, ops
 from graphq.ir.size import larger, never_negative, product, smaller
 

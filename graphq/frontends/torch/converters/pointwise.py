@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphq.frontends import spellings
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.indexing import counts_along, is_all
 from graphq.frontends.spellings import broadcast, compact, typed
-from graphq.frontends.torch.converters.table import axis_of, converts, counts_along, is_all, require
+from graphq.frontends.torch.converters.table import axis_of, converts
 from graphq.ir import BOOL, DOUBLE, FLOAT, INT64, Dim, Node, Op, TensorType, const, ops
 
 Formula = Callable[..., Node]

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphq.frontends.torch.converters.table import converts, require
-from graphq.ir import ACTIVATION, FLOAT, INT8, UINT8, Array, Encoding, Node, TensorType, const, ops
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.levels import along, restored
+from graphq.frontends.torch.converters.table import converts
+from graphq.ir import FLOAT, INT8, UINT8, Array, Encoding, Node, TensorType, const, ops
 
 
 def _values(x: Node | float | None) -> Array:
@@ -18,11 +20,7 @@ def _values(x: Node | float | None) -> Array:
 
 
 def _along(x: Node, axis: int, parameter: Node | float | None) -> Array:
-    """A scale or zero point that broadcasts against ``x``: a scalar wherever one will do."""
-    values = _values(parameter).ravel()
-    if values.min() == values.max():
-        return values[:1].reshape(())
-    return values.reshape([-1 if i == axis % x.rank else 1 for i in range(x.rank)])
+    return along(x, axis, _values(parameter))
 
 
 def _levels(x: Node, scale: Array, zero: Array, least: int, most: int, dtype: Any) -> Node:
@@ -37,29 +35,13 @@ def _levels(x: Node, scale: Array, zero: Array, least: int, most: int, dtype: An
     return ops.quantize(x, scale, zero.astype(dtype))
 
 
-def _restored(q: Node, scale: Array, zero: Array) -> Node:
-    """In the form that the kernels take: activations unsigned, and weights signed."""
-    scale, zero, middle = scale.astype(FLOAT), zero.astype(np.int64), ACTIVATION.middle
-    if q.is_const and q.dtype not in (INT8, UINT8):
-        return const((q.value - zero) * scale)
-    if q.is_const and q.dtype == UINT8:
-        q, zero = const((q.value ^ middle).view(INT8)), zero - middle
-    elif q.op is ops.quantize and q.dtype == INT8:
-        x, step, own = q.inputs
-        q = q.with_inputs(x, step, (own.value.astype(int) + middle).astype(UINT8))
-        zero = zero + middle
-    return ops.dequantize(q, scale, zero.astype(q.dtype))
-
-
 @converts("fake_quantize_per_channel_affine graphq.fake_quantize")
 def fake_quantize_per_channel(
     out: TensorType, x: Node, scale: Any, zero: Any, axis: int, least: int, most: int
 ) -> Node:
     scale, zero = _along(x, axis, scale), _along(x, axis, zero)
     require(np.array_equal(zero, np.rint(zero)))
-    return _restored(
-        _levels(x, scale, zero, least, most, INT8 if least < 0 else UINT8), scale, zero
-    )
+    return restored(_levels(x, scale, zero, least, most, INT8 if least < 0 else UINT8), scale, zero)
 
 
 @converts("fake_quantize_per_tensor_affine")
@@ -83,7 +65,7 @@ def quantize(out: TensorType, x: Node, scale: Any, zero: Any, *limits: Any) -> N
 def dequantize_per_channel(
     out: TensorType, q: Node, scale: Any, zero: Any, axis: int, *limits: Any, out_dtype: Any = None
 ) -> Node:
-    return _restored(q, _along(q, axis, scale), _along(q, axis, zero))
+    return restored(q, _along(q, axis, scale), _along(q, axis, zero))
 
 
 @converts("quantized_decomposed.dequantize_per_tensor", ops.dequantize)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from graphq.frontends.converting.claims import require
 from graphq.frontends.spellings import typed
-from graphq.frontends.torch.converters.table import axis_of, converts, require
+from graphq.frontends.torch.converters.table import axis_of, converts
 from graphq.ir import INT32, Node, Op, TensorType, ops
 from graphq.ir.size import product
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphq.frontends import spellings
+from graphq.frontends.converting.claims import require
 from graphq.frontends.spellings import typed
 from graphq.frontends.torch.converters import pointwise  # noqa: F401, for its `where`
-from graphq.frontends.torch.converters.table import CONVERTERS, axis_of, converts, require
+from graphq.frontends.torch.converters.table import CONVERTERS, axis_of, converts
 from graphq.ir import FLOAT, INT32, INT64, Dim, Node, TensorType, ops
 
 FINDS_A_SIZE = ("nonzero", "nonzero_numpy", "where", "masked_select", "index", "torchvision.nms")

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from graphq.frontends.converting.claims import require
 from graphq.frontends.recurrence import Weights, cell_step, stacked_layers
 from graphq.frontends.spellings import broadcast, pieces, typed
-from graphq.frontends.torch.converters.table import CONVERTERS, converts, require
+from graphq.frontends.torch.converters.table import CONVERTERS, converts
 from graphq.ir import INT64, Node, const, ops
 
 CELLS = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}

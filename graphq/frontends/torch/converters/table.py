@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphq.errors import GraphqError
+from graphq.frontends.converting.claims import require
 from graphq.ir import Dim, Node, Op, const, ops
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -36,45 +36,14 @@ def converts(names: str, op: Op | None = None) -> Callable[[Converter], Converte
     return enter
 
 
-def require(condition: object) -> None:
-    if not condition:
-        raise GraphqError("This use of the operator is left to torch.")
-
-
 def axis_of(x: Node, dim: int) -> int:
     require(x.rank)
     return dim % x.rank
 
 
-def is_all(x: Node, value: float) -> bool:
-    return x.is_const and x.value.size == 1 and bool(x.value.item() == value)
-
-
-def positions(count: Dim, axis: int, rank: int) -> Node:
-    """0 to ``count`` along one axis of ``rank``."""
-    shape = ops.with_size((1,) * rank, axis, count)
-    if isinstance(count, int):
-        return const(np.arange(count).reshape(shape))
-    return ops.reshaped(ops.arange(count=count), shape)
-
-
 def prefix(x: Node, axis: int, count: Dim) -> Node:
     """The first ``count`` along an axis, which must have as many."""
     return x if count == x.shape[axis] else ops.slice_(x, axis=axis, start=0, stop=count)
-
-
-def counts_along(x: Node) -> int | None:
-    """The axis, counted from the end as -1, if ``x`` is ``positions`` along it."""
-    source = x
-    while source.op is ops.reshape:
-        source = source.inputs[0]
-    if source.op is ops.arange:
-        counting = True
-    else:
-        integers = source.is_const and source.dtype.kind == "i"
-        counting = integers and np.array_equal(source.value.ravel(), np.arange(source.value.size))
-    long = [axis - x.rank for axis, size in enumerate(x.shape) if size != 1]
-    return long[0] if counting and len(long) == 1 else None
 
 
 def vector(given: Node | None, size: Dim, fill: float, x: Node) -> Node:

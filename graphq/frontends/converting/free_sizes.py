@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from graphq.errors import GraphqError
+from graphq.frontends.converting.views import view
 from graphq.ir import Array, Dim, Graph, Node, TensorType, ops, symbol
-from graphq.ir.size import Guard, symbol_name, symbols
+from graphq.ir.size import Guard, evaluate, symbol_name, symbols
 
 _AXES = {
     1: ["batch"],
@@ -77,3 +79,18 @@ def all_hold(guards: Sequence[Guard], sizes: Mapping[str, int]) -> bool:
     except (GraphqError, ArithmeticError):
         return False
     return True
+
+
+def stretched(operands: Sequence[Node], example: dict[str, int]) -> list[Node]:
+    """The operands with each run-time size that the ``example`` broadcasts fixed at 1."""
+
+    def value(size: Dim) -> int | None:
+        return evaluate(size, example) if symbols(size) <= example.keys() else None
+
+    shapes = [[value(size) for size in reversed(x.shape)] for x in operands]
+    wide = [set(column) - {1, None} for column in itertools.zip_longest(*shapes)]
+    fixed = []
+    for x, shape in zip(operands, shapes, strict=True):
+        axes = zip(reversed(x.shape), shape, wide, strict=False)
+        fixed.append(view(x, [1 if n == 1 and other else size for size, n, other in axes][::-1]))
+    return fixed

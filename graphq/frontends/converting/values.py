@@ -1,4 +1,4 @@
-"""Paddle passes shapes, axes and scalars as tensors. Here they become sizes and numbers again."""
+"""Programs pass shapes, axes and scalars as tensors. Here they become sizes and numbers again."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphq.frontends.paddle.converters.table import require
+from graphq.frontends.converting.claims import require
 from graphq.ir import INT64, Array, Dim, Node, Shape, Size, ancestors, const, ops
 from graphq.ir.reference import values_of
 from graphq.ir.size import larger, smaller
