@@ -24,8 +24,7 @@ from graphq.isolation import root_logger_kept
 from graphq.model import FloatWrapper, Runner, Wrapper
 from graphq.signature import Signature
 
-NAMES = ("torch", "paddle")
-_READ_FILES = ("paddle",)
+NAMES = ("torch", "paddle", "onnx")
 
 Marks: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 """The settings that a model carries for its layers, by path. None keeps a layer in float."""
@@ -89,6 +88,7 @@ class Traced(ABC):
 
     ``layers`` has the class of each layer by its dotted path, and ``quantized_outputs`` those whose
     results the model marks for quantization. ``sources`` are the files that it was read from.
+    ``aliases`` are other names by which settings may select layers.
     ``declared_sizes`` has what those say of a symbol, though they take other sizes too.
     With ``carrying``, the graph takes the signature's state after the model's own ``arrays``.
     """
@@ -96,6 +96,7 @@ class Traced(ABC):
     graph: Graph
     _: KW_ONLY
     layers: Mapping[str, type] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
     original: Original | None = None
     marks: Marks = field(default_factory=dict)
     quantized_outputs: Collection[str] = ()
@@ -161,16 +162,20 @@ def of(model: Any) -> Frontend:
 
 def name_of(model: Any) -> str:
     """Only the frontends that may take ``model`` are imported and asked."""
-    candidates = _READ_FILES if isinstance(model, str | os.PathLike) else frameworks_of(model)
-    for name in candidates:
+    is_path = isinstance(model, str | os.PathLike)
+    for name in ["onnx" if is_onnx_file(model) else "paddle"] if is_path else frameworks_of(model):
         if named(name).accepts(model):
             return name
-    kind = repr(os.fspath(model)) if candidates is _READ_FILES else f"a {type(model).__name__}"
+    kind = repr(os.fspath(model)) if is_path else f"a {type(model).__name__}"
     raise GraphqError(
         f"Cannot trace {kind}: give a torch.nn.Module, an ExportedProgram, a paddle.nn.Layer, a "
-        "Paddle Program or the path of a saved Paddle inference program first, and the example "
-        "inputs second."
+        "Paddle Program, an onnx.ModelProto, or the path of an .onnx file or of a saved Paddle "
+        "inference program first, and the example inputs second."
     )
+
+
+def is_onnx_file(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() == ".onnx" and not os.path.isdir(path)
 
 
 def frameworks_of(value: Any) -> list[str]:

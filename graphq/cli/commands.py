@@ -33,8 +33,8 @@ from graphq.version import __version__
 def command() -> None:
     """Make trained models small and fast on CPUs.
 
-    MODEL is a saved Paddle inference program (its file, prefix or folder) or a .pt2 exported
-    program. inspect and bench also take a .graphq file.
+    MODEL is an .onnx file, a saved Paddle inference program (its file, prefix or folder) or a
+    .pt2 exported program. inspect and bench also take a .graphq file.
     """
 
 

@@ -18,7 +18,7 @@ from graphq.notes import Notes
 from graphq.store.files import PADDLE_SUFFIXES, read, save
 
 _OUTPUTS = (".graphq", ".onnx", *PADDLE_SUFFIXES)
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pdparams", ".onnx")
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pdparams")
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ def open_source(path: Path) -> Source:
         raise GraphqError(f"{path} is already compiled; give the model that it was made from.")
     if path.suffix.lower() in _CHECKPOINTS:
         raise GraphqError(
-            f"Cannot read {path}: give a saved Paddle inference program, or a .pt2 file from "
-            "torch.export.save."
+            f"Cannot read {path}: give an .onnx file, a saved Paddle inference program, or a .pt2 "
+            "file from torch.export.save."
         )
     if path.suffix.lower() == ".pt2":
         return Source(_exported_program(path), [path])
-    return Source(path, _program_files(path))
+    return Source(path, _onnx_files(path) if frontend.is_onnx_file(path) else _program_files(path))
 
 
 def open_graph(path: Path) -> tuple[Graph, Notes, Sequence[Path]]:
@@ -63,6 +63,13 @@ def open_graph(path: Path) -> tuple[Graph, Notes, Sequence[Path]]:
 def declared_shapes(traced: frontend.Traced) -> Shapes:
     """A usual input, but with the sizes that the model's file declares."""
     return usual_shapes(traced.graph, known=traced.declared_sizes)
+
+
+def _onnx_files(path: Path) -> Sequence[Path]:
+    frontend.named("onnx")
+    from graphq.frontends.onnx.saved.source import read
+
+    return read(path).files
 
 
 def _program_files(path: Path) -> Sequence[Path]:

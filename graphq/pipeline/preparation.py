@@ -134,7 +134,8 @@ def _pieces(
     """What makes the piece at a path."""
     names = layer_names(traced.graph for traced in traces.values())
     marks = _marks(owner, traces.values(), qconfig)
-    layers = choose(Layers.of(names, owner.layers), qconfig, skip, marks)
+    aliases = owner.aliases if isinstance(owner, Traced) else {}
+    layers = choose(Layers.of(names, owner.layers, aliases), qconfig, skip, marks)
 
     def piece(path: str) -> tuple[Piece, Original]:
         traced = traces[path]

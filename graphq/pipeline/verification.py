@@ -161,7 +161,7 @@ class _Search(Generic[_Model]):
             raise self.trials.refusal(fault)
         culprits = _fewest(enough, lambda ops: mends(every(ops)))
         # An op that is wrong in one layer may be so in others, but a product is worth keeping.
-        products = every([op for op in culprits if any(word in op for word in _PRODUCTS)])
+        products = every([op for op in culprits if any(w in op.lower() for w in _PRODUCTS)])
         others = [site for site in every(culprits) if site not in products]
         hosted = {*others, *_fewest(products, lambda sites: mends([*others, *sites]))}
         self.messages.append(

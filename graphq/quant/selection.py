@@ -32,19 +32,25 @@ def lineage(path: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Layers:
-    """Every layer path of a model, and the class of those that have one."""
+    """Every layer path of a model, the class of those that have one, and other names for some."""
 
     paths: frozenset[str]
     types: Mapping[str, type]
+    aliases: Mapping[str, str]
 
     @classmethod
-    def of(cls, names: Iterable[str], types: Mapping[str, type]) -> Layers:
-        return cls(frozenset(p for name in ("", *names, *types) for p in lineage(name)), types)
+    def of(
+        cls, names: Iterable[str], types: Mapping[str, type], aliases: Mapping[str, str] = {}
+    ) -> Layers:
+        paths = frozenset(p for name in ("", *names, *types) for p in lineage(name))
+        return cls(paths, types, {name: path for name, path in aliases.items() if path in paths})
 
     def matches(self, selector: Selector) -> dict[str, tuple[int, int]]:
         """The layers that ``selector`` names, each with how specifically."""
         if isinstance(selector, str) and selector in self.paths:
             return {selector: (_PATH, 0)}
+        if isinstance(selector, str) and selector in self.aliases:
+            return {self.aliases[selector]: (_PATH, 0)}
         if isinstance(selector, str) and set(selector) & set("*?["):
             found = {path for path in self.paths if path and fnmatchcase(path, selector)}
             # "blocks.*" names the blocks. What is inside them inherits, so it can be overridden.

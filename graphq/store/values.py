@@ -125,7 +125,7 @@ class Reader:
                 return tuple(map(self.read, data, parts))
             case dict() if kind in (dict, Mapping):
                 return {self.read(k, str): self.read(v, parts[1]) for k, v in data.items()}
-            case {"framework": "torch" | "paddle" as name, "data": tensor} if kind is HostCall:
+            case {"framework": name, "data": tensor} if kind is HostCall and name in frontend.NAMES:
                 return frontend.named(name).load_host(self.read(tensor, Array).tobytes())
             case {"name": name, "aside": int(place)} if kind is HostCall:
                 known = 0 <= place < len(self.aside) and self.aside[place].name == name

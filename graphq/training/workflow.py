@@ -119,7 +119,8 @@ def prepared(
     learned: bool,
 ) -> Any:
     refuse_trained(model)
-    name = frontend.name_of(model)
+    if (name := frontend.name_of(model)) == "onnx":
+        raise GraphqError("An ONNX model cannot be trained; give it to quantize or prepare.")
     backend: Backend = importlib.import_module(f"graphq.training.{name}_backend").BACKEND
     probe = backend.copied(model)
     backend.make_standalone(probe)

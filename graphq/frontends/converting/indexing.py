@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphq.frontends.converting.values import ints, scalar, symbolic
 from graphq.frontends.converting.views import view
 from graphq.frontends.spellings import typed
 from graphq.ir import INT64, Dim, Node, const, ops
@@ -70,8 +71,36 @@ def gathered(x: Node, index: Node, axis: int) -> Node:
     return picked(x, 0, indices)
 
 
-def triangle(x: Node, diagonal: int, upper: bool) -> Node:
+def triangle(x: Node, diagonal: Node | int, upper: bool) -> Node:
     rows, columns = (ops.arange(count=size) for size in x.shape[-2:])
     edge = view(rows, (x.shape[-2], 1)) + diagonal
     kept = ops.less_equal(edge, columns) if upper else ops.less_equal(columns, edge)
     return ops.where(kept, x, const(0, x.dtype))
+
+
+def bounds(source: Node | list[Node]) -> list[Dim | Node]:
+    """The integers in a tensor or a list of them: sizes where they can be, or else scalars."""
+    if isinstance(source, list):
+        return [bound for part in source for bound in bounds(part)]
+    if (known := symbolic(source)) is not None:
+        return list(known.flat)
+    if source.op is ops.concat and source.rank == 1:
+        return bounds(list(source.inputs))
+    if source.shape in ((), (1,)):
+        return [view(source, ())]
+    return [view(ops.sliced(source, 0, at, at + 1), ()) for at in range(ints(source.shape)[0])]
+
+
+def from_start(bound: Dim | Node, size: Dim) -> Node:
+    at = typed(bound if isinstance(bound, Node) else scalar(bound), INT64)
+    return ops.where(ops.less(at, 0), at + size, at)
+
+
+def between(x: Node, axis: int, start: Dim | Node, end: Dim | Node, count: Dim) -> Node:
+    """``start:end`` along an axis, for bounds that are data. ``count`` is its length's symbol."""
+    at, (first, last) = (
+        ops.arange(count=x.shape[axis]),
+        (from_start(n, x.shape[axis]) for n in (start, end)),
+    )
+    inside = ops.logical_and(ops.less_equal(first, at), ops.less(at, last))
+    return ops.take(x, ops.true_positions(inside, count), axis=axis)

@@ -20,7 +20,7 @@ class HostCall(Protocol):
 
     @property
     def framework(self) -> str:
-        """``"torch"`` or ``"paddle"``."""
+        """``"torch"``, ``"paddle"`` or ``"onnx"``."""
 
     @property
     def attrs(self) -> Mapping[str, Any]:

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from graphq.frontends import spellings
 from graphq.frontends.converting.claims import require
-from graphq.frontends.converting.indexing import taken
+from graphq.frontends.converting.indexing import bounds, taken
 from graphq.frontends.converting.values import axes_of, ints, number, sizes
 from graphq.frontends.converting.views import permuted, unshaped, view
-from graphq.frontends.paddle.converters.positions import bounds, sliced_at
+from graphq.frontends.paddle.converters.positions import sliced_at
 from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.paddle.converters.views import channels_are_last, channels_first
 from graphq.ir import Dim, Node, Shape, Size, ops

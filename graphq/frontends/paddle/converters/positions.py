@@ -8,32 +8,17 @@ from typing import Any
 import numpy as np
 
 from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.indexing import between, bounds, from_start
 from graphq.frontends.converting.values import (
     axes_of,
     constant,
-    ints,
-    scalar,
     sizes,
-    symbolic,
 )
 from graphq.frontends.converting.views import view
 from graphq.frontends.paddle.converters.table import converts
 from graphq.frontends.spellings import one_hot, typed
-from graphq.ir import FLOAT, INT64, Dim, Node, Size, const, ops
+from graphq.ir import FLOAT, Dim, Node, Size, const, ops
 from graphq.ir.ops.ordering import numbered
-
-
-def bounds(source: Node | list[Node]) -> list[Dim | Node]:
-    """The integers in a tensor or a list of them: sizes where they can be, or else scalars."""
-    if isinstance(source, list):
-        return [bound for part in source for bound in bounds(part)]
-    if (known := symbolic(source)) is not None:
-        return list(known.flat)
-    if source.op is ops.concat and source.rank == 1:
-        return bounds(list(source.inputs))
-    if source.shape in ((), (1,)):
-        return [view(source, ())]
-    return [view(ops.sliced(source, 0, at, at + 1), ()) for at in range(ints(source.shape)[0])]
 
 
 def _offset(bound: Dim | Node) -> tuple[Any, int]:
@@ -54,22 +39,13 @@ def _is_one_long(start: Dim | Node, end: Dim | Node) -> bool:
     return isinstance(a, Node) and a is b and last == first + 1
 
 
-def _from_start(bound: Dim | Node, size: Dim) -> Node:
-    at = typed(bound if isinstance(bound, Node) else scalar(bound), INT64)
-    return ops.where(ops.less(at, 0), at + size, at)
-
-
 def sliced_at(
     x: Node, axis: int, start: Dim | Node, end: Dim | Node, is_dropped: bool, fresh: Iterator[Size]
 ) -> Node:
     """``start:end`` along an axis, where at least one of them is a node."""
-    size = x.shape[axis]
-    first = _from_start(start, size)
     if is_dropped or _is_one_long(start, end):
-        return ops.take(x, view(first, (1,)), axis=axis)
-    at = ops.arange(count=size)
-    inside = ops.logical_and(ops.less_equal(first, at), ops.less(at, _from_start(end, size)))
-    return ops.take(x, ops.true_positions(inside, next(fresh)), axis=axis)
+        return ops.take(x, view(from_start(start, x.shape[axis]), (1,)), axis=axis)
+    return between(x, axis, start, end, next(fresh))
 
 
 @converts("one_hot")
@@ -97,12 +73,12 @@ def _set_value_with_tensor(
     value = view(value, [own.get(axis, 1) for axis in range(x.rank)])
     mask = None
     for axis, start, end in zip(axes_of(axes, x.rank), starts, ends, strict=True):
-        at, first = numbered(x.shape, axis), _from_start(start, x.shape[axis])
+        at, first = numbered(x.shape, axis), from_start(start, x.shape[axis])
         if axis in dropped or _is_one_long(start, end):
             require(value.shape[axis] == 1)
             inside = ops.equal(at, first)
         else:
-            last = _from_start(end, x.shape[axis])
+            last = from_start(end, x.shape[axis])
             inside = ops.logical_and(ops.less_equal(first, at), ops.less(at, last))
         if value.shape[axis] != 1:
             require(not isinstance(start, Node) and not isinstance(end, Node))

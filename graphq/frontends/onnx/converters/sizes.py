@@ -1,0 +1,161 @@
+"""What is known of run-time sizes, and tensors that hold them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from graphq.check.stand_ins import usual_shapes
+from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.values import scalar, sizes, symbolic
+from graphq.frontends.converting.views import view
+from graphq.frontends.spellings import typed
+from graphq.ir import BOOL, Array, Dim, Graph, Guard, Node, Size, const, ops, symbol
+from graphq.ir.size import evaluate, larger, never_negative, substituted, symbol_name, symbols
+from graphq.store import limits
+
+_LONGEST = 64
+_DEEPEST = 12
+FINEST = 256
+"""The largest denominator of a factor by which float32 multiplies any likely size exactly."""
+_WHY = "The model was read for inputs that are not empty, and take the example's way through it"
+
+
+class Facts:
+    """``guards`` are the conditions on the inputs' sizes that converters have come to rely on.
+
+    ``example`` has the example's sizes, and ``usual`` has common ones where there is none.
+    ``lengths`` are the sizes that some tensor has.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Node], example: dict[str, int], fresh: Iterator[Size]
+    ) -> None:
+        shapes = zip(inputs, usual_shapes(Graph(tuple(inputs), ())), strict=True)
+        pairs = (pair for x, shape in shapes for pair in zip(x.shape, shape, strict=True))
+        self.usual = {name: n for size, n in pairs if (name := symbol_name(size))} | example
+        self.example, self.fresh = example, fresh
+        self.lengths: set[Dim] = set()
+        self.guards: dict[Guard, None] = {}
+
+    def is_count(self, size: Dim) -> bool:
+        """Whether it is never negative. That is assumed if only an empty input says otherwise."""
+        if never_negative(size) or size in self.lengths:
+            return True
+        names = symbols(size)
+        if not names or not names <= self.usual.keys() or evaluate(size, dict(self.usual)) < 0:
+            return False
+        if never_negative(substituted(size, {name: symbol(name) + 1 for name in names})):
+            self.guards[Guard(size, ">=", 0, _WHY)] = None
+            return True
+        return False
+
+    def at_least_zero(self, size: Dim) -> Dim:
+        return size if self.is_count(size) else larger(size, 0)
+
+    def holds(self, left: Dim, relation: str, right: Dim) -> bool:
+        """For the example, of "==" or ">=". Any input for which it differs is then refused."""
+        guard = Guard(left, relation, right, _WHY)
+        require(guard.symbols <= self.usual.keys())
+        holds = guard.holds(dict(self.usual))
+        sides = (left, "!=", right) if relation == "==" else (right, ">=", left + 1)
+        if guard.symbols:
+            self.guards[guard if holds else Guard(*sides, _WHY)] = None
+        return holds
+
+    def decide(self, condition: Node) -> bool:
+        """The same for a boolean that compares sizes."""
+        operands = condition.inputs
+        if condition.is_const:
+            return bool(condition.value.item())
+        if condition.op in (ops.reshape, ops.cast, ops.logical_not) and operands[0].dtype == BOOL:
+            return self.decide(operands[0]) != (condition.op is ops.logical_not)
+        if condition.op in (ops.logical_and, ops.logical_or):
+            return (all if condition.op is ops.logical_and else any)(map(self.decide, operands))
+        if condition.op is ops.cast:
+            return not self.holds(*sizes(operands), "==", 0)  # type: ignore[call-arg]
+        require(condition.op in (ops.equal, ops.less, ops.less_equal))
+        left, right = sizes(operands)
+        if condition.op is ops.equal:
+            return self.holds(left, "==", right)
+        return self.holds(right, ">=", left + (condition.op is ops.less))
+
+
+def is_short(node: Node) -> bool:
+    """Whether it could be a shape."""
+    numbers = [size for size in node.shape if isinstance(size, int)]
+    return len(numbers) == node.rank and math.prod(numbers) <= _LONGEST
+
+
+def tensor_of(values: Array, dtype: np.dtype[Any]) -> Node:
+    """From an array of sizes."""
+    values = np.asarray(values, object)
+    if not (free := [size for size in values.flat if isinstance(size, Size)]):
+        return const(values.astype(dtype))
+    require(dtype.itemsize >= 4)
+    limits.at_most(max(len(size.terms) for size in free), limits.SIZE_TERMS, "A size's terms")
+    limits.at_most(max(len(size.text) for size in free), limits.SIZE_CHARACTERS, "A size's text")
+    parts = [view(scalar(size), [1]) for size in values.flat]
+    return typed(view(ops.concat(*parts, axis=0) if parts[1:] else parts[0], values.shape), dtype)
+
+
+def whole_sizes(node: Node) -> Array | None:
+    """``symbolic``, also of floats that are whole numbers."""
+    if node.dtype.kind != "f":
+        return symbolic(node)
+    found = _quotients(node, _DEEPEST) if is_short(node) else None
+    return found[0] if found and (found[1] == 1).all() else None
+
+
+def rounded_sizes(node: Node, facts: Facts) -> Array | None:
+    """What a float tensor comes to when it is cast to integers, if sizes decide that."""
+    if (found := _quotients(node, _DEEPEST)) is None:
+        return None
+    if not all(bottom == 1 or facts.is_count(top) for top, bottom in np.broadcast(*found)):
+        return None
+    return np.asarray(found[0] // found[1], object)
+
+
+def _quotients(node: Node, depth: int) -> tuple[Array, Array] | None:
+    """Sizes over positive numbers. Only the last division may round, which a floor cannot see."""
+    if not depth or not is_short(node):
+        return None
+    if node.dtype.kind != "f":
+        return None if (values := symbolic(node)) is None else _arrays(node, values, 1)
+    if node.is_const:
+        if not (abs(node.value) <= limits.INTEGER).all():
+            return None
+        exact = np.frompyfunc(lambda x: Fraction(x).as_integer_ratio(), 1, 2)(node.value)
+        return _arrays(node, *exact) if np.all(exact[1] <= FINEST) else None
+    name, count = node.op.name, 1 if node.op is ops.take else len(node.inputs)
+    parts = [part for x in node.inputs[:count] if (part := _quotients(x, depth - 1))]
+    if not parts or len(parts) < count:
+        return None
+    (a, b), (c, d) = parts[0], parts[-1]
+    if name in ("cast", "floor", "ceil"):
+        results = {"cast": (a, b), "floor": (a // b, 1), "ceil": (-(-a // b), 1)}
+        return _arrays(node, *results[name])
+    if name in ("reshape", "concat", "slice", "take") and node.op.compute:
+        is_fixed = not any(isinstance(x, Size) for x in node.attrs.values())
+        if not is_fixed or not all(x.is_const for x in node.inputs[count:]):
+            return None
+        index = [x.value for x in node.inputs[count:]]
+        moved = (node.op.compute(*side, *index, **node.attrs) for side in zip(*parts, strict=True))
+        return _arrays(node, *moved)
+    if any(FINEST % bottom for bottom in (*b.flat, *d.flat)):
+        return None
+    if name == "div" and all(isinstance(x, int) and x > 0 for x in c.flat):
+        return _arrays(node, a * d, b * c)
+    tops = {"mul": lambda: a * c, "add": lambda: a * d + c * b, "sub": lambda: a * d - c * b}
+    return _arrays(node, tops[name](), b * d) if name in tops else None  # type: ignore[no-untyped-call]
+
+
+def _arrays(node: Node, tops: Any, bottoms: Any) -> tuple[Array, Array]:
+    shape: Any = node.shape
+    return np.broadcast_to(np.asarray(tops, object), shape), np.broadcast_to(
+        np.asarray(bottoms, object), shape
+    )
