@@ -201,6 +201,24 @@ def test_the_float_weights_are_freed():
     assert weight() is None
 
 
+def test_the_users_class_hears_of_no_subclass():
+    heard = []
+
+    class Registered(torch.nn.Sequential):
+        def __init_subclass__(cls):
+            heard.append(cls)
+
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+        def predict(self, x):
+            return self(x)
+
+    quantized = graphq.quantize(Registered(torch.nn.Linear(8, 4)), x := torch.randn(2, 8))
+    assert torch.equal(quantized.predict(x), quantized(x))
+    assert not heard
+
+
 def test_a_hook_or_a_call_of_the_models_own_is_applied_once():
     class Doubling(TorchScorer):
         def __call__(self, x):

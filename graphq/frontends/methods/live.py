@@ -13,6 +13,7 @@ from graphq.frontends.framework import Framework
 from graphq.frontends.methods.absent import Absent
 from graphq.frontends.methods.carried import Attributes
 from graphq.frontends.methods.frozen import Frozen, refuse_change
+from graphq.frontends.methods.reads import quiet_subclass
 from graphq.frontends.methods.shell import NO_WEIGHT, Shell
 from graphq.signature import Carried
 
@@ -108,9 +109,7 @@ class Live:
         self._subclass({"__call__": staticmethod(forward)})
 
     def _subclass(self, body: Mapping[str, Any]) -> None:
-        kind: Any = type(self.model)
-        kind = type(kind)(kind.__name__, (kind,), {**body, "__module__": kind.__module__})
-        object.__setattr__(self.model, "__class__", kind)
+        object.__setattr__(self.model, "__class__", quiet_subclass(type(self.model), body))
 
     def override(self, **methods: Callable[..., Any]) -> None:
         """Those of ``methods`` that the user's class has take the place of its own."""

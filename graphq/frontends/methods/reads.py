@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphq.errors import GraphqError
@@ -22,6 +22,12 @@ class _Unannounced:
         pass
 
 
+def quiet_subclass(kind: Any, body: Mapping[str, Any]) -> Any:
+    """One of the same name, which the user's ``__init_subclass__`` does not hear of."""
+    bases = (kind,) if issubclass(kind, _Unannounced) else (_Unannounced, kind)
+    return type(kind)(kind.__name__, bases, {**body, "__module__": kind.__module__})
+
+
 def names_read(twin: Any, call: Call, arrays: Sequence[Array]) -> frozenset[str]:
     """Those of its layers and of their configurations, by dotted name. It spoils ``twin``."""
     framework, seen = call.framework, set[tuple[int, str]]()
@@ -32,8 +38,7 @@ def names_read(twin: Any, call: Call, arrays: Sequence[Array]) -> frozenset[str]
             seen.add((id(self), key))
             return kind.__getattribute__(self, key)
 
-        body = {"__getattribute__": get, "__module__": kind.__module__}
-        return type(kind)(kind.__name__, (_Unannounced, kind), body)
+        return quiet_subclass(kind, {"__getattribute__": get})
 
     layers = framework.layers(twin)
     owners = {id(layer): (path, layer) for path, layer in layers.items()}
