@@ -136,6 +136,14 @@ class Value:
             return self
         return self.new(f"call i1 @llvm.vector.reduce.or({self})", lanes=1)
 
+    def count(self) -> Value:
+        """How many lanes are true."""
+        whole = f"i{self.lanes}"
+        bits = self.code.result(f"bitcast {self} to {whole}")
+        total = self.code.result(f"call {whole} @llvm.ctpop({whole} {bits})")
+        how = "zext" if self.lanes < 64 else "trunc" if self.lanes > 64 else "bitcast"
+        return self.new(f"{how} {whole} {total} to i64", INT64, 1)
+
     def is_not_finite(self) -> Value:
         return _binary("fcmp ueq", abs(self), np.inf, BOOL)
 

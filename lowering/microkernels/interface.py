@@ -28,7 +28,9 @@ class Microkernel(ABC):
 
     target: Target
     steps_at_once: int = 1
-    """How many words of each output's weights one turn of its loop reads."""
+    """How many words of each output's weights it multiplies together."""
+    unrolled: int = 1
+    """How many times one turn of its loop does that."""
 
     features: ClassVar[tuple[str, ...]] = ()
     """It runs on a target that needs any one of these. With none it runs on all."""
@@ -44,6 +46,10 @@ class Microkernel(ABC):
         dtypes = tuple(x.dtype for x in encodings) if encodings else (FLOAT, FLOAT)
         runs = not cls.features or any(name in target.needs for name in cls.features)
         return runs and dtypes == cls.dtypes
+
+    @property
+    def steps_in_turn(self) -> int:
+        return self.steps_at_once * self.unrolled
 
     @abstractmethod
     def height(self, vectors: int) -> int:

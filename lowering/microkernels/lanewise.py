@@ -44,8 +44,7 @@ class Lanewise(Microkernel):
         return self.target.registers // 8
 
     def height(self, vectors: int) -> int:
-        # Each further step at once has its own weights, data and product.
-        others = self.steps_at_once * vectors + self.spare + 2 * (self.steps_at_once - 1)
+        others = vectors + self.spare
         return min(_MOST_ROWS, (self.target.registers - others) // vectors)
 
     def first_sums(self, filter: Filter) -> Array:
@@ -92,20 +91,22 @@ class Lanewise(Microkernel):
     ) -> VectorSums:
         k, packed, memory, lanes = panel.k, panel.packed, panel.memory, self.target.lanes
         width, in_word = panel.vectors * lanes, self.in_word
-        turn = panel.pitch * self.steps_at_once
-        starts = [vector for step in range(0, turn, panel.pitch) for vector in panel.line(step)]
+        at_once, turn = self.steps_at_once, self.steps_in_turn
+        starts = [x for step in range(turn) for x in panel.line(step * panel.pitch)]
         first = (memory.first + panel.column).load(width).split(lanes)
         sums = self.accumulators(k, len(rows), first)
         read = k.variable(0)
         with k.loop(0, packed.taps) as tap:
             run = panel.tap_offset(tap)
-            with k.loop(run, run + packed.steps * in_word, in_word * self.steps_at_once) as at:
+            with k.loop(run, run + packed.steps * in_word, in_word * turn) as at:
                 offset = read.get()
-                read.set(offset + turn)
-                sums.add_all(
-                    [(row + at).view(memory.weights.dtype) for row in rows],
-                    [(start + offset).load(lanes) for start in starts],
-                )
+                read.set(offset + panel.pitch * turn)
+                for step in range(0, turn, at_once):
+                    lines = starts[step * panel.vectors :][: at_once * panel.vectors]
+                    sums.add_all(
+                        [(row + at).view(memory.weights.dtype) + step for row in rows],
+                        [(start + offset).load(lanes) for start in lines],
+                    )
                 if ahead:
                     ahead.step()
         return sums

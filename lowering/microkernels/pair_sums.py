@@ -1,40 +1,33 @@
 """x86 without VNNI, where products of bytes are added in 16 bits, and what keeps that exact.
 
-A *bundle* is the weights whose products meet in 16 bits: two neighbours in one step, or in each of
-two steps. It overflows if its positive weights, or its negative ones, add up to more than 128. Most
-overflows vanish once each panel has its inputs in an order of its own, and the rest are moved out.
+Once ``bundles`` has arranged the weights, few of those sums can overflow. The weights that would
+make them are moved out, to a sparse second pass.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from graphq.ir import INT8, INT16, INT32, INT64, UINT8, Array
-from graphq.lowering.jit.compiler import Library
 from graphq.lowering.jit.function import Function
-from graphq.lowering.jit.math import across
-from graphq.lowering.jit.memory import Pointer, at_address
-from graphq.lowering.jit.targets import BYTE, TARGETS
-from graphq.lowering.jit.values import Index, Value, intrinsic, maximum, minimum
+from graphq.lowering.jit.memory import Pointer
+from graphq.lowering.jit.targets import BYTE
+from graphq.lowering.jit.values import Index, Value, intrinsic, where
+from graphq.lowering.microkernels.bundles import FLIPPED, LARGEST_SUM, arranged, overflows
 from graphq.lowering.microkernels.interface import Packed, Panel, Prefetch
 from graphq.lowering.microkernels.lanewise import Lanewise, VectorSums
 from graphq.lowering.plan.filters import Filter
 
 _IN_WORD = 4
-_SHUFFLED = 16
-"""How many neighbouring bytes a shuffle reorders among themselves."""
-_LARGEST_SUM = np.iinfo(INT16).max // BYTE.high
-_BUNDLES = {1: (0, 1), 2: (0, 1, 4, 5)}
-"""The bytes of the first bundle, by how many steps it spans."""
-_FEWEST_REPAIRED, _MOST_REPAIRED = 0.001, 0.045
-"""The share of bundles that overflow. Reordering pays above one, and cures most below the other."""
-_SHORTEST_DOUBLED = 96
-_SAMPLED = 1 << 15
+_FEWEST_REPAIRED = 0.001
+"""The share of bundles that overflow, above which arranging them pays."""
+_MOST_LEFT = 0.006
+"""The share that still overflow then, above which bundles of two steps are slower than of one."""
+_SHORTEST_DOUBLED = 64
+_SAMPLED = 1 << 14
 _MOST_MOVED_OUT = 0.25
 """Beyond this share of the weights, products of 16 bits are quicker."""
 
@@ -72,7 +65,7 @@ class PairedWords(Lanewise):
 
 
 class PairedBytes(Lanewise):
-    """Its tables are the ``orders`` of ``_reordered``, and those of ``_entries``."""
+    """Its tables are the ``orders`` of ``arranged``, and those of ``_entries``."""
 
     features = ("avx2",)
     dtypes = UINT8, INT8
@@ -84,18 +77,43 @@ class PairedBytes(Lanewise):
         pairs = pair_sums(data, weights)
         return add_words(sums, pairs, pairs.like(1))
 
+    def height(self, vectors: int) -> int:
+        if self.steps_at_once == 1:
+            return super().height(vectors)
+        # Beside the sums: two lines of weights, two words of data and their products.
+        return min(8, (self.target.registers - 2 * vectors - 4) // vectors)
+
     def pack(self, filter: Filter, taps: int) -> Packed:
         runs, tables = filter.runs(taps), {}
-        steps, reorder = _bundling(runs)
+        steps, rearranges = self._bundling(runs)
         reader = replace(self, steps_at_once=steps)
         runs = reader._padded(runs)
-        if reorder:
-            runs, tables["orders"] = _reordered(runs, self.panel_width(runs.shape[1]), steps)
+        before = runs.sum((2, 3), INT32)
+        if rearranges:
+            runs, tables["orders"] = arranged(runs, self.panel_width(runs.shape[1]), steps)
+        flipped = (before - runs.sum((2, 3), INT32)) // 2
         tables |= _moved_out(runs.reshape(-1, *runs.shape[2:]), self.target.lanes, steps)
-        packed = reader._in_panels(filter, runs)
+        turns = runs.shape[-1] * (taps if rearranges else 1) // (_IN_WORD * steps)
+        packed = replace(reader, unrolled=2 - turns % 2)._in_panels(filter, runs)
         moved = tables["excess"].size if "excess" in tables else 0
         is_slow = moved > _MOST_MOVED_OUT * packed.weights.size
-        return replace(packed, tables=tables, better_widened=is_slow)
+        first = packed.first + flipped * INT32.type(BYTE.high)
+        return replace(packed, first=first, tables=tables, better_widened=is_slow)
+
+    def _bundling(self, runs: Array) -> tuple[int, bool]:
+        """How many steps a bundle of these weights should span, and whether to arrange them."""
+        (_, outputs, taps, length), lanes = runs.shape, self.target.lanes
+        panel = self.panel_width(outputs + -outputs % lanes)
+        panels = np.arange(0, outputs, panel * max(runs[0].size // _SAMPLED, 1))
+        chosen = (panels[:, None] + np.arange(panel)).ravel()
+        sample = runs[:1, chosen[chosen < outputs], :, : _SAMPLED // panel]
+        sample = replace(self, steps_at_once=2)._padded(sample)
+        if taps * length >= _SHORTEST_DOUBLED and (length % 8 in (0, 5, 6, 7) or length > 64):
+            if overflows(sample, 2).mean() < _FEWEST_REPAIRED:
+                return 2, False
+            if overflows(arranged(sample, panel, 2)[0], 2).mean() < _MOST_LEFT:
+                return 2, True
+        return 1, bool(overflows(sample, 1).mean() > _FEWEST_REPAIRED)
 
     def accumulators(self, k: Function, rows: int, first: Sequence[Value]) -> VectorSums:
         kind = _TwoStepSums if self.steps_at_once == 2 else VectorSums
@@ -124,9 +142,10 @@ class PairedBytes(Lanewise):
             offset = panel.tap_offset(tap)
             with k.loop(0, run, block) as at:
                 order = (orders + (number * packed.taps + tap) * run + at).load(block)
+                flips = where(order.view(INT8) >= FLIPPED, order.like(BYTE.high), 0)
                 for i, row in enumerate(rows):
-                    data = (row + offset + at).load(block)
-                    (copies + tap * run + at + i * pitch).store(shuffle_bytes(data, order))
+                    data = shuffle_bytes((row + offset + at).load(block), order) ^ flips
+                    (copies + tap * run + at + i * pitch).store(data)
         return [copies + i * pitch for i in range(len(rows))]
 
     def _add_excess(self, sums: VectorSums, panel: Panel, rows: Sequence[Pointer]) -> None:
@@ -160,95 +179,14 @@ class _TwoStepSums(VectorSums):
                 total.set(add_words(total.get(), both, both.like(1)))
 
 
-def _bundling(runs: Array) -> tuple[int, bool]:
-    """How many steps a bundle of these weights should span, and whether to reorder them."""
-    if runs.shape[-1] < _SHUFFLED:
-        return 1, False
-    rows = runs.reshape(-1, runs.shape[-1])
-    sample = rows[:: max(rows.size // _SAMPLED, 1), : rows.shape[1] // 8 * 8].reshape(-1, 8)
-    single, double = (
-        _overflows([sample[:, at] for at in bundle]).mean() for bundle in _BUNDLES.values()
-    )
-    if runs.shape[-1] >= _SHORTEST_DOUBLED and double < _MOST_REPAIRED:
-        return 2, bool(double > _FEWEST_REPAIRED)
-    return 1, bool(single > _FEWEST_REPAIRED)
-
-
-def _overflows(weights: Sequence[Array]) -> Array:
-    """The positive weights add up to half of the sum and the magnitudes together."""
-    wide = [each.astype(INT16) for each in weights]
-    total, reach = (functools.reduce(np.add, terms) for terms in (wide, map(abs, wide)))
-    return np.asarray(abs(total) + reach > 2 * _LARGEST_SUM)
-
-
-def _reordered(values: Array, panel: int, steps: int) -> tuple[Array, Array]:
-    """``values``, which is [group][output][tap][input], and each panel's order of the inputs.
-
-    An input stays within its own stretch of 16, and an order counts from the start of that.
-    """
-    groups, outputs, taps, length = values.shape
-    whole = length // _SHUFFLED * _SHUFFLED
-    padded = np.pad(values[..., :whole], ((0, 0), (0, -outputs % panel), (0, 0), (0, 0)))
-    columns = np.ascontiguousarray(padded.reshape(-1, panel, taps * whole).swapaxes(1, 2))
-    orders = np.tile(np.arange(_SHUFFLED, dtype=UINT8), (columns.size // panel // _SHUFFLED, 1))
-    _search(panel, steps)(columns.ctypes.data, orders.ctypes.data, len(orders))
-    sources = orders + _SHUFFLED * np.arange(len(orders))[:, None]
-    moved = columns.reshape(-1, panel).take(sources, 0).reshape(columns.shape).swapaxes(1, 2)
-    result = values.copy()
-    result[..., :whole] = moved.reshape(groups, -1, taps, whole)[:, :outputs]
-    rest = np.tile(np.arange(length - whole, dtype=UINT8), (len(columns), taps, 1))
-    return result, np.concatenate([orders.reshape(-1, taps, whole), rest], 2)
-
-
-@functools.cache
-def _search(panel: int, steps: int) -> Callable[[int, int, int], object]:
-    """Swaps two inputs of a stretch wherever that leaves fewer overflows."""
-    f, bundle = Function(3), _BUNDLES[steps]
-    with f.loop(0, f.parameters[2]) as stretch, f.loop(0, _SHUFFLED * steps) as turn:
-        columns = at_address(f.parameters[0], INT8) + stretch * _SHUFFLED * panel
-        order = at_address(f.parameters[1], UINT8) + stretch * _SHUFFLED
-        here = f.index(turn) % _SHUFFLED
-
-        def overflows(position: Index) -> Value:
-            first = order + (f.index(position) & ~bundle[-1])
-            return _count([columns + first[at].cast(INT64) * panel for at in bundle], panel)
-
-        def swap(other: Index) -> None:
-            order[here], order[other] = order[other], order[here]
-
-        left = f.variable(overflows(here))
-        with f.when(left.get() > 0), f.loop(0, _SHUFFLED) as other, f.when(left.get() > 0):
-            before = left.get() + overflows(other)
-            swap(other)
-            after = overflows(here)
-            better = after + overflows(other) < before
-            with f.when(better):
-                left.set(after)
-            with f.when(~better):
-                swap(other)
-    return Library([f.source()], TARGETS["generic"]).function(0, 3)
-
-
-def _count(columns: Sequence[Pointer], panel: int) -> Value:
-    weights = [column.load(panel).cast(INT16) for column in columns]
-    high, low = (
-        functools.reduce(operator.add, [side(weight, 0) for weight in weights])
-        for side in (maximum, minimum)
-    )
-    over = (maximum(high, -low) > _LARGEST_SUM).cast(INT16)
-    return across(over.resized(1 << (panel - 1).bit_length()), operator.add)
-
-
 def _moved_out(values: Array, lanes: int, steps: int) -> dict[str, Array]:
     """Zeroes enough of ``values``, which is [output][tap][input], and gives those weights."""
     pairs = values.reshape(-1, 2)
-    [at] = np.nonzero(abs(np.add(pairs[:, 0], pairs[:, 1], dtype=INT16)) > _LARGEST_SUM)
+    [at] = np.nonzero(abs(np.add(pairs[:, 0], pairs[:, 1], dtype=INT16)) > LARGEST_SUM)
     moved = pairs[at] * np.array([0, 1], INT8)
     pairs[at] -= moved
     if steps == 2:
-        double = values.reshape(-1, 2, 2, 2)
-        over = _overflows([double[:, step, :, byte] for step in (0, 1) for byte in (0, 1)])
-        number, half = np.nonzero(over)
+        number, half = np.nonzero(overflows(values, 2))
         later = 4 * number + 2 + half
         at, moved = np.concatenate([at, later]), np.concatenate([moved, pairs[later]])
         pairs[later] = 0

@@ -210,11 +210,14 @@ class Passes(Microkernel):
         k, lanes = panel.k, self.target.lanes
         sums = self.inner.accumulators(k, len(rows), first.split(lanes))
         in_step = self._in_step
-        with k.loop(0, steps // in_step) as step:
-            for i, weights in enumerate(self._steps(panel, line + step)):
-                sums.add_all([row + (step * in_step + i) for row in rows], weights)
-            if ahead:
-                ahead.step()
+        lines = steps // in_step
+        turn = 2 - lines % 2 if isinstance(lines, int) and len(rows) > 1 else 1
+        with k.loop(0, lines, turn) as start:
+            for step in (start + i for i in range(turn)):
+                for i, weights in enumerate(self._steps(panel, line + step)):
+                    sums.add_all([row + (step * in_step + i) for row in rows], weights)
+                if ahead:
+                    ahead.step()
         return sums
 
 

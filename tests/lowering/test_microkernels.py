@@ -5,7 +5,7 @@ from graphq.errors import GraphqError
 from graphq.ir import ACTIVATION, INT8, INT32, UINT8, WEIGHT, Encoding, ops
 from graphq.lowering import microkernels
 from graphq.lowering.jit.targets import TARGETS
-from graphq.lowering.microkernels import lanewise_for, microkernel_for
+from graphq.lowering.microkernels import bundles, lanewise_for, microkernel_for
 from graphq.lowering.microkernels.interface import Microkernel, Packed, Sums
 from graphq.lowering.plan.filters import WORDS
 
@@ -88,3 +88,18 @@ def test_a_microkernel_of_another_build_needs_only_to_be_listed(draft, monkeypat
     attrs = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 0)), "groups": groups}
     draft.check(TARGETS["generic"], ops.conv(x, weight, draft.normal(48), **attrs))
     assert bool(packed) == (groups < 48)  # a depthwise layer lays out its own operands
+
+
+@pytest.mark.parametrize(("steps", "length"), [(1, 12), (1, 84), (2, 24), (2, 96)])
+def test_arranging_keeps_each_product_and_leaves_few_overflows(steps, length):
+    rng = np.random.default_rng(length)
+    weights = (rng.standard_normal((2, 40, 3, length)) * 50 / steps).clip(-128, 127).astype(INT8)
+    weights[0, 0, 0] = -128
+    moved, orders = bundles.arranged(weights, 16, steps)
+    of_output = orders.reshape(2, 3, 3, length).repeat(16, 1)[:, :40].astype(int)
+    sources = np.arange(length) // 16 * 16 + of_output % 16
+    assert (np.sort(sources) == np.arange(length)).all()
+    signs = np.where(of_output >= bundles.FLIPPED, -1, 1)
+    np.testing.assert_array_equal(moved * signs, np.take_along_axis(weights, sources, 3))
+    before, after = (bundles.overflows(x[1], steps).mean() for x in (weights, moved))
+    assert after < before / 4

@@ -98,7 +98,7 @@ def _fetcher(
         return lambda tile: None
     following, *_ = panel.line(panel.pitch * packed.depth)
     tiles = k.index(rows[1] - rows[0]) // height
-    turn = panel.pitch * packed.microkernel.steps_at_once
+    turn = panel.pitch * packed.microkernel.steps_in_turn
     if not packed.has_planes:
         ahead = Prefetch(k, following, turn, tiles)
         return lambda tile: ahead
