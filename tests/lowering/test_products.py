@@ -72,6 +72,16 @@ def test_depthwise_convolution(draft, target, rank, int8):
     check_with_epilogue(draft, target, y, int8)
 
 
+@pytest.mark.parametrize(("rows", "stride"), [(3, 1), (5, 1), (7, 3)])
+def test_depthwise_rows_that_share_their_lines_are_exact(draft, target, rows, stride):
+    x, one = draft.bytes(1, 40, 23, 6, free=(2, 3)), np.float32(1)
+    whole = draft.rng.integers(-128, 128, (40, 1, rows, 3), np.int8)
+    x, weight = ops.dequantize(x, one, np.uint8(77)), ops.dequantize(whole, one, np.int8(0))
+    attrs = {"stride": (stride, 1), "dilation": (1, 1), "padding": ((rows // 2,) * 2, (1, 1))}
+    y = ops.conv(x, weight, np.zeros(40, np.float32), groups=40, **attrs)
+    draft.check(target, y, tolerance=0)
+
+
 @pytest.mark.parametrize("int8", [True, False])
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_transposed_convolution(draft, target, rank, int8):

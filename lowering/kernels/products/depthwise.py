@@ -4,7 +4,8 @@ A task walks down a strip of the image, one block of channels wide, and keeps th
 needs in a ring. Where the dot product of bytes is quick, each word of a line holds one channel's
 bytes from four rows, so one product covers a column of the window. Otherwise a line is one row, as
 floats, in which sums of bytes are still exact. With 16 bits in either operand, a word holds two
-rows, and with 16 in both the weights take two passes.
+rows, and with 16 in both the weights take two passes. Where words have a row to spare, two
+rows of the result share their lines, and differ in where their weights lie in a word.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from graphq.lowering.plan.views import View
 from graphq.lowering.runtime.tasks import Grid
 
 _RING_BYTES = 18 << 10
+_LINES_AHEAD = 2
 
 
 def depthwise(k: Kernel, fusion: Fusion) -> None:
@@ -45,9 +47,9 @@ def depthwise(k: Kernel, fusion: Fusion) -> None:
     ring = _Ring.of(k, filter, depth, min(block, channels + -channels % k.target.lanes))
     strips = ceil_div(width, ring.strip)
     vectors = ring.lanes // k.target.lanes
-    cost = ceil_div(width * vectors * (ring.bands * filter.window[1] + 10), larger(strips, 1))
+    cost = ceil_div(width * vectors * (ring.words + 10), larger(strips, 1))
     columns = strips * -(-channels // block)
-    bias, halo = channels - batch * height * width, ring.lines - 1
+    bias, halo = channels - batch * height * width, ring.lines + ring.phases - 2
     task = k.task(Grid(batch, height, cost, columns, column_bias=bias, fewest_steps=6 * halo + 1))
     frame = Frame.along(k, fusion.shape, 1)
     digits = []
@@ -60,7 +62,7 @@ def depthwise(k: Kernel, fusion: Fusion) -> None:
         left = k.index(column - number * k.size(strips)) * ring.strip
         pixels = minimum(k.size(width) - left, ring.strip)
         for span in k.block_spans(number, channels, block):
-            own = [x + number * ring.bands * filter.window[1] * block for x, _ in digits]
+            own = [x + number * ring.phases * ring.words * block for x, _ in digits]
             span = replace(span, lanes=max(span.lanes, k.target.lanes), count=_count(span))
             strip = _Strip(
                 frame, fusion, microkernel, passes, x, filter, ring, task, span, left, pixels
@@ -107,13 +109,14 @@ def _in_two_dimensions(x: View, filter: Filter) -> tuple[View, Filter]:
 
 
 def _packed(filter: Filter, ring: _Ring, block: int) -> Array:
-    """[block][band][window column][channel], in words."""
+    """[block][phase][band][window column][channel], in words."""
     weight = np.pad(filter.weight[:, 0], ((0, -len(filter.weight) % block), (0, 0), (0, 0)))
-    banded = np.zeros((len(weight), ring.bands, ring.depth, filter.window[1]), weight.dtype)
-    for row in range(filter.window[0]):
-        band = min(row // ring.spacing, ring.bands - 1)
-        banded[:, band, row - band * ring.spacing] = weight[:, row]
-    words = banded.reshape(-1, block, *banded.shape[1:]).transpose(0, 2, 4, 1, 3)
+    rows, columns = filter.window
+    banded = np.zeros((len(weight), ring.phases, ring.bands * ring.depth, columns), weight.dtype)
+    for phase in range(ring.phases):
+        banded[:, phase, phase : phase + rows] = weight
+    words = banded.reshape(-1, block, ring.phases * ring.bands, ring.depth, columns)
+    words = words.transpose(0, 2, 4, 1, 3)
     return np.ascontiguousarray(words).view(INT32) if ring.depth > 1 else words.astype(FLOAT)
 
 
@@ -121,16 +124,16 @@ def _packed(filter: Filter, ring: _Ring, block: int) -> Array:
 class _Ring:
     """Line ``n`` starts ``n * unit`` rows down, and holds ``depth`` rows of the window.
 
-    A result's first line is ``advance`` after the one above's, and its ``bands`` lie ``gap`` lines
-    apart, which is ``spacing`` rows of the window. Bands overlap where that makes the ring shorter.
+    A result's ``bands`` lie ``gap`` lines apart, and have so many ``words`` of weights. Its window
+    starts at one of ``phases`` rows within its first line.
     """
 
     memory: Pointer
     depth: int
     bands: int
-    spacing: int
+    words: int
     unit: int
-    advance: int
+    phases: int
     gap: int
     lines: int
     lanes: int
@@ -142,34 +145,22 @@ class _Ring:
     def of(cls, k: Kernel, filter: Filter, depth: int, lanes: int) -> _Ring:
         (down, across), (tall, wide) = filter.stride, filter.dilation
         bands = -(-filter.window[0] // depth)
-        least = -(-(filter.window[0] - depth) // (bands - 1)) if bands > 1 else depth
-        spacing = min(least + -least % down, depth)
-        unit = math.gcd(down, spacing * tall) if bands > 1 else down
-        gap = spacing * tall // unit
+        unit = math.gcd(down, depth * tall) if bands > 1 else down
+        has_spare_row = 1 < filter.window[0] < bands * depth and tall == 1
+        unit, phases = (2, 2) if unit == 1 and has_spare_row else (unit, 1)
+        gap, words = depth * tall // unit, bands * filter.window[1]
         lines = (bands - 1) * gap + 1
         vectors = lanes // k.target.lanes
         # Weights that all fit in registers stay there. Otherwise pixels share their loading.
-        resident = vectors * (bands * filter.window[1] + 4) <= k.target.registers - 4
+        resident = vectors * (words + 4) <= k.target.registers - 4
         tile = (
             4 // vectors if resident and bands == 1 else min(8, k.target.registers // 2 // vectors)
         )
         strip = max(_RING_BYTES // (lines * lanes * 4 * across), 16) // tile * tile
         length = (strip - 1) * across + (filter.window[1] - 1) * wide + 1
         memory = k.scratch(INT32 if depth > 1 else FLOAT, lines * length * lanes)
-        return cls(
-            memory,
-            depth,
-            bands,
-            spacing,
-            unit,
-            down // unit,
-            gap,
-            lines,
-            lanes,
-            tile,
-            strip,
-            length,
-        )
+        sizes = depth, bands, words, unit, phases, gap, lines, lanes, tile, strip, length
+        return cls(memory, *sizes)
 
     def line(self, number: Value) -> Pointer:
         return self.memory + number % self.lines * (self.length * self.lanes)
@@ -195,16 +186,19 @@ class _Strip:
         factors = self.passes.weight_factors if self.passes else (1,)
         filled = k.variable(0)
         with k.loop(*task.rows) as row:
-            top = k.index(row - task.rows[0]) * ring.advance
+            number = k.index(row - task.rows[0])
+            top = number * self.filter.stride[0] // ring.unit
+            phase = number % ring.phases * (ring.words * k.target.block) if ring.phases > 1 else 0
+            own = [(weights + phase, first) for weights, first in digits]
             stop = top + (ring.bands - 1) * ring.gap + 1
             with k.loop(maximum(filled.get(), top), stop) as line:
                 self._fill(k.index(line))
             filled.set(stop)
             start = (task.batch * height + row) * width + self.left
             if ring.bands == 1 and ring.tile * ring.lanes <= k.target.block:
-                self._load_ahead(*digits[0])
+                self._load_ahead(*own[0])
             with k.loop(0, self.pixels, ring.tile) as pixel:
-                parts = [self._multiply(*digit, top, pixel).rows() for digit in digits]
+                parts = [self._multiply(*digit, top, pixel).rows() for digit in own]
                 sums = [joined_passes(each, factors) for each in zip(*parts, strict=True)]
                 self._finish(start + pixel, self.pixels - pixel, sums)
 
@@ -228,15 +222,22 @@ class _Strip:
         zeros, pitch = zero_pixel(k, filter) + span.start, k.size(x.strides[3])
         image = k.pointer(x.buffer) + k.size(x.offset) + self.task.batch * k.size(x.strides[0])
         rows = []
-        for i in range(min(ring.depth, filter.window[0])):
+        for i in range(min(ring.depth, filter.window[0] + ring.phases - 1)):
             outside = is_outside(top + i * tall, k.size(x.shape[2]))
             row = image + (top + i * tall) * k.size(x.strides[2]) + origin * pitch + span.start
             rows.append((row.unless(outside, zeros), where(outside, 0, k.index(pitch))))
         target, border = ring.line(line), self._words([zeros] * len(rows))
         with k.loop(0, low) as at:
             (target + at * ring.lanes).store(border)
+        offsets = [k.variable(low * step) for _, step in rows]
+        ahead = k.size(x.strides[2]) * (_LINES_AHEAD * ring.unit)
         with k.loop(low, high) as at:
-            (target + at * ring.lanes).store(self._words([row + at * step for row, step in rows]))
+            pixels = [row + offset.get() for (row, _), offset in zip(rows, offsets, strict=True)]
+            (target + at * ring.lanes).store(self._words(pixels))
+            for (_, step), offset in zip(rows, offsets, strict=True):
+                offset.set(offset.get() + step)
+            for pixel in pixels[-ring.unit :]:  # a strip's runs are too short for the CPU to follow
+                (pixel + ahead).prefetch()
         with k.loop(high, length) as at:
             (target + at * ring.lanes).store(border)
 
