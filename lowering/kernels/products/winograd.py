@@ -99,16 +99,20 @@ def _packed(weight: Array, width: int) -> Array:
 
 
 def winograd(k: Kernel, fusion: Fusion) -> None:
-    filter, width = fusion.attrs["filter"], 2 * k.target.lanes
+    filter, lanes = fusion.attrs["filter"], k.target.lanes
     outputs, inputs = filter.weight.shape[:2]
+    width = (3 if -(-outputs // lanes) == 3 else 2) * lanes
     microkernel = lanewise_for(k.target, WORDS)
     digits, data_digits = _weight_digits(filter), filter.zero.itemsize
-    weights, height = [_packed(digit, width) for digit in digits], microkernel.height(2)
+    weights, height = (
+        [_packed(digit, width) for digit in digits],
+        microkernel.height(width // lanes),
+    )
     panels, _, steps, _ = weights[0].shape
     passes = list(itertools.product(range(data_digits), range(len(digits))))
     counts = (fusion.shape[0], *(ceil_div(size, _OUT) for size in fusion.shape[2:]))
     patches = Frame(k, counts, None, range(3))
-    pitch = inputs + -inputs % width
+    pitch = inputs + -inputs % (2 * lanes)
     # One cache line more keeps the patches of a tile from falling into the same cache sets.
     data_size, sums_size = _POINTS * pitch + 32, _POINTS * width + 16
     data_bytes, sums_bytes = 2 * data_size * data_digits, 4 * sums_size * len(passes)
@@ -123,6 +127,7 @@ def winograd(k: Kernel, fusion: Fusion) -> None:
         microkernel,
         patches,
         pitch,
+        width,
         [k.scratch(INT16, most * data_size) for _ in range(data_digits)],
         data_size,
         {each: k.scratch(INT32, most * sums_size) for each in passes},
@@ -138,9 +143,11 @@ def winograd(k: Kernel, fusion: Fusion) -> None:
         start = microkernel.first_sums(replace(filter, weight=digits[of_weight], zero=zero))
         starts[of_data, of_weight] = k.constant(np.pad(start, (0, width)) * INT32.type(576))
     with k.loop(*task.columns) as panel:
-        for each in passes:
-            work.multiply(each, packed[each[1]] + panel * weights[0][0].size, steps, count, height)
         for span in k.block_spans(panel, outputs, width):
+            for each in passes:
+                work.multiply(
+                    each, packed[each[1]] + panel * weights[0][0].size, steps, count, span
+                )
             with k.loop(0, count) as patch:
                 own = {each: start + span.start for each, start in starts.items()}
                 work.transform_sums(first, patch, span, own)
@@ -155,6 +162,7 @@ class _Work:
     microkernel: Lanewise
     patches: Frame
     pitch: int
+    width: int
     data: Sequence[Pointer]
     data_size: int
     sums: Mapping[_Pass, Pointer]
@@ -190,12 +198,11 @@ class _Work:
             for pointer, value in zip(column, values, strict=True):
                 pointer.store(value)
 
-    def multiply(
-        self, digits: _Pass, panel: Pointer, steps: int, count: Value, height: int
-    ) -> None:
+    def multiply(self, digits: _Pass, panel: Pointer, steps: int, count: Value, span: Span) -> None:
         k, lanes = self.frame.k, self.frame.k.target.lanes
-        width = 2 * lanes
-        ahead = Prefetch(k, panel + 2 * steps * width, width, count // height)
+        width, vectors, turn = self.width, -(-span.lanes // lanes), 2 - steps % 2
+        height = self.microkernel.height(vectors)
+        ahead = Prefetch(k, panel + 2 * steps * width, turn * width, count // height)
         with k.loop(0, _POINTS) as point:
             weights = panel + point * steps * width
             ahead.restart(point * steps * width)
@@ -203,11 +210,12 @@ class _Work:
             def tile(rows: Sequence[Index]) -> Sums:
                 data = self.data[digits[0]] + point * self.pitch
                 starts = [(data + row * self.data_size).view(INT32) for row in rows]
-                zeros = [literal(k, 0, INT32, lanes)] * 2
+                zeros = [literal(k, 0, INT32, lanes)] * vectors
                 sums = self.microkernel.accumulators(k, len(rows), zeros)
-                with k.loop(0, steps) as step:
-                    line = (weights + step * width).load(width).split(lanes)
-                    sums.add_all([start + step for start in starts], line)
+                with k.loop(0, steps, turn) as step:
+                    for i in range(turn):
+                        line = (weights + step * width + i * width).load(vectors * lanes)
+                        sums.add_all([start + step + i for start in starts], line.split(lanes))
                     ahead.step()
                 return sums
 
@@ -220,7 +228,7 @@ class _Work:
         self, first: Value, patch: Index, span: Span, starts: Mapping[_Pass, Pointer]
     ) -> None:
         k, shape = self.frame.k, self.fusion.shape
-        width, lanes = 2 * k.target.lanes, max(span.lanes, k.target.lanes)
+        width, lanes = self.width, max(span.lanes, k.target.lanes)
         sums = [self.sums[each] + patch * self.sums_size for each in starts]
         for points, start in zip(sums, starts.values(), strict=True):
             self._transform_columns(points, start, lanes)
@@ -239,7 +247,7 @@ class _Work:
                     finish(self.frame, self.fusion, row + j, span, total.cast(FLOAT))
 
     def _transform_columns(self, points: Pointer, start: Pointer, lanes: int) -> None:
-        k, width = self.frame.k, 2 * self.frame.k.target.lanes
+        k, width = self.frame.k, self.width
         # Every result takes point (1, 1) exactly once, so the sums' start goes in there.
         (points + (_IN + 1) * width).store(
             (points + (_IN + 1) * width).load(lanes) + start.load(lanes)
