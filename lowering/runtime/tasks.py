@@ -31,7 +31,7 @@ class Grid:
     step: int = 1
     most_steps: Dim = 1 << 40
     column_bias: Dim = 0
-    rounds: int = 4
+    rounds: int = 8
     fewest_steps: int = 1
 
     def cut(self, known: dict[str, int], threads: int) -> tuple[int, tuple[int, int, int]]:
