@@ -20,6 +20,7 @@ from graphq.lowering.plan.outlining import call_bodies, outlined
 from graphq.lowering.plan.packing import packed
 from graphq.lowering.plan.regions import Region, stages
 from graphq.lowering.plan.simplify import simplified
+from graphq.lowering.plan.simplify.roughening import may_be_rough
 from graphq.lowering.plan.views import Buffer
 from graphq.lowering.runtime import arena
 from graphq.lowering.runtime.executable import (
@@ -42,7 +43,7 @@ _NO_WORK = (ops.item, ops.count_to, ops.nonzero, *ops.ARGUMENT_OPS)
 
 def compile(graph: Graph, target: Target, any_layout: bool = False) -> Executable:
     """Results are contiguous unless ``any_layout``, which gives them as the kernels left them."""
-    whole = _Whole(graph, target, any_layout)
+    whole = _Whole(graph, target, any_layout, may_be_rough(graph))
     body = _Builder(whole, outlined(simplified(graph))).body(graph.guarded)
     return Executable(
         interface=graph.with_outputs(()),
@@ -63,6 +64,7 @@ class _Whole:
     graph: Graph
     target: Target
     any_layout: bool
+    rough: set[int]
     sources: dict[str, int] = field(default_factory=dict)
     labels: list[Label] = field(default_factory=list)
     host_ops: list[str] = field(default_factory=list)
@@ -122,7 +124,7 @@ class _Builder:
         self._whole.labels += [
             Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions
         ]
-        kernels = [generated(fusion, self._target, live) for fusion in fusions]
+        kernels = [generated(x, self._target, live, x.main in self._whole.rough) for x in fusions]
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]
         recipes = {buffer: buffer.recipe for buffer in lives if buffer.recipe}

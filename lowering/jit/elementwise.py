@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from graphq.lowering.jit import math
 from graphq.lowering.jit.values import Number, Value, call, fma, maximum, minimum, where
@@ -18,14 +21,18 @@ class VectorForm:
     takes_doubles: bool = True
 
 
-def larger(a: Value, b: Number) -> Value:
-    """Passes on a NaN in either."""
-    return call("maximum", a, b) if a.dtype.kind == "f" else maximum(a, b)
+def _with_any_nan(bound: Callable[[Value, Number], Value], a: Value, b: Number) -> Value:
+    result = bound(a, b)
+    if a.dtype.kind != "f":
+        return result
+    other, bits = result.like(b), np.dtype(f"i{a.dtype.itemsize}")
+    is_nan = -(~other.equals(other)).cast(bits)
+    return (result.view(bits) | is_nan).view(a.dtype)
 
 
-def smaller(a: Value, b: Number) -> Value:
-    """Passes on a NaN in either."""
-    return call("minimum", a, b) if a.dtype.kind == "f" else minimum(a, b)
+larger = functools.partial(_with_any_nan, maximum)
+smaller = functools.partial(_with_any_nan, minimum)
+"""Both pass on a NaN in either operand."""
 
 
 VECTOR_FORMS = {
@@ -48,6 +55,10 @@ VECTOR_FORMS = {
     "cos": VectorForm(math.cos, takes_doubles=False),
     "tanh": VectorForm(math.tanh, takes_doubles=False),
     "erf": VectorForm(math.erf, takes_doubles=False),
+    "rough_sigmoid": VectorForm(lambda x: math.rough_gate(1, x), takes_doubles=False),
+    "rough_silu": VectorForm(lambda x: math.rough_gate(x, x), takes_doubles=False),
+    "rough_gelu": VectorForm(math.rough_gelu, takes_doubles=False),
+    "rough_gelu_tanh": VectorForm(math.rough_gelu_tanh, takes_doubles=False),
     "equal": VectorForm(Value.equals),
     "less": VectorForm(operator.lt),
     "less_equal": VectorForm(operator.le),

@@ -1,7 +1,7 @@
 """Functions of float32 vectors, in plain arithmetic so that every target gives the same values.
 
 The polynomials are least-squares or Chebyshev fits, lowest power first. Each function is within
-a few units in the last place, and passes NaN on.
+a few units in the last place, but for the rough ones, and passes NaN on.
 """
 
 from __future__ import annotations
@@ -11,9 +11,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from graphq.ir import DOUBLE, FLOAT, INT32, INT64
-from graphq.lowering.jit.values import Number, Value, call, clamp, fma, where
+from graphq.lowering.jit.values import Number, Value, call, clamp, fma, maximum, minimum, where
 
 _EXP = (1.0, 1.0, 0.5, 0.166665053, 0.041666465, 0.00836914849, 0.0013933641)
+_ROUGH_EXP2 = (1.0, 0.693124187, 0.240240986, 0.0559064813, 0.00958287326)
+_NORMAL_TAIL = (0.5**0.125, -0.0906498873, -0.035079922, 0.00263382509, 0.000436026915)
+_TANH_TAIL = (0.5**0.125, -0.0910120654, -0.0339931825, 0.00205221587, 0.000471339093)
+_TAIL_END = 5.0
 _SIN = (1.0, -0.166666579, 0.00833305017, -0.000198090174, 2.60510763e-06)
 _ERF = (
     (1.12837915, 0.189666658, 0.0526680624, 0.00373833901, 0.00028506205, 2.06647493e-06),
@@ -27,6 +31,8 @@ _LN2_HIGH = 355 / 512  # few bits, so that whole multiples of it are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXPONENT_BIAS = 127
 _SMALLEST_NORMAL = 2.0 ** (1 - _EXPONENT_BIAS)
+ROUNDER = 1.5 * 2**23
+"""Adding it rounds to a whole number, and leaves that in the lowest bits."""
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -37,12 +43,43 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """Zero below -87.7, and infinite above 88.4."""
     x = clamp(x, -88.0, 89.0)
-    # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the lowest bits.
-    shift = 1.5 * 2**23 + _EXPONENT_BIAS
+    shift = ROUNDER + _EXPONENT_BIAS
     shifted = fma(x, math.log2(math.e), shift)
     whole = shifted - shift
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
     return _polynomial(rest, _EXP) * (shifted.view(INT32) << 23).view(FLOAT)
+
+
+def _rough_exp_factors(x: Value, sign: int) -> tuple[Value, Value]:
+    """Two whose product is ``exp(sign * x)`` within 1e-5 of itself, for an exponent in -88..89."""
+    shift, factor = ROUNDER + _EXPONENT_BIAS, sign * math.log2(math.e)
+    shifted = fma(x, factor, shift)
+    rest = fma(x, factor, shift - shifted)
+    return _polynomial(rest, _ROUGH_EXP2), (shifted.view(INT32) << 23).view(FLOAT)
+
+
+def rough_decay(x: Value) -> Value:
+    """``exp(x)`` where ``x`` is not positive."""
+    near_one, power = _rough_exp_factors(maximum(x, -88.0), 1)
+    return near_one * power
+
+
+def rough_gate(gated: Number, x: Value) -> Value:
+    """``gated * sigmoid(x)``."""
+    return gated / fma(*_rough_exp_factors(clamp(x, -89.0, 88.0), -1), 1)
+
+
+def _rough_gelu(x: Value, tail: Sequence[float]) -> Value:
+    """Within 2.5e-4. ``tail`` gives the eighth root of the share of ``-abs(x)`` that passes."""
+    size = minimum(abs(x), _TAIL_END)
+    share = _polynomial(size, tail)
+    for _ in range(3):
+        share *= share
+    return fma(-size, share, maximum(x, 0))
+
+
+rough_gelu = functools.partial(_rough_gelu, tail=_NORMAL_TAIL)
+rough_gelu_tanh = functools.partial(_rough_gelu, tail=_TANH_TAIL)
 
 
 def log(x: Value) -> Value:

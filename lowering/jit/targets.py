@@ -1,4 +1,4 @@
-"""The kinds of CPU: their vectors, their features, and how each rounds floats to bytes.
+"""The kinds of CPU: their vectors, their features, and how each rounds floats to levels.
 
 The instructions that multiply are in ``microkernels``, which are chosen by those features.
 """
@@ -14,22 +14,17 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm
 
 from graphq.errors import GraphqError
-from graphq.ir import INT16, INT32, UINT8, Encoding
+from graphq.ir import INT16, INT32, INT64, UINT8, UINT16, Encoding
 from graphq.lowering.jit.ownership import with_owner
-from graphq.lowering.jit.values import Value, clamp, intrinsic, joined, maximum
+from graphq.lowering.jit.values import DType, Value, clamp, intrinsic, joined, maximum, minimum
 from graphq.lowering.runtime.arm import arm_features, is_arm
 
 BYTE = Encoding.of_dtype(UINT8)
 
 
-def to_levels(x: Value, unsigned: Encoding) -> Value:
-    """Any floats rounded to the nearest levels, on any CPU."""
-    shifted = clamp(maximum(x.like(unsigned.low), x), unsigned.low, unsigned.high) + 2.0**23
+def _portable_levels(x: Value, unsigned: Encoding, lanes: int) -> Value:
+    shifted = minimum(maximum(x.like(unsigned.low), x), unsigned.high) + 2.0**23
     return shifted.view(INT32).cast(unsigned.dtype)
-
-
-def _portable_bytes(x: Value, lanes: int) -> Value:
-    return to_levels(x, BYTE)
 
 
 def _x86_round(x: Value) -> Value:
@@ -39,40 +34,44 @@ def _x86_round(x: Value) -> Value:
     return intrinsic("x86.avx512.mask.cvtps2dq.512", INT32, 16, x, *rest)
 
 
-def _x86_bytes(x: Value, lanes: int) -> Value:
+def _x86_levels(x: Value, unsigned: Encoding, lanes: int) -> Value:
+    """Packing works inside blocks of 128 bits, and so deals the vectors out like cards."""
     if x.lanes % lanes or x.lanes > 4 * lanes:
-        return _portable_bytes(x, lanes)
-    name = {8: "x86.avx2.{}", 16: "x86.avx512.{}.512"}[lanes]
-    whole = [_x86_round(part) for part in x.split(lanes)]
-    a, b, c, d = (whole * 4)[:4]
-    halves = [
-        intrinsic(name.format("packssdw"), INT16, lanes * 2, *two) for two in ((a, b), (c, d))
-    ]
-    packed = intrinsic(name.format("packuswb"), UINT8, lanes * 4, *halves).view(INT32)
-    # Packing works inside blocks of 128 bits, and so deals the four vectors out like cards.
-    order = (block * 4 + vector for vector in range(4) for block in range(lanes // 4))
-    return packed.pick(order).view(UINT8).resized(x.lanes)
+        return _portable_levels(x, unsigned, lanes)
+
+    def packed(how: str, dtype: DType, a: Value, b: Value) -> Value:
+        name = {8: "x86.avx2.{}", 16: "x86.avx512.{}.512"}[lanes].format(how)
+        return intrinsic(name, dtype, 2 * a.lanes, a, b)
+
+    a, b, c, d = ([_x86_round(part) for part in x.split(lanes)] * 4)[:4]
+    if unsigned != BYTE:
+        order = [block * 2 + vector for vector in range(2) for block in range(lanes // 4)]
+        halves = [packed("packusdw", UINT16, *two).view(INT64) for two in ((a, b), (c, d))]
+        return joined([half.pick(order) for half in halves]).view(UINT16).resized(x.lanes)
+    order = [block * 4 + vector for vector in range(4) for block in range(lanes // 4)]
+    halves = [packed("packssdw", INT16, *two) for two in ((a, b), (c, d))]
+    return packed("packuswb", UINT8, *halves).view(INT32).pick(order).view(UINT8).resized(x.lanes)
 
 
-def _neon_bytes(x: Value, lanes: int) -> Value:
+def _neon_levels(x: Value, unsigned: Encoding, lanes: int) -> Value:
     if x.lanes % lanes:
-        return _portable_bytes(x, lanes)
+        return _portable_levels(x, unsigned, lanes)
     whole = [intrinsic("aarch64.neon.fcvtns", INT32, 4, part) for part in x.split(4)]
-    return clamp(joined(whole), BYTE.low, BYTE.high).cast(UINT8)
+    return clamp(joined(whole), unsigned.low, unsigned.high).cast(unsigned.dtype)
 
 
 @dataclass(frozen=True)
 class Target:
     """A kind of CPU. ``cpu`` is LLVM's name for it; an empty one means this very CPU.
 
-    ``to_bytes`` rounds floats below 2**31 to the nearest uint8. ``needs`` are the CPU features that
-    its code may use, and ``tuning`` is further features that only steer LLVM.
+    ``needs`` are the CPU features that its code may use, and ``tuning`` is further features that
+    only steer LLVM.
     """
 
     name: str
     lanes: int
     registers: int
-    to_bytes: Callable[[Value, int], Value]
+    rounding: Callable[[Value, Encoding, int], Value]
     needs: tuple[str, ...] = ()
     cpu: str = ""
     tuning: tuple[str, ...] = ()
@@ -81,6 +80,10 @@ class Target:
     def block(self) -> int:
         """The lanes of four vectors, whose bytes fill one register."""
         return 4 * self.lanes
+
+    def to_levels(self, x: Value, unsigned: Encoding) -> Value:
+        """Floats below 2**31, rounded to the nearest levels."""
+        return self.rounding(x, unsigned, self.lanes)
 
 
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
@@ -91,13 +94,13 @@ _WHOLE_DOTS = ("fast-dpwssd",)  # or LLVM splits each into two instructions, for
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512vnni", 16, 32, _x86_bytes, (*_AVX512, "avx512vnni"), tuning=_WHOLE_DOTS),
-        Target("avxvnni", 8, 16, _x86_bytes, (*_AVX2, "avxvnni"), _V3, _WHOLE_DOTS),
-        Target("avx512", 16, 32, _x86_bytes, _AVX512),
-        Target("avx2", 8, 16, _x86_bytes, _AVX2, _V3),
-        Target("i8mm", 4, 32, _neon_bytes, ("dotprod", "i8mm")),
-        Target("neon", 4, 32, _neon_bytes, ("dotprod",)),
-        Target("generic", 8, 16, _portable_bytes),
+        Target("avx512vnni", 16, 32, _x86_levels, (*_AVX512, "avx512vnni"), tuning=_WHOLE_DOTS),
+        Target("avxvnni", 8, 16, _x86_levels, (*_AVX2, "avxvnni"), _V3, _WHOLE_DOTS),
+        Target("avx512", 16, 32, _x86_levels, _AVX512),
+        Target("avx2", 8, 16, _x86_levels, _AVX2, _V3),
+        Target("i8mm", 4, 32, _neon_levels, ("dotprod", "i8mm")),
+        Target("neon", 4, 32, _neon_levels, ("dotprod",)),
+        Target("generic", 8, 16, _portable_levels),
     )
 }
 """Fastest first."""

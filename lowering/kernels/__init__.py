@@ -10,7 +10,7 @@ from graphq.lowering.kernels.kernel import Generated, Kernel
 from graphq.lowering.kernels.maps import elementwise
 from graphq.lowering.kernels.numbering import row_numbers
 from graphq.lowering.kernels.pool import pool
-from graphq.lowering.kernels.products import winograd
+from graphq.lowering.kernels.products import winograd, word_attention
 from graphq.lowering.kernels.products.attention import attention
 from graphq.lowering.kernels.products.conv import convolution
 from graphq.lowering.kernels.products.depthwise import depthwise
@@ -43,12 +43,17 @@ _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
 }
 
 
-def generated(fusion: Fusion, target: Target, live_rows: View | None = None) -> Generated:
+def generated(
+    fusion: Fusion, target: Target, live_rows: View | None = None, is_rough: bool = False
+) -> Generated:
+    """A fusion ``is_rough`` if what its main op gives is soon rounded to levels."""
     k = Kernel(target, live_rows)
     if fusion.kind == "map" and fusion.axis is not None:
         reducing(k, fusion)
     elif fusion.kind == "conv" and winograd.suits(fusion.attrs["filter"], target):
         winograd.winograd(k, fusion)
+    elif fusion.kind == "attention" and is_rough and word_attention.suits(fusion, target):
+        word_attention.word_attention(k, fusion)
     else:
         _GENERATORS[fusion.kind](k, fusion)
     return k.finished()

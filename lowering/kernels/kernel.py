@@ -5,15 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
-from graphq.ir import INT64, UINT8, Array, Dim, Size
+from graphq.ir import FLOAT, INT32, INT64, UINT8, Array, Dim, Size
 from graphq.ir.size import Atom, ceil_div, symbols
-from graphq.lowering.jit.function import Function
+from graphq.lowering.jit.function import Function, Variable
 from graphq.lowering.jit.memory import Pointer, at_address, lane_mask
 from graphq.lowering.jit.targets import Target
-from graphq.lowering.jit.values import UINT64, DType, Index, Value, maximum, minimum, where
+from graphq.lowering.jit.values import (
+    UINT64,
+    DType,
+    Index,
+    Value,
+    fma,
+    literal,
+    maximum,
+    minimum,
+    where,
+)
 from graphq.lowering.plan.views import Buffer, View
 from graphq.lowering.runtime.arena import ALIGNMENT, SLACK
 from graphq.lowering.runtime.executable import LIVE_ROWS
@@ -61,24 +72,31 @@ class Kernel(Function):
         self.target, self._live_rows = target, live_rows
         self._grid = Grid(0, 0, 0)
         self._arguments: list[Dim | Buffer] = []
-        self._scratch_bytes: Dim = 0
+        self._fixed_scratch, self._after_fixed = 0, list[int]()
+        self._sized_scratch: Dim = 0
         self._words = _GRID_WORDS
         self._given: dict[Dim | Buffer, Pointer] = {}
         self._faults = self.variable(0)
+        self._nans: Variable | None = None
 
     def finished(self) -> Generated:
+        if self._nans:
+            self.fault(Fault.NAN, self._nans.get().view(FLOAT).is_not_finite())
         source, arguments = self.source(self._faults.get()), self._arguments
         # A kernel and its values refer to each other, and must not keep packed weights alive.
         self._arguments, self._given = [], {}
-        return Generated(source, self._grid, arguments, self._scratch_bytes)
+        for at in self._after_fixed:
+            arguments[at] = cast(Dim, arguments[at]) + self._fixed_scratch
+        return Generated(source, self._grid, arguments, self._fixed_scratch + self._sized_scratch)
 
     def _argument(self, argument: Dim | Buffer, reuse: bool = True) -> Pointer:
-        if argument not in self._given or not reuse:
-            with self.at_entry():
-                self._given[argument] = self.table(0) + self._words
-            self._arguments.append(argument)
-            self._words += 2 if isinstance(argument, Buffer) else 1
-        return self._given[argument]
+        if reuse and argument in self._given:
+            return self._given[argument]
+        with self.at_entry():
+            words = self.table(0) + self._words
+        self._arguments.append(argument)
+        self._words += 2 if isinstance(argument, Buffer) else 1
+        return self._given.setdefault(argument, words) if reuse else words
 
     def size(self, size: Dim) -> Index:
         """A size that the weights fix is part of the code. Any other is an argument."""
@@ -120,9 +138,17 @@ class Kernel(Function):
         return self.pointer(Buffer(array.dtype, array.size, np.ascontiguousarray(array)))
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
-        """Memory of this thread's own."""
-        start = self.size(self._scratch_bytes)
-        self._scratch_bytes += ceil_div(count * dtype.itemsize + SLACK, ALIGNMENT) * ALIGNMENT
+        """Memory of this thread's own. What has a fixed size comes first, at fixed offsets."""
+        size = ceil_div(count * dtype.itemsize + SLACK, ALIGNMENT) * ALIGNMENT
+        start: Index = self._fixed_scratch
+        if isinstance(size, int):
+            self._fixed_scratch += size
+        else:
+            self._after_fixed.append(len(self._arguments))
+            words = self._argument(self._sized_scratch, reuse=False)
+            self._sized_scratch += size
+            with self.at_entry():
+                start = words.load()
         with self.at_entry():
             return (at_address(self.parameters[3], UINT8) + start).view(dtype)
 
@@ -204,6 +230,19 @@ class Kernel(Function):
 
     def fault(self, fault: Fault, condition: Value) -> None:
         self._faults.set(self._faults.get() | condition.any().cast(INT64) * int(fault))
+
+    def require_finite(self, span: Span, value: Value) -> None:
+        """Zero times anything else is NaN, and those gather in one vector until the task ends."""
+        lanes = self.target.lanes
+        if not self._nans:
+            with self.at_entry():
+                self._nans = self.variable(literal(self, 0, INT32, lanes))
+        if span.count is not None and value.lanes > 1:
+            value = where(lane_mask(self, span.lanes, span.count), value, 0)
+        zeros = literal(self, 0, FLOAT, lanes)
+        for part in value.resized(value.lanes + -value.lanes % lanes).split(lanes):
+            zeros = fma(part, 0, zeros)
+        self._nans.set(self._nans.get() | zeros.view(INT32))
 
 
 def is_outside(index: Value, limit: Index) -> Value:

@@ -13,7 +13,6 @@ from graphq.ir import FLOAT, INT64, Array, Dim, Encoding, Shape
 from graphq.ir.size import product
 from graphq.lowering.jit.elementwise import VECTOR_FORMS, larger, smaller
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.targets import BYTE, to_levels
 from graphq.lowering.jit.values import (
     Index,
     Value,
@@ -139,17 +138,17 @@ class Point:
             return self._rounded(Encoding.of_dtype(expr.dtype), *args)
         edge = expr.args[1].array if expr.op in _BOUNDS else None
         if edge is not None and not np.isnan(edge).any():
+            if expr.dtype == FLOAT and not edge.any():  # LLVM makes two instructions of a literal
+                args[1] = self.load(self.frame.constant_view(expr.args[1], edge))
             return _BOUNDS[expr.op](*args)
         return VECTOR_FORMS[expr.op].write(*args)
 
     def _rounded(self, encoding: Encoding, steps: Value, checked: Value | None = None) -> Value:
         k = self.frame.k
         if checked is not None:
-            k.fault(Fault.NAN, k.existing(self.span, checked.is_not_finite()))
-        if encoding != BYTE:
-            return to_levels(steps, encoding)
-        bounded = steps if checked is None else minimum(steps, BYTE.high)
-        return k.target.to_bytes(bounded, k.target.lanes)
+            k.require_finite(self.span, checked)
+            steps = minimum(steps, encoding.high)
+        return k.target.to_levels(steps, encoding)
 
     def start_in(self, view: View, frozen: bool) -> tuple[Pointer, Dim]:
         """Where the span starts in ``view``, and the stride along it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,10 +21,9 @@ class Expr:
     """``op`` is an elementwise or reducing op's name, or one of these:
 
     - ``load`` reads ``view``, and ``constant`` is ``array``, which broadcasts;
-    - ``anchor`` is what the main op of the kernel gives, and ``byte_sums`` and ``wide_sums`` that
-      of a product of levels;
+    - ``anchor`` is what the main op of the kernel gives, which is at most ``largest`` in size;
     - ``fma`` is ``a * b + c``;
-    - ``to_levels`` rounds a bounded float to its unsigned dtype, and ``to_levels_checked`` any
+    - ``to_levels`` rounds a float below 2**31 to its unsigned dtype, and ``to_levels_checked`` any
       float. The latter faults unless its second operand is finite: the first may overflow, and is
       then clipped.
     """
@@ -33,6 +33,7 @@ class Expr:
     dtype: np.dtype[Any]
     view: View | None = None
     array: Array | None = None
+    largest: float = math.inf
 
     @cached_property
     def size(self) -> int:

@@ -54,6 +54,10 @@ class Filter:
         return max((x.bits for x in self.encodings or ()), default=0)
 
     @property
+    def largest_sum(self) -> float:
+        return _sum_bound(self.weight, self.encodings) if self.encodings else math.inf
+
+    @property
     def is_padded(self) -> bool:
         return any(widths != (0, 0) for widths in self.padding)
 

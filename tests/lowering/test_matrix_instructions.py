@@ -33,7 +33,7 @@ def usmmla(self, sums, data, weights):
 def target(monkeypatch):
     monkeypatch.setattr(MatrixBytes, "multiply", usmmla)
     monkeypatch.setattr(MixedSignBytes, "dot", usdot)
-    return replace(TARGETS["i8mm"], to_bytes=TARGETS["generic"].to_bytes)
+    return replace(TARGETS["i8mm"], rounding=TARGETS["generic"].rounding)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphq.ir import FLOAT, Dim, Shape
+from graphq.ir import FLOAT, INT32, Dim, Shape
 from graphq.ir.size import ceil_div, product
 from graphq.lowering.jit.memory import AsFloats, Pointer
 from graphq.lowering.jit.values import Index, literal
@@ -13,6 +13,7 @@ from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.tiles import sweep
 from graphq.lowering.microkernels import lanewise_for
 from graphq.lowering.microkernels.interface import Sums
+from graphq.lowering.plan.filters import Encodings
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
 from graphq.lowering.runtime.tasks import Grid
@@ -33,12 +34,13 @@ def multiply(
     pitch: Dim,
     depth: Index,
     span: Span,
+    encodings: Encodings | None = None,
 ) -> Sums:
     """``rows``, whose values lie ``step`` apart, times a span of the lines of ``panel``."""
     lanes = k.target.lanes
     width = max(span.lanes, lanes)
-    zeros = literal(k, 0, FLOAT, width).split(lanes)
-    sums = lanewise_for(k.target, None).accumulators(k, len(rows), zeros)
+    zeros = literal(k, 0, INT32 if encodings else FLOAT, width).split(lanes)
+    sums = lanewise_for(k.target, encodings).accumulators(k, len(rows), zeros)
     with k.loop(0, depth) as at:
         line = (panel + span.start + at * k.size(pitch)).load(span.lanes, span.count)
         sums.add_all([row + at * k.size(step) for row in rows], line.resized(width).split(lanes))

@@ -16,7 +16,6 @@ from graphq.ir.ops.recurrence import GATES, REVERSED, Activations
 from graphq.ir.size import evaluate
 from graphq.lowering.jit.math import across, exp, tanh
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.targets import BYTE, to_levels
 from graphq.lowering.jit.values import Index, Value, fma, literal, maximum, where
 from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
 from graphq.lowering.kernels.points import Frame, finish
@@ -128,10 +127,7 @@ class _Multiplier:
         self.row_scales[row], inverse = scale, 1 / scale
         for span in k.spans(0, self.depth):
             steps = fma(_load(values, span), inverse, encoding.middle)
-            is_byte = encoding == BYTE
-            levels = (
-                k.target.to_bytes(steps, k.target.lanes) if is_byte else to_levels(steps, encoding)
-            )
+            levels = k.target.to_levels(steps, encoding)
             (self.levels[row].view(encoding.dtype) + span.start).store(levels)
 
 

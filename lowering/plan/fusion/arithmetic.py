@@ -11,19 +11,19 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from graphq.ir import FLOAT, Array, Encoding
 from graphq.lowering.plan.expressions import Expr, parts, rewritten
-from graphq.lowering.plan.filters import BYTES, WORDS, sum_limit
 
 _MOST_REPACKED = 1 << 20
 _INT32_LIMIT = 2.0**31
-_LARGEST_SUMS = {"byte_sums": sum_limit(BYTES), "wide_sums": sum_limit(WORDS)}
-_LARGEST_UNCHECKED = {8: _INT32_LIMIT, 16: 2.0**100}
-"""By the bits of the levels. Only bytes are rounded before they are clamped."""
+_LARGEST_UNCHECKED = 2.0**120
+_NO_LARGER = ("rough_sigmoid", "rough_silu", "rough_gelu", "rough_gelu_tanh")
+"""These give at most 1, or the size of their operand."""
 
 _Terms = tuple[list[tuple[Expr, Array]], Array]
 """A sum of expressions times constant factors, plus a constant."""
@@ -100,17 +100,13 @@ class _Shortener:
         shift = _as_float(self.plain(zero))
         if signed:
             shift = _float("add", shift, _constant(np.array(rounded.middle)))
-        steps = None
-        if scale.array is not None and shift.array is not None:
-            steps = self._scaled(x, 1 / scale.array.astype(float), shift.array.astype(float))
-        if steps is None or not all(_is_finite(part) for part in parts([steps])):
-            inverse = _float("div", _constant(np.array(1)), self.plain(scale))
-            steps = _float("fma", self.plain(x), inverse, shift)
-        while _is_idle_clamp(steps, rounded):
-            steps = steps.args[0]
-        if self._magnitude(steps) < _LARGEST_UNCHECKED[rounded.bits]:
-            result = Expr("to_levels", (steps,), rounded.dtype)
+        steps = self._steps(x, scale, shift, splits=True)
+        if self._magnitude(steps) < _LARGEST_UNCHECKED:
+            result = self._rounded(steps, rounded)
         else:
+            steps = self._steps(x, scale, shift, splits=False)
+            while _is_idle_clamp(steps, rounded):
+                steps = steps.args[0]
             checked = self.plain(self._unscaled(x))
             result = Expr("to_levels_checked", (steps, checked), rounded.dtype)
         if signed:
@@ -118,6 +114,29 @@ class _Shortener:
             centred = Expr("sub", (result, middle), rounded.dtype)
             return Expr("cast", (centred,), zero.dtype)
         return result
+
+    def _steps(self, x: Expr, scale: Expr, shift: Expr, splits: bool) -> Expr:
+        """``x / scale + shift``. If it ``splits`` a product, ``x`` itself is never at hand."""
+        if scale.array is not None and shift.array is not None:
+            steps = self._scaled(
+                x, 1 / scale.array.astype(float), shift.array.astype(float), splits
+            )
+            if all(_is_finite(part) for part in parts([steps])):
+                return steps
+        inverse = _float("div", _constant(np.array(1)), self.plain(scale))
+        return _float("fma", self.plain(x), inverse, shift)
+
+    def _rounded(self, steps: Expr, rounded: Encoding) -> Expr:
+        """For finite ``steps``. A last clamp is done on the levels, where a vector holds more."""
+        if _is_idle_clamp(steps, rounded):
+            return self._rounded(steps.args[0], rounded)
+        if _is_clamp(steps) and self._magnitude(steps.args[0]) < _INT32_LIMIT:
+            edge = np.rint(cast(Array, steps.args[1].array)).clip(rounded.low, rounded.high)
+            operands = self._rounded(steps.args[0], rounded), _constant(edge, rounded.dtype)
+            return Expr(steps.op, operands, rounded.dtype)
+        if self._magnitude(steps) >= _INT32_LIMIT:
+            steps = _float("minimum", steps, _constant(np.array(rounded.high)))
+        return Expr("to_levels", (steps,), rounded.dtype)
 
     def _unscaled(self, expr: Expr) -> Expr:
         """``expr`` before its constant scales and shifts: finite if it is, and at hand anyway."""
@@ -127,7 +146,7 @@ class _Shortener:
                     return self._unscaled(operand)
         return expr
 
-    def _scaled(self, expr: Expr, factor: Array, shift: Array) -> Expr:
+    def _scaled(self, expr: Expr, factor: Array, shift: Array, splits: bool = False) -> Expr:
         """``expr * factor + shift``."""
         terms, constant = self._terms(expr, factor)
         if not _compact(constant, shift):
@@ -137,11 +156,16 @@ class _Shortener:
             return clamp
         total = _constant(shift)
         for term, weight in terms:
-            total = _float("fma", self.plain(term), _constant(weight), total)
+            # In a product such as hardswish, the clamped factor takes the weight for nothing.
+            is_split = splits and term.op == "mul" and self._uses[term] == 1
+            if is_split and (gate := self._scaled_clamp(term.args[1], weight, np.zeros(()))):
+                total = _float("fma", self.plain(term.args[0]), gate, total)
+            else:
+                total = _float("fma", self.plain(term), _constant(weight), total)
         return total
 
     def _scaled_clamp(self, expr: Expr, factor: Array, shift: Array) -> Expr | None:
-        if expr.op not in ("maximum", "minimum") or self._uses[expr] > 1 or (factor <= 0).any():
+        if not _is_clamp(expr) or self._uses[expr] > 1 or (factor <= 0).any():
             return None
         x, bound = expr.args
         if bound.array is None or bound.array.ndim or not _compact(factor, shift):
@@ -180,12 +204,16 @@ class _Shortener:
         """Infinite or NaN unless ``expr`` is known to be a number."""
         if expr.array is not None:
             return float(np.abs(expr.array.astype(float)).max())
-        if expr.op in _LARGEST_SUMS:
-            return _LARGEST_SUMS[expr.op]
+        if math.isfinite(expr.largest):
+            return expr.largest
         if expr.dtype.kind != "f":
             return 2.0 ** (8 * expr.dtype.itemsize)
         sizes = list(map(self._magnitude, expr.args))
-        if expr.op == "minimum" and _is_floored(expr.args[0]) and math.isfinite(sizes[0]):
+        if not sum(sizes) < _LARGEST_UNCHECKED:
+            return math.inf
+        if expr.op in _NO_LARGER:
+            return sizes[0] + 1
+        if expr.op == "minimum" and _is_floored(expr.args[0]):
             return max(sizes[1], self._magnitude(expr.args[0].args[1]))
         if expr.op in ("add", "sub", "cast", "maximum", "minimum"):
             return sum(sizes)
@@ -196,6 +224,10 @@ class _Shortener:
 
 def _is_finite(expr: Expr) -> bool:
     return expr.array is None or bool(np.isfinite(expr.array).all())
+
+
+def _is_clamp(expr: Expr) -> bool:
+    return expr.op in ("maximum", "minimum") and expr.args[1].array is not None
 
 
 def _is_floored(expr: Expr) -> bool:

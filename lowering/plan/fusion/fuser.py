@@ -7,6 +7,7 @@ itself fused like any elementwise op.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -29,7 +30,6 @@ from graphq.lowering.plan.views import (
 )
 
 _LARGEST_INLINED, _MOST_LOOKUPS = 48, 8
-_SUMS = {0: "anchor", 8: "byte_sums", 16: "wide_sums"}
 _POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
 _MOVES: dict[str, Callable[[View, Node], View]] = {
     "transpose": lambda view, node: view.transposed(node.attrs["axes"]),
@@ -227,14 +227,13 @@ class Fuser:
     # Main ops
 
     def _opened(
-        self, node: Node, fusion: Fusion, result: str = "anchor", order: Order = ()
+        self, node: Node, fusion: Fusion, largest: float = math.inf, order: Order = ()
     ) -> Expr:
         assert fusion.axis is not None
         fusion.main = node.origin.position
         view = self._destinations.of(node, order or innermost_last(node.rank, fusion.axis))
-        return load(
-            self.builder.add(fusion, Expr(result, (), node.dtype), view, [node.origin.position])
-        )
+        result = Expr("anchor", (), node.dtype, largest=largest)
+        return load(self.builder.add(fusion, result, view, [node.origin.position]))
 
     def _sums(self, node: Node) -> Expr:
         filter = node.attrs["filter"]
@@ -242,7 +241,7 @@ class Fuser:
         x = self._plain(node.inputs[0], filter.axis, in_arena=reads_too_far)
         kind = "depthwise" if filter.is_depthwise else "conv" if filter.window else "linear"
         fusion = Fusion(kind, node.shape, filter.axis, [x], node.attrs)
-        return self._opened(node, fusion, _SUMS[filter.bits])
+        return self._opened(node, fusion, filter.largest_sum)
 
     def _pooled(self, node: Node) -> Expr:
         x, value = node.inputs[0], self._value(node.inputs[0])

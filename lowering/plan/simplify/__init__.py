@@ -15,21 +15,27 @@ from graphq.ir.ops.movement import reshaped
 from graphq.ir.suppression import with_spelled_classes
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.simplify.interleaving import before_interleave, interleave
-from graphq.lowering.plan.simplify.narrowing import dequantized_late, quantized_early
+from graphq.lowering.plan.simplify.narrowing import (
+    averaged_as_levels,
+    dequantized_late,
+    quantized_early,
+)
 from graphq.lowering.plan.simplify.products import lowered_product
 from graphq.lowering.plan.simplify.recurrences import lowered_recurrence
+from graphq.lowering.plan.simplify.roughening import may_be_rough, roughened
 
 _Change = Callable[[Node, Container[Node]], Node]
 """From a node, and the nodes so far that have several readers, to its replacement."""
 
 
 def simplified(graph: Graph) -> Graph:
+    rough = may_be_rough(graph)
     at = {x: Origin(position=i) for i, x in enumerate(graph.nodes) if x.op is not ops.input_}
     graph = graph.rebuild(lambda old, new: new.at(at[old]) if old in at else new)
     graph, fixed = with_spelled_classes(graph), FixedValues()
     concats: dict[tuple[int, tuple[Node, ...]], Node] = {}
     changes: list[_Change] = [
-        lambda node, _: _in_kernel_ops(node, fixed),
+        lambda node, _: _in_kernel_ops(roughened(averaged_as_levels(node, fixed), rough), fixed),
         lambda node, _: expanded(node, lambda inner: inner.op in (ops.dequantize, interleave)),
         lambda node, shared: before_interleave(quantized_early(node, fixed, shared), fixed),
         lambda node, _: dequantized_late(node, fixed),

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from graphq.ir import Array, Node, ops
+from graphq.ir import FLOAT, Array, Node, ops
 from graphq.lowering.plan.fixed import FixedValues, is_by_channel
 from graphq.lowering.plan.simplify.interleaving import before_interleave
 
@@ -75,6 +75,17 @@ def _may_be_masked(x: Node, fixed: FixedValues) -> bool:
 
 def _is_infinite(node: Node, fixed: FixedValues) -> bool:
     return fixed.is_constant(node) and not np.isfinite(fixed.value(node)).all()
+
+
+def averaged_as_levels(node: Node, fixed: FixedValues) -> Node:
+    """A mean of dequantized values, with the scale and the zero point applied once at the end."""
+    if node.op is not ops.mean or (x := node.inputs[0]).op is not ops.dequantize:
+        return node
+    known = _parameters(x, fixed)
+    if not known or any(each.shape[axis] != 1 for each in known for axis in node.attrs["axes"]):
+        return node
+    scale, zero = known
+    return (node.with_inputs(ops.cast(x.inputs[0], dtype=FLOAT)) - zero.astype(FLOAT)) * scale
 
 
 def dequantized_late(node: Node, fixed: FixedValues) -> Node:
