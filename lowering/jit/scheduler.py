@@ -4,6 +4,9 @@ A step is a kernel and a number of tasks. Each thread starts on its own share of
 keeps the same rows on the same core from step to step, and then takes what others have left. A
 step ends when its tasks are done, so a thread that is late or asleep holds nobody up.
 
+One call has the workers at a time, and only as many as other callers leave cores for. When it ends
+they go to a call that was already running, so that no caller can keep them to itself.
+
 Python handles signals only between native calls. So a long call pauses now and then: each thread
 finishes its task and leaves, and the counters in the arena say where to go on. While Python runs,
 no worker is in the call's memory.
@@ -15,12 +18,12 @@ import functools
 import time
 from collections.abc import Callable
 
-from graphq.ir import INT64
+from graphq.ir import BOOL, INT64
 from graphq.lowering.jit import targets
 from graphq.lowering.jit.compiler import machine_code
 from graphq.lowering.jit.function import Function, Variable
 from graphq.lowering.jit.memory import Pointer, at_address
-from graphq.lowering.jit.values import Value, minimum
+from graphq.lowering.jit.values import Value, literal, minimum
 from graphq.lowering.runtime.code import MachineCode
 from graphq.lowering.runtime.scheduler import LINE, STEP_WORDS, Call, Pool, Schedule
 
@@ -58,17 +61,26 @@ def _pause_if_due(f: Function, call: Pointer, tasks_run: Variable, pause_at: Val
         (call + Call.PAUSED).atomic("xchg", 1)
 
 
-def _work(f: Function, address: Value, me: Value, pause_at: Value | None = None) -> None:
+def _work(
+    f: Function,
+    address: Value,
+    me: Value,
+    may_join: Callable[[], Value],
+    after_task: Callable[[], None] = lambda: None,
+) -> None:
+    """Goes through the steps, for as long as it ``may_join`` the next."""
     call = at_address(address)
     schedule, arena = at_address(call[Call.SCHEDULE], frozen=True), call[Call.ARENA]
     threads = schedule[Schedule.THREADS]
     scratch = arena + schedule[Schedule.SCRATCH] + me * schedule[Schedule.SCRATCH_BYTES]
-    tasks_run = f.variable(0)
+    steps = schedule[Schedule.STEPS]
 
     def going() -> Value:
         return (call + Call.PAUSED).atomic_load().equals(0)
 
-    with f.when(me < threads), f.loop(0, schedule[Schedule.STEPS]) as number:
+    counter = f.variable(0)
+    with f.when((me < threads) & (steps > 0) & may_join()), f.repeat() as next_step:
+        number = counter.get()
         step = schedule + number * STEP_WORDS
         tasks = step[Schedule.TASKS]
         done = at_address(arena + schedule[Schedule.COUNTERS]) + number * (threads + 1) * LINE
@@ -86,12 +98,13 @@ def _work(f: Function, address: Value, me: Value, pause_at: Value | None = None)
                     mine.set(mine.get() + 1)
                     with f.when(faults > 0):
                         (call + Call.FAULTS).atomic("or", faults)
-                    if pause_at is not None:
-                        _pause_if_due(f, call, tasks_run, pause_at)
+                    after_task()
                 again.set((task + 1 < stop) & going())
         with f.when(mine.get() > 0):
             done.atomic("add", mine.get())
         _spin(f, call[Call.YIELD], lambda _: (done.atomic_load() < tasks) & going())
+        counter.set(number + 1)
+        next_step.set((number + 1 < steps) & may_join())
 
 
 def _run() -> str:
@@ -108,23 +121,44 @@ def _run() -> str:
             counters[counter * LINE] = 0
         call[Call.FAULTS] = 0
     call[Call.PAUSED] = 0
-    has_pool = f.variable(0)
-    with f.when(call[Call.POOL] > 0), f.when((pool + Pool.TAKEN).atomic("xchg", 1).equals(0)):
-        has_pool.set(1)
-        (pool + Pool.CALL).atomic("xchg", f.parameters[0])
-        (pool + Pool.ROUND).atomic("add", 1)
-    _work(f, f.parameters[0], f.index(0), _now(f, call) + _NANOSECONDS_BETWEEN_PAUSES)
+    has_pool, ended, tasks_run = (f.variable(0) for _ in range(3))
+    pause_at = _now(f, call) + _NANOSECONDS_BETWEEN_PAUSES
+
+    def take_pool() -> None:
+        with f.when((pool + Pool.TAKEN).atomic("xchg", 1).equals(0)):
+            has_pool.set(1)
+            (pool + Pool.CALL).atomic("xchg", f.parameters[0])
+            (pool + Pool.ROUND).atomic("add", 1)
+
+    def after_task() -> None:
+        _pause_if_due(f, call, tasks_run, pause_at)
+        with f.when(has_pool.get().equals(0) & (call[Call.POOL] > 0)):
+            is_due = (pool + Pool.ENDED).atomic_load() > ended.get()
+            with f.when(is_due & (pool + Pool.TAKEN).atomic_load().equals(0)):
+                take_pool()
+
+    with f.when(call[Call.POOL] > 0):
+        ended.set((pool + Pool.ENDED).atomic_load())
+        with f.when((pool + Pool.CALLERS).atomic("add", 1).equals(0)):
+            take_pool()
+    _work(f, f.parameters[0], f.index(0), lambda: literal(f, True, BOOL), after_task)
     with f.when(has_pool.get() > 0):
         (pool + Pool.CALL).atomic("xchg", 0)
         _spin(f, call[Call.YIELD], lambda _: (pool + Pool.BUSY).atomic_load() > 0)
         (pool + Pool.TAKEN).atomic("xchg", 0)
+    with f.when(call[Call.POOL] > 0):
+        (pool + Pool.CALLERS).atomic("add", -1)
+        (pool + Pool.ENDED).atomic("add", 1)
     return f.source(call[Call.FAULTS])
 
 
 def _serve() -> str:
-    """``serve(pool, me, yield)``: a worker's side. It returns when no call has come for a while."""
+    """``serve(pool, me, yield)``: a worker's side. It returns once idle, or left with no core."""
     f = Function(3)
     pool, (_, me, call_yield) = f.table(0, frozen=False), f.parameters
+
+    def has_core() -> Value:
+        return me + (pool + Pool.CALLERS).atomic_load() <= (pool + Pool.CORES).atomic_load()
 
     with f.repeat() as again:
         seen = (pool + Pool.ROUND).atomic_load()
@@ -135,10 +169,10 @@ def _serve() -> str:
         (pool + Pool.BUSY).atomic("add", 1)
         address = (pool + Pool.CALL).atomic_load()
         with f.when(address > 0):
-            _work(f, address, me)
+            _work(f, address, me, has_core)
         (pool + Pool.BUSY).atomic("add", -1)
-        _spin(f, call_yield, lambda spins: idle() & (spins < _SPINS_BEFORE_SLEEP))
-        again.set(~idle())
+        _spin(f, call_yield, lambda spins: idle() & has_core() & (spins < _SPINS_BEFORE_SLEEP))
+        again.set(~idle() & has_core())
     return f.source()
 
 

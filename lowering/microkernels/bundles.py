@@ -64,7 +64,7 @@ def _search(panel: int, steps: int) -> Callable[..., object]:
     with f.loop(0, count, STRETCH) as start:
         columns = at_address(all_columns, INT8) + start * panel
         order = at_address(orders, UINT8) + start
-        slots = minimum(length - start % longer, STRETCH)
+        slots = minimum(length - f.index(start) % longer, STRETCH)
 
         def members(position: Index) -> list[Pointer]:
             return [order + (f.index(position) & ~bundle[-1]) + at for at in bundle]

@@ -103,7 +103,7 @@ class NativeRegion:
         while True:
             if threads > 1:
                 workers = POOL.workers
-                workers.wake(threads - 1, self._scheduler)
+                workers.wake(threads - 1, POOL.size, self._scheduler)
                 table[_POOL] = workers.address
             faults = self._run(space.address)
             if not table[_PAUSED]:
@@ -112,7 +112,8 @@ class NativeRegion:
     def _timed(self, schedule: RegionSchedule, space: _Workspace, seconds: Array) -> int:
         head, steps = schedule.table[1 : Schedule.KERNEL], schedule.table[Schedule.KERNEL :]
         singles = [np.concatenate([[1], head, step]) for step in steps.reshape(-1, STEP_WORDS)]
-        POOL.workers.wake(schedule.threads - 1, self._scheduler)  # waking is no kernel's time
+        # Waking is no kernel's time.
+        POOL.workers.wake(schedule.threads - 1, POOL.size, self._scheduler)
         faults = 0
         for step, address in enumerate([single.ctypes.data for single in singles]):
             start = time.perf_counter()

@@ -45,10 +45,13 @@ class Call(IntEnum):
 
 
 class Pool(IntEnum):
-    """The words that a pool's threads share."""
+    """The words that a pool's threads share. ``ENDED`` counts the ``CALLERS`` that have left."""
 
     CALL = 0
     ROUND = auto()
+    CORES = auto()
+    CALLERS = auto()
+    ENDED = auto()
     BUSY = LINE
     TAKEN = 2 * LINE
 

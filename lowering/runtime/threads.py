@@ -13,11 +13,12 @@ import numpy as np
 from graphq.errors import GraphqError
 from graphq.lowering.runtime.arena import require_headroom
 from graphq.lowering.runtime.cores import allowed_cpus, run_on, usable_cores
-from graphq.lowering.runtime.scheduler import POOL_WORDS, YIELD_ADDRESS, Scheduler
+from graphq.lowering.runtime.scheduler import POOL_WORDS, YIELD_ADDRESS, Pool, Scheduler
 
 MOST_THREADS = 1024
 _RETRY_SECONDS = 1.0
 _THREAD_BYTES = 32 << 20
+_CORES, _CALLERS = Pool.CORES, Pool.CALLERS  # quicker to look up than an enum's members
 
 
 def started(work: Callable[[], None], name: str) -> threading.Thread | None:
@@ -34,21 +35,23 @@ def started(work: Callable[[], None], name: str) -> threading.Thread | None:
 class Workers:
     """Threads that spin for a moment after a call, then sleep until the next.
 
-    One call has them at a time, and another that comes meanwhile runs on its own thread alone.
-    Generated code settles which, so that no interrupt can come between taking and leaving them.
+    Generated code settles which call has them, so that no interrupt can come between taking and
+    leaving them.
     """
 
     def __init__(self) -> None:
         self._shared = np.zeros(POOL_WORDS, np.int64)
-        self.address = self._shared.ctypes.data
+        self.address, self._words = self._shared.ctypes.data, self._shared.data
         self._threads: list[threading.Thread] = []
         self._alarms: list[queue.SimpleQueue[None]] = []
         self._starting = threading.RLock()  # a signal handler may call a model too
         self._retry_at = 0.0
         self._stopped = False
 
-    def wake(self, count: int, scheduler: Scheduler) -> None:
-        """Get ``count`` of them going, or as many as can start."""
+    def wake(self, count: int, cores: int, scheduler: Scheduler) -> None:
+        """Get ``count`` of them going, or as many as can start and have one of the ``cores``."""
+        self._words[_CORES] = cores
+        count = max(min(count, cores - 1 - self._words[_CALLERS]), 0)
         if len(self._threads) < count and time.monotonic() >= self._retry_at:
             self._start(count, scheduler)
         # A worker that is still awake gets one too, as it may be on its way to sleep.

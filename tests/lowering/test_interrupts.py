@@ -33,7 +33,7 @@ def elsewhere(work):
 
 def check(program, rows):
     assert (program(ones(rows))[0] == 64**2).all()
-    assert not POOL.workers._shared[Pool.TAKEN]
+    assert not POOL.workers._shared[[Pool.TAKEN, Pool.CALLERS]].any()
 
 graphq.set_num_threads(2)
 """
