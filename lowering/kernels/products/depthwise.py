@@ -11,6 +11,7 @@ rows of the result share their lines, and differ in where their weights lie in a
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,6 +35,7 @@ from graphq.lowering.runtime.tasks import Grid
 
 _RING_BYTES = 18 << 10
 _LINES_AHEAD = 2
+_MOST_UNROLLED = 10
 
 
 def depthwise(k: Kernel, fusion: Fusion) -> None:
@@ -162,6 +164,10 @@ class _Ring:
         sizes = depth, bands, words, unit, phases, gap, lines, lanes, tile, strip, length
         return cls(memory, *sizes)
 
+    @property
+    def is_unrolled(self) -> bool:
+        return self.words <= _MOST_UNROLLED
+
     def line(self, number: Value) -> Pointer:
         return self.memory + number % self.lines * (self.length * self.lanes)
 
@@ -195,6 +201,8 @@ class _Strip:
                 self._fill(k.index(line))
             filled.set(stop)
             start = (task.batch * height + row) * width + self.left
+            for band in range(ring.bands) if ring.is_unrolled else ():
+                ring.line(top + band * ring.gap)  # the loop that follows finds it worked out
             if ring.bands == 1 and ring.tile * ring.lanes <= k.target.block:
                 self._load_ahead(*own[0])
             with k.loop(0, self.pixels, ring.tile) as pixel:
@@ -255,7 +263,7 @@ class _Strip:
         k, filter, ring = self.frame.k, self.filter, self.ring
         lanes, columns, across = k.target.lanes, filter.window[1], filter.stride[1]
         sums = self.microkernel.accumulators(k, ring.tile, first.load(self.span.lanes).split(lanes))
-        with k.loop(0, ring.bands) as band:
+        for band in self._bands():
             data = ring.line(top + band * ring.gap) + pixel * across * ring.lanes
             # Nothing writes to the ring here, so neighbouring windows share their loads.
             data = replace(data, frozen=True)
@@ -267,6 +275,13 @@ class _Strip:
                         offset = (i * across + column * filter.dilation[1]) * ring.lanes
                         sums.add(i, vector, (data + (offset + vector * lanes)).load(lanes), weight)
         return sums
+
+    def _bands(self) -> Iterator[Index]:
+        if self.ring.is_unrolled:
+            yield from range(self.ring.bands)
+        else:
+            with self.frame.k.loop(0, self.ring.bands) as band:
+                yield band
 
     def _finish(self, row: Value, remaining: Value, sums: list[Value]) -> None:
         k, span = self.frame.k, self.span
