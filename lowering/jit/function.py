@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from graphq.ir import BOOL, INT64
 from graphq.lowering.jit.code import Code
 from graphq.lowering.jit.memory import Pointer, at_address
-from graphq.lowering.jit.values import Index, Number, Value, literal
+from graphq.lowering.jit.values import DType, Index, Number, Value, literal, type_text
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,13 @@ class Function(Code):
             variable = Variable(self.result(f"alloca {value.type}", pure=False), value)
         variable.set(value)
         return variable
+
+    def local(self, dtype: DType, count: int) -> Pointer:
+        """A few values on the stack."""
+        with self.at_entry():
+            return Pointer(
+                self, dtype, self.result(f"alloca {type_text(dtype)}, i32 {count}", False)
+            )
 
     def call(self, address: Value, arguments: Sequence[Index] = ()) -> Value:
         listed = ", ".join(str(self.index(argument)) for argument in arguments)

@@ -48,8 +48,7 @@ def _spin(f: Function, call_yield: Value, waiting: Callable[[Value], Value]) -> 
 
 def _now(f: Function, call: Pointer) -> Value:
     """In nanoseconds."""
-    with f.at_entry():
-        timespec = Pointer(f, INT64, f.result("alloca [2 x i64]", pure=False))
+    timespec = f.local(INT64, 2)
     f.call(call[Call.CLOCK], [time.CLOCK_MONOTONIC, f.index(0).new(f"ptrtoint {timespec} to i64")])
     return timespec[0] * 1_000_000_000 + timespec[1]
 

@@ -12,15 +12,16 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import INT8, INT16, INT64, UINT8, Array
+from graphq.ir import BOOL, INT8, INT16, INT32, INT64, UINT8, Array
 from graphq.lowering.jit.compiler import Library
 from graphq.lowering.jit.function import Function
 from graphq.lowering.jit.memory import Pointer, at_address
 from graphq.lowering.jit.targets import BYTE, TARGETS
-from graphq.lowering.jit.values import Index, Value, minimum, where
+from graphq.lowering.jit.values import Index, Value, minimum, transposed, where
 
 STRETCH = 16
 FLIPPED = STRETCH
@@ -33,83 +34,141 @@ _FLIP_BITS = 3
 
 
 def overflows(values: Array, steps: int) -> Array:
-    """For each bundle along the last axis, whether it does."""
-    by_step = values.reshape(-1, steps, 2, 2)
-    wide = [by_step[:, step, :, byte].astype(INT16) for step in range(steps) for byte in (0, 1)]
-    # The positive weights add up to half of the sum and the magnitudes together.
-    total, reach = (functools.reduce(np.add, terms) for terms in (wide, map(abs, wide)))
-    return np.asarray(abs(total) + reach > 2 * LARGEST_SUM)
+    """For each two bundles along the last axis, whether either does."""
+    flat = np.ascontiguousarray(values, INT8).reshape(-1)
+    found = np.empty(len(flat) // (4 * steps), np.bool_)
+    _scan(steps)(flat.ctypes.data, found.ctypes.data, len(found))
+    return found
 
 
-def arranged(values: Array, panel: int, steps: int) -> tuple[Array, Array]:
-    """``values``, which is [group][output][tap][input], and each panel's order of the inputs.
+@functools.cache
+def _scan(steps: int) -> Callable[..., object]:
+    f, size = Function(3), 4 * steps
+    values, found = at_address(f.parameters[0], INT8), at_address(f.parameters[1], BOOL)
 
-    An order counts from the start of each stretch. The last of a tap's stretches may be short.
+    def scan(at: Index, count: int) -> None:
+        pairs = (values + at * size).load(count * size).view(INT16)
+        low, high = (pairs << 8) >> 8, pairs >> 8
+        sums = [low + high, abs(low) + abs(high)]
+        if steps == 2:
+            firsts = [i for i in range(pairs.lanes) if i % 4 < 2]
+            sums = [x.pick(firsts) + x.pick(i + 2 for i in firsts) for x in sums]
+        # The positive weights add up to half of the sum and the magnitudes together.
+        over = (abs(sums[0]) + sums[1] > 2 * LARGEST_SUM).cast(INT16)
+        (found + at).store(over.view(INT32).cast(BOOL))
+
+    whole = f.parameters[2] // STRETCH * STRETCH
+    with f.loop(0, whole, STRETCH) as at:
+        scan(at, STRETCH)
+    with f.loop(whole, f.parameters[2]) as at:
+        scan(at, 1)
+    return Library([f.source()], TARGETS["generic"]).function(0, 3)
+
+
+def arranged(values: Array, panel: int, steps: int) -> tuple[Array, Array, Array]:
+    """``values``, which is [group][output][tap][input], in their new order and with their signs.
+
+    Then each panel's order, which counts from the start of each stretch, and each output's sum of
+    the weights that were negated. The last of a tap's stretches may be short.
     """
     groups, outputs, taps, length = values.shape
     longer = length + -length % STRETCH
     padded = np.pad(values, ((0, 0), (0, -outputs % panel), (0, 0), (0, longer - length)))
-    columns = np.ascontiguousarray(padded.reshape(-1, panel, taps * longer).swapaxes(1, 2))
-    orders = np.tile(np.arange(STRETCH, dtype=UINT8), columns.size // panel // STRETCH)
-    _search(panel, steps)(columns.ctypes.data, orders.ctypes.data, len(orders), longer, length)
-    moved = columns.swapaxes(1, 2).reshape(groups, -1, taps, longer)[:, :outputs, :, :length]
-    return np.ascontiguousarray(moved), orders.reshape(-1, taps, longer)[..., :length]
+    panels = padded.reshape(-1, panel, taps * longer)
+    orders = np.tile(np.arange(STRETCH, dtype=UINT8), (len(panels), taps, longer // STRETCH))
+    flipped, arrange = np.zeros((len(panels), panel), INT32), _arranger(panel, steps)
+    addresses = (x.ctypes.data for x in (panels, orders, flipped))
+    arrange(*addresses, len(panels), taps * longer, longer, length)
+    moved = np.ascontiguousarray(padded[:, :outputs, :, :length])
+    return moved, orders[..., :length], flipped.reshape(groups, -1)[:, :outputs]
 
 
 @functools.cache
-def _search(panel: int, steps: int) -> Callable[..., object]:
-    """Swaps two inputs of a stretch wherever that leaves no more overflows, with the best flips."""
-    f, bundle = Function(5), _BYTES[steps]
-    all_columns, orders, count, longer, length = f.parameters
-    with f.loop(0, count, STRETCH) as start:
-        columns = at_address(all_columns, INT8) + start * panel
-        order = at_address(orders, UINT8) + start
-        slots = minimum(length - f.index(start) % longer, STRETCH)
+def _arranger(panel: int, steps: int) -> Callable[..., object]:
+    f = Function(7)
+    values, orders, flipped, panels, depth, longer, length = f.parameters
+    width = panel + -panel % STRETCH
+    columns, results = (f.local(INT8, STRETCH * width) for _ in range(2))
+    with f.loop(0, panels) as number, f.loop(0, depth, STRETCH) as start:
+        first = at_address(values, INT8) + number * depth * panel + start
+        order = at_address(orders, UINT8) + number * depth + start
+        rows = [first + depth * i for i in range(panel)]
+        for at in range(0, panel, STRETCH):
+            square = [row.load(STRETCH) for row in rows[at : at + STRETCH]]
+            for i, column in enumerate(transposed((square * 2)[:STRETCH])):
+                (columns + i * width + at).store(column)
+        stretch = _Stretch(f, _BYTES[steps], order, columns, panel, width)
+        stretch.arrange(minimum(length - f.index(start) % longer, STRETCH))
+        sums = at_address(flipped, INT32) + number * panel
+        with f.loop(0, STRETCH) as slot:
+            column, is_flipped = stretch.weights(order + slot), order[slot] >= FLIPPED
+            (results + slot * width).store(where(is_flipped, -column, column))
+            sums.store(sums.load(panel) + where(is_flipped, column, 0).cast(INT32))
+        for at in range(0, panel, STRETCH):
+            square = [(results + i * width + at).load(STRETCH) for i in range(STRETCH)]
+            for row, line in zip(rows[at:], transposed(square), strict=False):
+                row.store(line)
+    return Library([f.source()], TARGETS["generic"]).function(0, 7)
 
-        def members(position: Index) -> list[Pointer]:
-            return [order + (f.index(position) & ~bundle[-1]) + at for at in bundle]
 
-        def weights(entry: Pointer) -> Value:
-            return (columns + (entry.load() & STRETCH - 1).cast(INT64) * panel).load(panel)
+@dataclass(frozen=True)
+class _Stretch:
+    """Each input's weights for the ``panel`` lie in ``columns``, ``pitch`` apart."""
 
-        def best(position: Index) -> Value:
-            return _best_flips([weights(entry).cast(INT16) for entry in members(position)])
+    f: Function
+    bundle: Sequence[int]
+    order: Pointer
+    columns: Pointer
+    panel: int
+    pitch: int
 
-        def swap(a: Index, b: Index) -> None:
-            order[a], order[b] = order[b], order[a]
+    def weights(self, entry: Pointer) -> Value:
+        number = (entry.load() & STRETCH - 1).cast(INT64)
+        return (self.columns + number * self.pitch).load(self.panel)
 
-        is_clean = f.variable(0)
-        with f.loop(0, _ROUNDS) as turn, f.when(is_clean.get().equals(0)):
-            is_clean.set(1)
-            with f.loop(0, slots) as here:
-                left = f.variable(best(here) >> _FLIP_BITS)
-                with f.when(left.get() > 0), f.loop(0, slots) as step, f.when(left.get() > 0):
-                    other = f.index(here + step + 5 * turn) % slots
-                    swap(here, other)
-                    after, kept = best(here) >> _FLIP_BITS, f.variable(0)
-                    # After the first round a swap that gains nothing is kept, to leave a dead end.
-                    slack = minimum(f.index(turn), 1)
-                    with f.when(after < left.get() + slack):
-                        there = best(other) >> _FLIP_BITS
-                        swap(here, other)
-                        before = left.get() + (best(other) >> _FLIP_BITS)
-                        swap(here, other)
-                        kept.set((after + there < before + slack).cast(INT64))
-                    with f.when(kept.get().equals(0)):
-                        swap(here, other)
-                    left.set(where(kept.get() > 0, after, left.get()))
-                    is_clean.set(0)
+    def _first(self, slot: Index) -> Value:
+        return self.f.index(slot) & ~self.bundle[-1]
 
-        with f.loop(0, slots) as here, f.when((f.index(here) & bundle[-1]).equals(0)):
-            flips = best(here)
-            for bit, entry in enumerate(members(here)[1:]):
-                can_flip = ~weights(entry).equals(np.iinfo(INT8).min).any()
-                flipped = (flips >> bit & can_flip.cast(INT64)) * FLIPPED
-                entry.store(entry.load() + flipped.cast(UINT8))
-        final = [(weights(order + at), order[at] >= FLIPPED) for at in range(STRETCH)]
-        for at, (column, is_flipped) in enumerate(final):
-            (columns + at * panel).store(where(is_flipped, -column, column))
-    return Library([f.source()], TARGETS["generic"]).function(0, 5)
+    def _members(self, slot: Index) -> list[Pointer]:
+        return [self.order + self._first(slot) + at for at in self.bundle]
+
+    def _best(self, slot: Index) -> Value:
+        return _best_flips([self.weights(entry).cast(INT16) for entry in self._members(slot)])
+
+    def _swap(self, a: Index, b: Index) -> None:
+        self.order[a], self.order[b] = self.order[b], self.order[a]
+
+    def arrange(self, slots: Value) -> None:
+        """Swaps two inputs wherever that leaves no more overflows, and then flips what helps."""
+        f, best, total = self.f, self.f.local(INT64, STRETCH), self.f.variable(0)
+
+        def left(slot: Index) -> Value:
+            return best[self._first(slot)] >> _FLIP_BITS
+
+        with f.loop(0, slots) as slot, f.when(self._first(slot).equals(slot)):
+            best[slot] = self._best(slot)
+            total.set(total.get() + left(slot))
+        with f.loop(0, _ROUNDS) as turn, f.when(total.get() > 0), f.loop(0, slots) as here:
+            # After the first round a swap that gains nothing is kept, to leave a dead end.
+            slack = minimum(f.index(turn), 1)
+            with f.when(left(here) > 0), f.loop(0, slots) as step, f.when(left(here) > 0):
+                other, is_kept = f.index(here + step + 5 * turn) % slots, f.variable(0)
+                self._swap(here, other)
+                ours = self._best(here)
+                with f.when(ours >> _FLIP_BITS < left(here) + slack):
+                    theirs = self._best(other)
+                    gain = left(here) + left(other) - (ours >> _FLIP_BITS) - (theirs >> _FLIP_BITS)
+                    with f.when(gain + slack > 0):
+                        best[self._first(here)], best[self._first(other)] = ours, theirs
+                        total.set(total.get() - gain)
+                        is_kept.set(1)
+                with f.when(is_kept.get().equals(0)):
+                    self._swap(here, other)
+        with f.loop(0, slots) as slot, f.when(self._first(slot).equals(slot)):
+            for bit, entry in enumerate(self._members(slot)[1:]):
+                can_flip = ~self.weights(entry).equals(np.iinfo(INT8).min).any()
+                flip = (best[slot] >> bit & can_flip.cast(INT64)) * FLIPPED
+                entry.store(entry.load() + flip.cast(UINT8))
 
 
 def _best_flips(weights: Sequence[Value]) -> Value:

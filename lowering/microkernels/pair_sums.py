@@ -22,9 +22,9 @@ from graphq.lowering.microkernels.lanewise import Lanewise, VectorSums
 from graphq.lowering.plan.filters import Filter
 
 _IN_WORD = 4
-_FEWEST_REPAIRED = 0.001
-"""The share of bundles that overflow, above which arranging them pays."""
-_MOST_LEFT = 0.006
+_FEWEST_REPAIRED = 0.002
+"""The share of pairs of bundles that overflow, above which arranging them pays."""
+_MOST_LEFT = 0.012
 """The share that still overflow then, above which bundles of two steps are slower than of one."""
 _SHORTEST_DOUBLED = 64
 _SAMPLED = 1 << 14
@@ -87,11 +87,9 @@ class PairedBytes(Lanewise):
         runs, tables = filter.runs(taps), {}
         steps, rearranges = self._bundling(runs)
         reader = replace(self, steps_at_once=steps)
-        runs = reader._padded(runs)
-        before = runs.sum((2, 3), INT32)
+        runs, flipped = reader._padded(runs), np.zeros((), INT32)
         if rearranges:
-            runs, tables["orders"] = arranged(runs, self.panel_width(runs.shape[1]), steps)
-        flipped = (before - runs.sum((2, 3), INT32)) // 2
+            runs, tables["orders"], flipped = arranged(runs, self.panel_width(runs.shape[1]), steps)
         tables |= _moved_out(runs.reshape(-1, *runs.shape[2:]), self.target.lanes, steps)
         turns = runs.shape[-1] * (taps if rearranges else 1) // (_IN_WORD * steps)
         packed = replace(reader, unrolled=2 - turns % 2)._in_panels(filter, runs)
@@ -181,17 +179,21 @@ class _TwoStepSums(VectorSums):
 
 def _moved_out(values: Array, lanes: int, steps: int) -> dict[str, Array]:
     """Zeroes enough of ``values``, which is [output][tap][input], and gives those weights."""
-    pairs = values.reshape(-1, 2)
-    [at] = np.nonzero(abs(np.add(pairs[:, 0], pairs[:, 1], dtype=INT16)) > LARGEST_SUM)
+    turns = values.reshape(-1, 2 * steps, 2)
+    if not len(chosen := np.flatnonzero(overflows(values, steps))):
+        return {}
+    pairs = turns[chosen].reshape(-1, 2)
+    [at] = np.nonzero(abs(pairs.sum(1, INT16)) > LARGEST_SUM)
     moved = pairs[at] * np.array([0, 1], INT8)
     pairs[at] -= moved
     if steps == 2:
-        number, half = np.nonzero(overflows(values, 2))
+        wide = pairs.reshape(-1, 2, 2, 2).astype(INT16)
+        number, half = np.nonzero(abs(wide.sum((1, 3))) + abs(wide).sum((1, 3)) > 2 * LARGEST_SUM)
         later = 4 * number + 2 + half
         at, moved = np.concatenate([at, later]), np.concatenate([moved, pairs[later]])
         pairs[later] = 0
-    if not len(at):
-        return {}
+    turns[chosen] = pairs.reshape(-1, 2 * steps, 2)
+    at = chosen[at // (2 * steps)] * (2 * steps) + at % (2 * steps)
     words = np.zeros((len(at), 2, 2), INT8)
     words[np.arange(len(at)), at % 2] = moved
     in_order, shape = np.argsort(at), (*values.shape[:2], values.shape[2] // _IN_WORD)

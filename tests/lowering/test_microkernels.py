@@ -95,11 +95,12 @@ def test_arranging_keeps_each_product_and_leaves_few_overflows(steps, length):
     rng = np.random.default_rng(length)
     weights = (rng.standard_normal((2, 40, 3, length)) * 50 / steps).clip(-128, 127).astype(INT8)
     weights[0, 0, 0] = -128
-    moved, orders = bundles.arranged(weights, 16, steps)
+    moved, orders, flipped = bundles.arranged(weights, 16, steps)
     of_output = orders.reshape(2, 3, 3, length).repeat(16, 1)[:, :40].astype(int)
     sources = np.arange(length) // 16 * 16 + of_output % 16
     assert (np.sort(sources) == np.arange(length)).all()
     signs = np.where(of_output >= bundles.FLIPPED, -1, 1)
     np.testing.assert_array_equal(moved * signs, np.take_along_axis(weights, sources, 3))
+    np.testing.assert_array_equal(2 * flipped, weights.sum((2, 3)) - moved.sum((2, 3)))
     before, after = (bundles.overflows(x[1], steps).mean() for x in (weights, moved))
     assert after < before / 4

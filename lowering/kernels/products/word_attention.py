@@ -35,7 +35,7 @@ _LEVELS = 32760
 _TINY = 1e-30
 _LARGEST_REACH = 512
 """Of a query's length times a key's, scaled. A score's error is about 1e-5 of that."""
-_SCORE_BYTES = 12 << 10
+_SCORE_BYTES = 18 << 10
 
 
 def suits(fusion: Fusion, target: Target) -> bool:
