@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from graphq.frontends.onnx import converters as onnx
 from graphq.frontends.paddle import converters as paddle
 from graphq.frontends.torch import converters as torch
 from graphq.ir import OPS, ops
@@ -11,11 +12,13 @@ PAGE = """\
 
 <!-- Written by `python docs/operators.py`. Edit that file, not this one. -->
 
-Both frameworks trace to the ops below. A torch name is an ATen operator, which covers its module,
-function, method and in-place spellings. A Paddle name is an op of its static programs.
+All models trace to the ops below. A torch name is an ATen operator, which covers its module,
+function, method and in-place spellings. A Paddle name is an op of its static programs. ONNX's
+names that begin with `com.microsoft` are onnxruntime's own.
 
-Any other operator runs in its own framework as a host op, and `graphq.report(q).host_ops` names it.
-So does a listed one in a form that graphq lacks, such as a max pool whose indices are used.
+Any other operator runs in its own framework, or in onnxruntime, as a host op, and
+`graphq.report(q).host_ops` names it. So does a listed one in a form that graphq lacks, such as a
+max pool whose indices are used. [ONNX models](onnx.md#host-ops) lists such forms.
 
 | Precision | Meaning |
 |---|---|
@@ -24,8 +27,8 @@ So does a listed one in a form that graphq lacks, such as a max pool whose indic
 | fused | Computed in float32, or on integers, inside a neighbouring kernel if there is one. |
 | float | Computed in float32, or on integers. It may read and write 8-bit tensors. |
 
-| Op | Precision | torch | Paddle |
-|---|---|---|---|
+| Op | Precision | torch | Paddle | ONNX |
+|---|---|---|---|---|
 {rows}
 
 ## Written in several ops, or in none
@@ -33,6 +36,8 @@ So does a listed one in a form that graphq lacks, such as a max pool whose indic
 torch: {torch}
 
 Paddle: {paddle}
+
+ONNX: {onnx}
 """
 PLUMBING = ("input", "const", "host", "item", "carried", "captured", "count_to")
 STORED = ("reshape", "transpose", "expand", "slice", "concat", "take", "pad", "max_pool")
@@ -53,14 +58,15 @@ def listed(names):
 def page():
     rows = [
         f"| `{name}` | {precision(op)} | {listed(torch.SPELLINGS.get(name, ()))} | "
-        f"{listed(paddle.SPELLINGS.get(name, ()))} |"
+        f"{listed(paddle.SPELLINGS.get(name, ()))} | {listed(onnx.SPELLINGS[name])} |"
         for name, op in sorted(OPS.items())
         if name not in PLUMBING
     ]
-    others = set(paddle.CONVERTERS).difference(*paddle.SPELLINGS.values())
-    return PAGE.format(
-        rows="\n".join(rows), torch=listed(torch.SPELLINGS[""]), paddle=listed(others)
-    )
+    others = {
+        name: listed(set(table.CONVERTERS).difference(*table.SPELLINGS.values()))
+        for name, table in {"paddle": paddle, "onnx": onnx}.items()
+    }
+    return PAGE.format(rows="\n".join(rows), torch=listed(torch.SPELLINGS[""]), **others)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ Each is `op.NAME`, in a pattern or in a replacement. Operands come before the `*
 after it. Axes are never negative, a reduced axis stays with size 1, and `padding` holds a
 (before, after) pair for each axis. A convolution's weight is (out, in / groups, *window), a
 transposed one's (in, out / groups, *window), and a linear op's (out, in); each always has a bias.
-[Operators](operators.md) gives the torch and Paddle spellings.
+[Operators](operators.md) gives the torch, Paddle and ONNX spellings.
 
 | Op | Elementwise |
 |---|---|"""

@@ -49,9 +49,12 @@ _SCALED = (_PRODUCT * scalar.scale) | _PRODUCT
 _SCORES = _SCALED | _last(_SCALED | _first(_SCALED)) | (_last(_PRODUCT) * scalar.late_scale)
 _BIASED = (_SCALED + value.added_1).named("masked_1")
 _REGROUPED = op.reshape(_along_rows(_last(op.reshape(_BIASED | _SCALED))))
+_WEIGHTS = _along_rows(_SCORES)
+# torch's ONNX exporter gives a query that sees no key its zeros so.
+_NEVER_NAN = op.where(op.logical_not(op.equal(_WEIGHTS, _WEIGHTS)), 0, _WEIGHTS)
 
 
-@rule(op.matmul(_along_rows(_SCORES) | _REGROUPED, v).named("result"))
+@rule(op.matmul(_WEIGHTS | _NEVER_NAN | _REGROUPED, v).named("result"))
 def find_attention(
     q: Node,
     k_transposed: Node,

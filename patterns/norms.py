@@ -34,6 +34,21 @@ def find_layer_norm(x: Node, weight: Array, norm: Node) -> Node:
     return op.layer_norm(x, weight, np.zeros_like(weight), eps=norm.attrs["eps"])
 
 
+_BY_GROUP = op.group_norm(op.reshape(x), const.weight, const.bias).named("norm")
+
+
+@rule(op.reshape(_BY_GROUP).named("result"))
+def find_group_norm(x: Node, weight: Array, bias: Array, norm: Node, result: Node) -> Node:
+    """An instance norm of channels that are reshaped into groups, as ONNX exporters write it."""
+    require(result.shape == x.shape and x.rank > 1, "the second reshape must undo the first")
+    channels, groups = x.shape[1], norm.attrs["groups"]
+    require(norm.shape[:2] == (x.shape[0], groups), "it must have one channel for each group")
+    require(
+        isinstance(channels, int) and not channels % groups, "the groups must be whole channels"
+    )
+    return norm.with_inputs(x, *(each.repeat(channels // groups) for each in (weight, bias)))
+
+
 _WEIGHTS = op.exp(x - op.reduce_max(x).named("top"))
 
 
@@ -62,4 +77,6 @@ def fold_norm_shift(x: Node, norm: Node, weight: Array, bias: Array, shift: Arra
     return norm.with_inputs(x, weight, bias + per_channel(shift, norm, channel_axis(norm)))
 
 
-RULES = RuleSet(find_rms_norm, find_layer_norm, find_softmax, fold_norm_scale, fold_norm_shift)
+RULES = RuleSet(
+    find_rms_norm, find_layer_norm, find_group_norm, find_softmax, fold_norm_scale, fold_norm_shift
+)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphq.ir import Node
-from graphq.ir.ops import permuted, refitted, reshaped
+from graphq.ir.ops import permuted, refitted, reshaped, swapped
 from graphq.ir.ops.spellings import unit_axes
 from graphq.patterns.motion import is_movable_elementwise, reader_of
 from graphq.rewrite import RuleSet, op, require, rule, scalar, value
@@ -26,6 +26,14 @@ def merge_reshapes(x: Node, outer: Node) -> Node:
 def merge_transposes(x: Node, inner: Node, outer: Node) -> Node:
     """Two transposes are one, or none."""
     return permuted(x, [inner.attrs["axes"][axis] for axis in outer.attrs["axes"]])
+
+
+@rule(op.reshape(op.transpose(op.reshape(x).named("stack"), axes=(0, 2, 1))).named("result"))
+def transpose_unstacked(x: Node, stack: Node, result: Node) -> Node:
+    """Matrices need not be put in one stack to be transposed."""
+    require(x.shape[-2:] == stack.shape[1:], "the first reshape must keep the matrices")
+    require(result.shape[:-2] == x.shape[:-2], "the second reshape must undo it")
+    return reshaped(swapped(x, -1, -2), result.shape)
 
 
 def _moves_only_ones(node: Node) -> bool:
@@ -101,6 +109,7 @@ BROADCASTS = RuleSet(delay_broadcast, merge_broadcasts, slice_of_broadcast, resh
 RULES = RuleSet(
     merge_reshapes,
     merge_transposes,
+    transpose_unstacked,
     transpose_as_reshape,
     merge_slices,
     slice_of_concat,

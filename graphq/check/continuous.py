@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphq.ir import Graph, Node, ancestors, ops
+from graphq.ir.node import symbols_of
 from graphq.ir.size import symbols
 
 
@@ -29,6 +30,20 @@ def continuous_outputs(graph: Graph) -> tuple[Node, ...]:
     for node in ancestors(ends, stop=set(graph.nodes) - discrete):
         found += [x for x in node.inputs if x in continuous and x.dtype.kind == "f"]
     return tuple(dict.fromkeys(found)) if ends else graph.outputs
+
+
+def size_deciders(graph: Graph) -> set[Node]:
+    """All that decides a size at which later layers work out a model's continuous results.
+
+    A voice's durations are so. With one of them a step off, no later sample can be compared.
+    """
+    counters = [node for node in graph.nodes if node.op in (ops.count_to, ops.nonzero)]
+    if not counters or continuous_outputs(graph) != graph.outputs:
+        return set()
+    layers = (node for node in graph.nodes if node.op in ops.WEIGHT_OPS)
+    of_layers, of_results = (set().union(*map(symbols_of, x)) for x in (layers, graph.outputs))
+    counts = {node: symbols(node.attrs["results"][0].shape[0]) for node in counters}
+    return set(ancestors([node for node in counters if counts[node] & of_layers & of_results]))
 
 
 def _decides(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from graphq import api, lowering
+from graphq import api, frontend, lowering
 from graphq.check.stand_ins import Shapes, usual_shapes
 from graphq.cli import facts, models, options
 from graphq.cli.data import Batches
@@ -114,7 +114,9 @@ def optimize(
     models.check_output(output, source, overwrite)
     traced = source.trace()
     fused = steps.fused(traced, rule_set.checked() if check else rule_set)
-    size, compiled = models.write(fused, output, overwrite), fused._compiled
+    # Weights that an ONNX file has in 8 bits stay as they are.
+    bits = 8 if frontend.is_onnx_file(model) else None
+    size, compiled = models.write(fused, output, overwrite, bits), fused._compiled
     graph, notes = compiled.graph, compiled.notes or Notes()
     if page:
         describe(graph, replace(notes, shapes=(), before=traced.graph)).save(page)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,8 @@ def export(
 ) -> None:
     """Write ``model`` for another runtime: as ONNX (.onnx) or for Paddle (.pdmodel or .json).
 
-    An int8 model must come from ``QConfig.portable()``. The Paddle program that it was made from
-    is replaced only with ``overwrite``. ``weight_bits`` is for ONNX. The default, 7, is right on
+    An int8 model must come from ``QConfig.portable()``. The files that it was made from are
+    replaced only with ``overwrite``. ``weight_bits`` is for ONNX. The default, 7, is right on
     every CPU; 8 is more accurate, but its runtimes' sums then saturate on x86 without VNNI.
     """
     suffix, compiled = checked_path(path).suffix.lower(), whole(model, "export")
@@ -35,6 +36,11 @@ def export(
         raise GraphqError(f"weight_bits cannot be {weight_bits!r}; use 8, or 7 for an ONNX file.")
     compiled = replace(compiled, graph=_in_bytes(compiled.graph))
     if suffix == ".onnx":
+        if not overwrite and _is_among(Path(path), compiled.sources):
+            raise GraphqError(
+                f"Writing {path} would replace the source model; choose another name, or pass "
+                "overwrite=True."
+            )
         atomic.write({Path(path): [_onnx(compiled, weight_bits or 7)]})
     elif suffix in PADDLE_SUFFIXES:
         frontend.named("paddle")
@@ -54,6 +60,10 @@ def export(
             f"Cannot tell the format of {path}: end it with .onnx, .pdmodel or .json, or use "
             "graphq.save for a .graphq file."
         )
+
+
+def _is_among(path: Path, files: Iterable[Path]) -> bool:
+    return path.exists() and any(map(path.samefile, filter(Path.exists, files)))
 
 
 def _in_bytes(graph: Graph) -> Graph:

@@ -101,8 +101,8 @@ class Candidates:
             else:
                 examples = Examples((), _seen(piece.calibrator), piece.calibrator.graph).unseen()
             if examples:
-                with self.original.seeded() if self.original else nullcontext():
-                    ladder.add(conversion, examples, piece.notes.calls)
+                seeded = self.original.seeded if self.original else nullcontext
+                ladder.add(conversion, examples, piece.notes.calls, seeded)
         return ladder
 
     @cached_property

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from graphq.check.continuous import size_deciders
 from graphq.ir import FLOAT, WEIGHT, Graph, Node, ops
 from graphq.ir.size import product
 from graphq.lowering.plan.filters import sum_limit
@@ -73,6 +74,9 @@ def place(graph: Graph, layers: Mapping[str, Choice], outputs: Collection[str] =
         for node in graph.nodes
         if node.op in (*ops.WEIGHT_OPS, ops.recurrent) or (_is_embedding(node) and node in varying)
     }
+    for node in size_deciders(graph) & choices.keys():
+        if _is_open(node, choices[node]):
+            choices[node] = "it decides the size of the result, which a small error would change"
     between = _between(graph, choices)
     stored = _stored(graph) if between else set()
     sites: list[Site] = []
@@ -151,6 +155,13 @@ def _within_reach(node: Node, wanted: Choice, tables: Collection[Node]) -> Choic
     if isinstance(wanted, QConfig) and wanted.weight_bits == 4 and why_not_nibbles(node, tables):
         return replace(wanted, weight_bits=None)
     return wanted
+
+
+def _is_open(node: Node, choice: Choice) -> bool:
+    """Whether neither the user nor the model has given the layer's widths."""
+    if isinstance(choice, str) or any(map(is_imported, node.inputs)):
+        return False
+    return choice.activation_bits is None and choice.weight_bits is None
 
 
 def _is_embedding(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,10 @@ _RELATIONS = {"==": "Equal", "!=": "Equal", ">=": "GreaterOrEqual"}
 
 
 class Builder:
-    def __init__(self, inputs: Iterable[Node], outputs: Iterable[str]) -> None:
+    def __init__(
+        self, inputs: Iterable[Node], outputs: Iterable[str], opsets: Mapping[str, int]
+    ) -> None:
+        self.opsets = opsets
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.values: dict[Node, str] = {node: node.attrs["name"] for node in inputs}

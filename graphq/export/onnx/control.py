@@ -9,7 +9,9 @@ from onnx import helper
 
 from graphq.errors import GraphqError
 from graphq.export.onnx.builder import Builder
+from graphq.export.onnx.hosts import write_host
 from graphq.export.onnx.operators import WRITERS
+from graphq.frontends.onnx import protos
 from graphq.ir import BOOL, DOUBLE, INT64, Node, Size, TensorType, ops
 from graphq.ir.blocks import Block, Flow, Flows
 
@@ -24,6 +26,9 @@ def write_nodes(b: Builder, nodes: Iterable[Node]) -> None:
             b.values[node] = b[node.inputs[0]]
         elif node.op is ops.item:
             b.note(node, _result(b[node.inputs[0]], node.attrs["index"]))
+        elif node.op is ops.host:
+            b.values[node] = first = b.name(f"{b.layer}/result")
+            write_host(b, node, [_result(first, at) for at in range(len(node.attrs["results"]))])
         elif node.op in ops.FLOW_OPS:
             b.values[node] = _flow(b, node)
         else:
@@ -82,14 +87,6 @@ def live(
     needed, kept = {output.name for output in outputs}, []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
-            needed |= names_read([node])
+            needed.update(protos.reads(node))
             kept.append(node)
     return kept[::-1]
-
-
-def names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    """By ``nodes`` and by their bodies."""
-    names: set[str] = set()
-    for node in nodes:
-        names.update(node.input, *(names_read(attribute.g.node) for attribute in node.attribute))
-    return names

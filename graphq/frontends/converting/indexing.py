@@ -41,7 +41,10 @@ def counts_along(x: Node) -> int | None:
 
 def wrapped(index: Node, size: Dim) -> Node:
     """Python's negative indices, counted from the start."""
-    if counts_along(index) is not None or (index.is_const and (index.value >= 0).all()):
+    source = index
+    while source.op in (ops.reshape, ops.expand, ops.slice_):
+        source = source.inputs[0]
+    if source.op is ops.arange or (source.is_const and (source.value >= 0).all()):
         return index
     return ops.where(ops.less(index, 0), index + size, index)
 

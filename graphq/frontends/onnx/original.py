@@ -56,11 +56,12 @@ def of_source(source: Source, graph: Graph, arrays: list[Array] | None) -> Origi
 
 def _runnable(model: ModelProto) -> ModelProto:
     """Under the lowest opsets that mean the same, as onnx may be ahead of onnxruntime."""
-    opsets = protos.lowest_opsets(model.graph.node, protos.opsets_of(model))
-    model = protos.model_of(model.graph, opsets)
+    nodes = protos.needed_nodes(model.graph)
+    model = protos.model_of(model.graph, protos.lowest_opsets(nodes, protos.opsets_of(model)))
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in stored]
-    del model.graph.input[:], model.graph.value_info[:]
+    del model.graph.input[:], model.graph.value_info[:], model.graph.node[:]
+    model.graph.node.extend(nodes)
     model.graph.input.extend(inputs)
     for value in model.graph.input:  # one name may stand for two sizes
         for size in value.type.tensor_type.shape.dim:

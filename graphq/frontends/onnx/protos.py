@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -151,6 +152,14 @@ def array_of(tensor: TensorProto) -> Array:
     array = numpy_helper.to_array(tensor)
     array.flags.writeable = False
     return array
+
+
+def dense(sparse: onnx.SparseTensorProto) -> TensorProto:
+    values, places, shape = array_of(sparse.values), array_of(sparse.indices), tuple(sparse.dims)
+    limits.at_most(math.prod(shape) * values.itemsize, 2**31 - 1, "A sparse tensor's size in bytes")
+    array = np.zeros(shape, values.dtype)
+    array.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), shape), values)
+    return numpy_helper.from_array(array)
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:

@@ -22,8 +22,10 @@ from graphq.frontends.onnx import protos
 from graphq.ir import Array
 
 _DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
-_DRAWING = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_DRAWING += ("Bernoulli", "Multinomial")  # type: ignore[assignment]
+_DRAWING = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Bernoulli", "Multinomial"),
+}
 _SEEDS = 2**24  # a seed is a float32
 _SEEDED = contextvars.ContextVar[dict["Session", Any] | None]("seeded", default=None)
 _BOILERPLATE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ .*?\)( const)? ")

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphq.check.continuous import continuous_outputs
 from graphq.check.fidelity import powers
+from graphq.check.original import Seeding
 from graphq.ir import BOOL, Array, Graph, Node, TensorType, ops, rewired
 from graphq.lowering import Program
 from graphq.pipeline.assessment import output_masks
@@ -31,13 +32,16 @@ def harms(
     sites: Sequence[Site],
     tables: Sequence[Node],
     examples: Sequence[Sequence[Array]],
+    seeded: Seeding,
 ) -> dict[Operand, float]:
     """In proportion to the noise's share of each output's power, summed over the outputs.
 
     The most harmful sites are tried at 16 bits too. What they clip may be clipped there as well,
     and the weights that read them often do less harm, with evener scales folded in.
     """
-    found = list(map(_Probe(conversion, sites, tables, is_wide=False).harms, examples))
+    probe = _Probe(conversion, sites, tables, is_wide=False)
+    found = [probe.harms(example, seeded) for example in examples]
+    del probe
     # A hard example counts for more than an easy one, but does not decide alone.
     weights = [(sum(each.values()) or 1) ** -0.5 for each in found]
 
@@ -50,7 +54,7 @@ def harms(
     loops = [x for x in tables if x.op is ops.recurrent and total[x, False] > least]
     if worst or loops:
         wide = _Probe(conversion, worst, loops, is_wide=True)
-        total |= pooled(list(map(wide.harms, examples)), True)
+        total |= pooled([wide.harms(example, seeded) for example in examples], True)
     return total
 
 
@@ -71,11 +75,12 @@ class _Probe:
         inputs = (*source.inputs, *self._switches.values())
         self._program = Program(Graph(inputs, self._switched(conversion, is_wide), source.guards))
 
-    def harms(self, arrays: Sequence[Array]) -> dict[Site | Node, float]:
+    def harms(self, arrays: Sequence[Array], seeded: Seeding) -> dict[Site | Node, float]:
         masks = output_masks(self._graph, arrays)
 
         def run(*rounded: Site | Node) -> list[Array]:
-            return self._program([*arrays, *(np.asarray(x in rounded) for x in self._switches)])
+            with seeded():  # or other random numbers would pass for harm
+                return self._program([*arrays, *(np.asarray(x in rounded) for x in self._switches)])
 
         def noise(before: Sequence[Array], after: Sequence[Array]) -> float:
             outputs = zip(before, after, masks, strict=True)

@@ -68,7 +68,6 @@ _EXPRESSIONS: dict[str, Callable[..., Node]] = {
     "Xor": lambda a, b: ops.logical_not(ops.equal(a, b)),
     "com.microsoft.BiasGelu": lambda x, bias: ops.gelu(x + bias),
     "com.microsoft.FastGelu": lambda x, bias=None: ops.gelu_tanh(x + bias if bias else x),
-    "com.microsoft.QuickGelu": lambda x, *, alpha=1.702: _swish(x, alpha=alpha),
 }
 for _names, _expression in _EXPRESSIONS.items():
     converts(_names, broadcasts=True)(_expression)
@@ -173,6 +172,9 @@ def _gelu(x: Node, *, approximate: str = "none") -> Node:
 @converts("Swish", ops.silu)
 def _swish(x: Node, *, alpha: float = 1.0) -> Node:
     return ops.silu(x) if alpha == 1 else x * ops.sigmoid(x * alpha)
+
+
+converts("com.microsoft.QuickGelu")(functools.partial(_swish, alpha=1.702))
 
 
 @converts("Selu")

@@ -130,20 +130,18 @@ def _slice(
         elif step > 0:
             x = _forward(x, axis, start, end, min(step, INTEGER), use.facts)
         else:
-            # A start before the first value is moved up to it, where Python would take nothing.
-            require(isinstance(start, int) and isinstance(end, int) and end < INTEGER)
-            if start < -1:  # type: ignore[operator]
-                start = larger(x.shape[axis] + max(start, -INTEGER), 0)  # type: ignore[type-var]
-                start = smaller(start, x.shape[axis] - 1) - x.shape[axis]
-            x = _forward(
-                spellings.flipped(x, [axis]),
-                axis,
-                -1 - start,
-                -1 - end,
-                min(-step, INTEGER),
-                use.facts,
-            )
+            first, last = ints([start, end])
+            x = _backward(x, axis, first, last, min(-step, INTEGER), use.facts)
     return x
+
+
+def _backward(x: Node, axis: int, start: int, end: int, step: int, facts: Facts) -> Node:
+    """A start before the first value is moved up to it, where Python would take nothing."""
+    require(end < INTEGER)  # onnxruntime takes that for "to the first value"
+    first: Dim = -1 - start
+    if start < -1:
+        first = smaller(min(-1 - start, INTEGER), larger(x.shape[axis] - 1, 0))
+    return _forward(spellings.flipped(x, [axis]), axis, first, -1 - end, step, facts)
 
 
 def _forward(x: Node, axis: int, start: Dim, end: Dim, step: int, facts: Facts) -> Node:
@@ -185,7 +183,7 @@ def _pad(
         zip(named, zip(widths[: len(named)], widths[len(named) :], strict=True), strict=True)
     )
     padding = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
-    added = [tuple(map(use.facts.at_least_zero, pair)) for pair in padding]
+    added = [(use.facts.at_least_zero(a), use.facts.at_least_zero(b)) for a, b in padding]
     shape: Shape = tuple(a + size + b for size, (a, b) in zip(x.shape, padding, strict=True))
     require(mode == "constant" or added == padding)
     if value and mode == "constant" and (x.dtype.kind != "f" or not value.is_const):

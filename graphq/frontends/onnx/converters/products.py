@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from graphq.frontends.converting import products
 from graphq.frontends.converting.claims import require
+from graphq.frontends.converting.free_sizes import stretched
 from graphq.frontends.converting.views import permuted, swapped, view
 from graphq.frontends.einsum import Einsum
-from graphq.frontends.onnx.converters.table import converts
-from graphq.ir import Node, ops
+from graphq.frontends.onnx.converters.table import Use, converts
+from graphq.ir import Node, const, ops
 
-converts("MatMul", ops.linear, ops.matmul)(products.matmul)
+
+@converts("MatMul", ops.linear, ops.matmul)
+def _matmul(a: Node, b: Node, *, use: Use) -> Node:
+    if min(a.rank, b.rank) > 2:
+        stacks = [ops.expand(const(True), shape=x.shape[:-2]) for x in (a, b)]
+        first, second = stretched(stacks, use.facts.example)
+        a, b = view(a, first.shape + a.shape[-2:]), view(b, second.shape + b.shape[-2:])
+    return products.matmul(a, b)
 
 
 @converts("com.microsoft.FusedMatMul", ops.linear, ops.matmul)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -23,7 +23,7 @@ _COORDINATES = {
     "half_pixel": "half_pixel",
     "pytorch_half_pixel": "half_pixel_or_first",
 }
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "floor": ops.floor,
     "ceil": ops.ceil,
     "round_prefer_floor": lambda at: ops.ceil(at - 0.5),

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphq.check.stand_ins import usual_shapes
 from graphq.frontends.converting.claims import require
-from graphq.frontends.converting.values import scalar, sizes, symbolic
+from graphq.frontends.converting.values import ints, scalar, sizes, symbolic
 from graphq.frontends.converting.views import view
 from graphq.frontends.spellings import typed
 from graphq.ir import BOOL, Array, Dim, Graph, Guard, Node, Size, const, ops, symbol
@@ -77,7 +77,7 @@ class Facts:
         if condition.op in (ops.logical_and, ops.logical_or):
             return (all if condition.op is ops.logical_and else any)(map(self.decide, operands))
         if condition.op is ops.cast:
-            return not self.holds(*sizes(operands), "==", 0)  # type: ignore[call-arg]
+            return not self.holds(sizes(operands)[0], "==", 0)
         require(condition.op in (ops.equal, ops.less, ops.less_equal))
         left, right = sizes(operands)
         if condition.op is ops.equal:
@@ -97,8 +97,9 @@ def tensor_of(values: Array, dtype: np.dtype[Any]) -> Node:
     if not (free := [size for size in values.flat if isinstance(size, Size)]):
         return const(values.astype(dtype))
     require(dtype.itemsize >= 4)
-    limits.at_most(max(len(size.terms) for size in free), limits.SIZE_TERMS, "A size's terms")
-    limits.at_most(max(len(size.text) for size in free), limits.SIZE_CHARACTERS, "A size's text")
+    # The product of any two must still be within the limits.
+    require(max(len(size.terms) for size in free) ** 2 <= limits.SIZE_TERMS)
+    require(max(len(size.text) for size in free) * _LONGEST <= limits.SIZE_CHARACTERS)
     parts = [view(scalar(size), [1]) for size in values.flat]
     return typed(view(ops.concat(*parts, axis=0) if parts[1:] else parts[0], values.shape), dtype)
 
@@ -135,7 +136,8 @@ def _quotients(node: Node, depth: int) -> tuple[Array, Array] | None:
     parts = [part for x in node.inputs[:count] if (part := _quotients(x, depth - 1))]
     if not parts or len(parts) < count:
         return None
-    (a, b), (c, d) = parts[0], parts[-1]
+    # NumPy would hand back a scalar's value bare.
+    a, b, c, d = (x.reshape(x.shape or 1) for x in (*parts[0], *parts[-1]))
     if name in ("cast", "floor", "ceil"):
         results = {"cast": (a, b), "floor": (a // b, 1), "ceil": (-(-a // b), 1)}
         return _arrays(node, *results[name])
@@ -150,12 +152,14 @@ def _quotients(node: Node, depth: int) -> tuple[Array, Array] | None:
         return None
     if name == "div" and all(isinstance(x, int) and x > 0 for x in c.flat):
         return _arrays(node, a * d, b * c)
-    tops = {"mul": lambda: a * c, "add": lambda: a * d + c * b, "sub": lambda: a * d - c * b}
-    return _arrays(node, tops[name](), b * d) if name in tops else None  # type: ignore[no-untyped-call]
+    if name == "mul":
+        return _arrays(node, a * c, b * d)
+    if name in ("add", "sub"):
+        return _arrays(node, a * d + c * b * (1 if name == "add" else -1), b * d)
+    return None
 
 
-def _arrays(node: Node, tops: Any, bottoms: Any) -> tuple[Array, Array]:
-    shape: Any = node.shape
-    return np.broadcast_to(np.asarray(tops, object), shape), np.broadcast_to(
-        np.asarray(bottoms, object), shape
-    )
+def _arrays(node: Node, *sides: Any) -> tuple[Array, Array]:
+    shape = ints(node.shape)
+    tops, bottoms = (np.broadcast_to(np.asarray(x, object), shape or 1) for x in sides)
+    return tops.reshape(shape), bottoms.reshape(shape)

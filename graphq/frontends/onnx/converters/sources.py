@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphq.frontends.converting.claims import require
-from graphq.frontends.converting.values import scalar, sizes
+from graphq.frontends.converting.values import ints, scalar, sizes
 from graphq.frontends.converting.views import view
 from graphq.frontends.onnx.converters.sizes import tensor_of, whole_sizes
 from graphq.frontends.onnx.converters.table import Use, converts
@@ -54,9 +54,11 @@ def _range(start: Node, limit: Node, delta: Node, *, stash_type: int = 1, use: U
         if start.dtype.kind == "f":
             count = typed(ops.ceil((limit - start) / delta), INT64)
         else:
-            count = typed(-ops.floor_div(start - limit, delta), INT64)
+            count = typed(
+                limit - start if step == 1 else -ops.floor_div(start - limit, delta), INT64
+            )
         if all(x.is_const for x in (start, limit, delta)):
-            index = ops.arange(count=max(*sizes(count), 0))
+            index = ops.arange(count=max(*ints(count), 0))
         else:
             results = [TensorType(INT64, (next(use.facts.fresh),))]
             (index,) = ops.items(ops.count_to(ops.maximum(count, 0), most=INTEGER, results=results))

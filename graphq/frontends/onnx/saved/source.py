@@ -55,7 +55,9 @@ def read(model: ModelProto | str | os.PathLike[str]) -> Source:
             tensor.data_location = TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value="#weights")
     # Only a new message gives back the memory of the fields that were cleared.
-    return Source(label, protos.copied(own), weights, (path, *external.files) if path else ())
+    return Source(
+        label, protos.copied(own), weights, (path.absolute(), *external.files) if path else ()
+    )
 
 
 @contextmanager

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
+import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, checker, helper, inliner, numpy_helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    checker,
+    helper,
+    inliner,
+    numpy_helper,
+)
 
 from graphq.errors import GraphqError
 from graphq.frontends.onnx import protos
@@ -14,26 +25,24 @@ from graphq.ir import FLOAT
 from graphq.store import limits
 
 OLDEST_OPSET = 11
-_SPACINGS = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
-_TYPE_ATTRIBUTES += ("precision", "stash_type")  # type: ignore[assignment]
+_SPACINGS: dict[int, float] = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
+_TYPE_ATTRIBUTES = {
+    *("to", "dtype", "output_dtype", "output_datatype"),
+    *("precision", "softmax_precision", "stash_type"),
+}
+_Key = tuple[str, str, str]
 
 
 def inlined(model: ModelProto) -> ModelProto:
     """With each call of one of the model's functions replaced by its nodes."""
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    counts: dict[tuple[str, str, str], int] = {}
-
-    def callees(nodes: Iterable[NodeProto]) -> list[tuple[str, str, str]]:
-        return [(node.domain, node.op_type, node.overload) for node in protos.nested(nodes)]
-
-    calls = {key: callees(function.node) for key, function in functions.items()}
-    depths: dict[tuple[str, str, str], int] = {}
+    functions = {_key(each): each for each in model.functions}
+    calls = {key: list(map(_key, protos.nested(each.node))) for key, each in functions.items()}
+    counts, depths = dict[_Key, int](), dict[_Key, int]()
     for key in filter(calls.__contains__, graphlib.TopologicalSorter(calls).static_order()):
         counts[key] = 1 + sum(counts.get(callee, 1) for callee in calls[key])
         depths[key] = 1 + max((depths.get(callee, 0) for callee in calls[key]), default=0)
         limits.at_most(depths[key], limits.NESTING, "The depth of its functions")
-    total = sum(counts.get(callee, 1) for callee in callees(model.graph.node))
+    total = sum(counts.get(_key(node), 1) for node in protos.nested(model.graph.node))
     limits.at_most(total, limits.NODES, "The number of nodes")
     if not functions:
         return model
@@ -44,18 +53,42 @@ def inlined(model: ModelProto) -> ModelProto:
 
 
 def _with_defaults(model: ModelProto) -> ModelProto:
-    """The inliner forgets the defaults of attributes, and the opsets that only a function names."""
+    """The inliner forgets the defaults of attributes, and the opsets that only a function names.
+
+    So each call gets a function of its own for the attributes that it leaves out.
+    """
     model = protos.copied(model)
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    for owner in (model.graph, *model.functions):
-        for node in protos.nested(owner.node):
-            if function := functions.get((node.domain, node.op_type, node.overload)):
-                given = {each.name for each in node.attribute}
-                node.attribute.extend(x for x in function.attribute_proto if x.name not in given)
+    functions = {_key(each): each for each in model.functions}
+    variants: dict[tuple[_Key, frozenset[str]], FunctionProto] = {}
+
+    def specialize(nodes: Iterable[NodeProto], unset: Container[str]) -> None:
+        for node in protos.nested(nodes):
+            if (function := functions.get(_key(node))) is None:
+                continue
+            given = [x for x in node.attribute if x.ref_attr_name not in unset]
+            names = {x.name for x in given}
+            given += [x for x in function.attribute_proto if x.name not in names]
+            del node.attribute[:]
+            node.attribute.extend(given)
+            key = _key(node), frozenset(function.attribute) - names
+            if key not in variants:
+                variants[key] = FunctionProto.FromString(function.SerializeToString())
+                variants[key].name += f"_{len(variants)}"
+                specialize(variants[key].node, key[1])
+            node.op_type = variants[key].name
+
+    specialize(model.graph.node, ())
+    del model.functions[:]
+    model.functions.extend(variants.values())
     for entry in (entry for function in model.functions for entry in function.opset_import):
         if protos.domain_of(entry) not in protos.opsets_of(model):
             model.opset_import.append(entry)
     return model
+
+
+def _key(owner: NodeProto | FunctionProto) -> _Key:
+    name = owner.op_type if isinstance(owner, NodeProto) else owner.name
+    return owner.domain, name, owner.overload
 
 
 def upgraded(model: ModelProto) -> ModelProto:
@@ -74,15 +107,22 @@ def upgraded(model: ModelProto) -> ModelProto:
             f"onnx cannot convert its opset {opset} to {OLDEST_OPSET} "
             f"({str(error).strip()!a:.300}); export it with a later opset."
         ) from error
-    for node in protos.nested(model.graph.node):
-        if protos.op_name(node) == "Resize":
-            _keep_old_positions(node)
+    for graph in protos.graphs_in(model.graph):
+        for node in graph.node:
+            if protos.op_name(node) == "Resize":
+                _keep_old_positions(node, graph)
     return model
 
 
-def _keep_old_positions(resize: NodeProto) -> None:
-    """The converter leaves these at their later defaults, which read other pixels."""
-    old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+def _keep_old_positions(resize: NodeProto, graph: GraphProto) -> None:
+    """The converter leaves later defaults, which read other pixels. A shrinking one rounded up."""
+    stored = {x.name: x for x in graph.initializer}
+    stored |= {x.output[0]: x.attribute[0].t for x in graph.node if x.op_type == "Constant"}
+    scales = protos.array_of(stored[resize.input[2]]) if resize.input[2] in stored else np.ones(1)
+    way = "ceil" if scales.min(initial=1) < 1 else "floor"
+    if way == "ceil" and scales.max() > 1 and protos.attributes(resize).get("mode") != "linear":
+        raise GraphqError("An old Resize both shrinks and enlarges; export it with a later opset.")
+    old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": way}
     kept = [each for each in resize.attribute if each.name not in old]
     del resize.attribute[:]
     resize.attribute.extend([*kept, *(helper.make_attribute(*each) for each in old.items())])

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from graphq.frontends.converting.values import symbolic
+from graphq.frontends.converting.values import ints, symbolic
 from graphq.frontends.onnx.converters.sizes import Facts, is_short, rounded_sizes, tensor_of
 from graphq.ir import BOOL, Dim, Node, ancestors, const, ops, reference, rewired
 from graphq.ir.node import symbols_of
@@ -34,7 +34,7 @@ class Folder:
             return node
         if all(x.is_const for x in node.inputs) and not symbols_of(node):
             values = [x.value for x in node.inputs]
-            if math.prod(node.shape) > max(_LARGEST_GROWN, sum(x.size for x in values)):  # type: ignore[operator]
+            if math.prod(ints(node.shape)) > max(_LARGEST_GROWN, sum(x.size for x in values)):
                 return node
             return const(np.asarray(reference.compute(node, values, {}), order="C"), node.dtype)
         if not is_short(node):
@@ -73,4 +73,6 @@ class Folder:
             return is_less(a, b) or (False if never_negative(a - b) else None)
 
         verdicts = [verdict(a, b) for a, b in np.broadcast(left, right)]
-        return node if None in verdicts else const(np.array(verdicts, BOOL).reshape(node.shape))  # type: ignore[arg-type]
+        if None in verdicts:
+            return node
+        return const(np.array(verdicts, BOOL).reshape(ints(node.shape)))

@@ -65,9 +65,9 @@ def trace_model(source: Source, example_inputs: Any) -> TracedOnnx:
 
     with explained(source.label):
         graph = settled(types, build)
+        original = of_source(source, graph, arrays or None)
     if arrays:
         bind_inputs(graph, arrays)
-    original = of_source(source, graph, arrays or None)
     return TracedOnnx(
         graph,
         defaults,

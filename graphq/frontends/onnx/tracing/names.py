@@ -10,8 +10,10 @@ from onnx import GraphProto, NodeProto
 from graphq.frontends.converting.names import layer_named
 from graphq.frontends.onnx import protos
 
-_PASSING = ("Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze")
-_PASSING += ("QuantizeLinear", "DequantizeLinear")  # type: ignore[assignment]
+_PASSING = {
+    *("Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze"),
+    *("QuantizeLinear", "DequantizeLinear"),
+}
 _WEIGHTED = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|Normalization|^Gather$")
 _SCOPES = "pkg.torch.onnx.name_scopes"
 

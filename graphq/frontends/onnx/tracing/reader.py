@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
@@ -28,7 +27,7 @@ from graphq.ir.graph import all_located
 from graphq.ir.node import symbols_of
 from graphq.store import limits
 
-_NIBBLES = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
+_NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,13 +102,11 @@ class Reader:
         scope: Scope = ChainMap({}, outer)
         for tensor in graph.initializer:
             scope[tensor.name] = self._stored(tensor, tensor.name)
+        for sparse in graph.sparse_initializer:
+            scope[sparse.values.name] = self._stored(protos.dense(sparse), sparse.values.name)
         scope.update(inputs)
         self._made.update(inputs.values())
-        sparse = [
-            helper.make_node("Constant", [], [x.values.name], sparse_value=x)
-            for x in graph.sparse_initializer
-        ]
-        for node in (*sparse, *protos.needed_nodes(graph)):
+        for node in protos.needed_nodes(graph):
             reads = {name: _found(scope, name) for name in protos.reads(node)}
             results = zip(node.output, self._read(node, reads), strict=False)
             scope.update({name: self._checked(y) for name, y in results if name and y is not None})
@@ -140,6 +137,8 @@ class Reader:
         name, layer = protos.op_name(node), self.names.layer(node)
         if name == "Constant" and node.attribute and node.attribute[0].HasField("t"):
             return [self._stored(node.attribute[0].t, node.output[0])]
+        if name == "Constant" and node.attribute and node.attribute[0].HasField("sparse_tensor"):
+            return [self._stored(protos.dense(node.attribute[0].sparse_tensor), node.output[0])]
         schema = protos.schema_of(node, self.opsets)
         is_open = not schema or schema.since_version <= LATEST_OPSET
         is_fixed = all(
@@ -171,9 +170,9 @@ class Reader:
         is_cast = self._users[node.output[0]] == {"to float"}
         use = Use(self.opsets.get("", 0), len(node.output), is_cast, self.facts)
         results = converter(operands, protos.attributes(node), use)
-        given = itertools.zip_longest(node.output, results)
-        used = {name: y for name, y in given if name and self._users[name]}
-        require(None not in used.values())
+        wanted = [name for name in node.output if name and self._users[name]]
+        given = {name: y for name, y in zip(node.output, results, strict=False) if y is not None}
+        used = {name: given[name] for name in wanted}
         flat = [x for y in used.values() for x in (y if isinstance(y, list) else [y])]
         flat = all_located(self.folder(flat, self._made), self._made, Origin(layer))
         self._made.update(flat)
