@@ -115,3 +115,11 @@ def test_attention_in_words_refuses_a_nan(draft, target, operand):
     draft.arrays[operand][1, 4, 2, 5] = np.nan
     with pytest.raises(GraphqError, match="NaN"):
         program(draft.arrays)
+
+
+def test_a_query_in_words_has_one_answer_whatever_is_beside_it(draft, target):
+    given = [heads(draft, length, 8) for length in (70, 700, 700)]
+    fine = np.float32(2e-3), BYTES[1]
+    program = check_in_words(draft, target, ops.attention(*given, scale=0.3), fine)
+    [all_queries], (q, k, v) = program(draft.arrays), draft.arrays
+    np.testing.assert_array_equal(program([q[:, :3], k, v])[0], all_queries[:, :3])

@@ -162,7 +162,8 @@ class _Head:
     def attend(self, origin: Value, queries: Range, keys: Value, width: int) -> None:
         """Fills the blends and totals of ``queries``, counted from ``origin``."""
         k, own = self.k, (queries[0] - origin, queries[1] - origin)
-        turn = 2 * self.microkernel.height(width // k.target.lanes)
+        # The same for any width, so that an answer does not depend on the queries beside it.
+        turn = 2 * self.microkernel.height(self.microkernel.widest)
         at_once = _SCORE_BYTES // (4 * self.blends.width) // turn * turn
         columns = k.scratch(INT32, self.queries.pitch * width)
         scores = k.scratch(FLOAT, (at_once + k.target.lanes) * width)
