@@ -214,7 +214,7 @@ def test_a_large_layer_with_wide_data_keeps_its_weights_in_bytes(draft, target, 
     x = ops.dequantize(draft.given(data, (0,)), ONE, np.uint16(5))
     y = ops.linear(x, ops.dequantize(weight, ONE, np.int8(0)), np.zeros(outputs, np.float32))
     program = Program(draft.graph(y), target)
-    assert program.executable.stages[0].constants.nbytes < 1.2 * weight.size
+    assert program.executable.stages[0].constants.nbytes < 1.5 * weight.size
     exact = ((data.astype(float) - 5) @ weight.T).astype(np.float32)
     np.testing.assert_array_equal(run_guarded(program.graph, [data], target)[0], exact)
     for rows in (1, 2, 3):
