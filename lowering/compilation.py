@@ -14,6 +14,7 @@ from graphq.lowering.jit.scheduler import scheduler_code
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.kernels import generated
 from graphq.lowering.kernels.kernel import Generated
+from graphq.lowering.kernels.products import word_attention
 from graphq.lowering.plan.fixed import FixedValues
 from graphq.lowering.plan.fusion import fused
 from graphq.lowering.plan.outlining import call_bodies, outlined
@@ -121,10 +122,12 @@ class _Builder:
     def native(self, region: Region) -> NativeStage:
         packing = packed(region.graph)
         fusions, inputs, outputs, live = fused(packing.graph, self._any_layout, packing.count)
+        for x in fusions:
+            x.in_words = x.main in self._whole.rough and word_attention.suits(x, self._target)
         self._whole.labels += [
             Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions
         ]
-        kernels = [generated(x, self._target, live, x.main in self._whole.rough) for x in fusions]
+        kernels = [generated(fusion, self._target, live) for fusion in fusions]
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]
         recipes = {buffer: buffer.recipe for buffer in lives if buffer.recipe}

@@ -43,16 +43,13 @@ _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
 }
 
 
-def generated(
-    fusion: Fusion, target: Target, live_rows: View | None = None, is_rough: bool = False
-) -> Generated:
-    """A fusion ``is_rough`` if what its main op gives is soon rounded to levels."""
+def generated(fusion: Fusion, target: Target, live_rows: View | None = None) -> Generated:
     k = Kernel(target, live_rows)
     if fusion.kind == "map" and fusion.axis is not None:
         reducing(k, fusion)
     elif fusion.kind == "conv" and winograd.suits(fusion.attrs["filter"], target):
         winograd.winograd(k, fusion)
-    elif fusion.kind == "attention" and is_rough and word_attention.suits(fusion, target):
+    elif fusion.in_words:
         word_attention.word_attention(k, fusion)
     else:
         _GENERATORS[fusion.kind](k, fusion)

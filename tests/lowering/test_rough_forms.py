@@ -5,6 +5,7 @@ import pytest
 
 from graphq import GraphqError
 from graphq.ir import ops, reference
+from graphq.lowering import Program
 from graphq.lowering.kernels.products import word_attention
 from graphq.lowering.plan.simplify.roughening import may_be_rough
 from tests.support.kernels import Draft
@@ -64,9 +65,9 @@ def heads(draft, length, size, factor=1):
 
 
 def check_in_words(draft, target, y, levels=BYTES):
-    with mock.patch.object(word_attention, "suits", return_value=True) as asked:
+    with mock.patch.object(word_attention, "suits", lambda x, _: x.kind == "attention"):
         program = draft.check(target, ops.quantize(ops.transpose(y, axes=(0, 2, 1, 3)), *levels))
-    assert asked.called
+    assert "attention_int16" in [kernel.name for kernel in program.kernels]
     return program
 
 
@@ -123,3 +124,14 @@ def test_a_query_in_words_has_one_answer_whatever_is_beside_it(draft, target):
     program = check_in_words(draft, target, ops.attention(*given, scale=0.3), fine)
     [all_queries], (q, k, v) = program(draft.arrays), draft.arrays
     np.testing.assert_array_equal(program([q[:, :3], k, v])[0], all_queries[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("queries", "levels", "is_quick"), [(5, BYTES, True), (1, BYTES, False), (5, WORDS, False)]
+)
+def test_attention_is_in_words_where_that_is_quicker_and_unseen(target, queries, levels, is_quick):
+    draft = Draft(0)
+    q, k = draft.floats(2, queries, 8), draft.floats(2, 5, 8)
+    y = ops.quantize(ops.attention(-q, k, k, scale=1.0), *levels)
+    [_, kernel] = Program(draft.graph(y), target).kernels
+    assert (kernel.bits == 16) == (is_quick and target.name.startswith("avx"))

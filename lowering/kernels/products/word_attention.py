@@ -1,8 +1,8 @@
 """Attention whose two products are in 16-bit integers, for a result that is rounded to 8 bits.
 
-Each query and key is scaled to one length, and each query's weights to one total, so no sum can
-overflow. Every scale is a single row's or a single query's, so a masked token costs no other its
-precision. A query whose scores may be too large for 16 bits is done again in float.
+Each query and key is scaled to one length, and each query's weights to a bounded total, so no sum
+can overflow. Every scale is a single row's or a single query's, so a masked token costs no other
+its precision. A query whose scores may be too large for 16 bits is done again in float.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ from graphq.lowering.plan.fusion import Fusion
 
 _LEVELS = 32760
 """A little under a word's limit, which the rounding of a scale must not pass."""
+_VALUE_LEVELS, _MOST_MASS = 8000, 8
+"""Weights add up to at most so many times ``_LEVELS``. Small ones need the bits most."""
 _TINY = 1e-30
 _LARGEST_REACH = 512
 """Of a query's length times a key's, scaled. A score's error is about 1e-5 of that."""
@@ -41,7 +43,7 @@ _SCORE_BYTES = 18 << 10
 def suits(fusion: Fusion, target: Target) -> bool:
     """A single query is quicker without converting the keys."""
     is_quick = lanewise_for(target, WORDS).rate >= lanewise_for(target, None).rate
-    return is_quick and fusion.shape[-2] != 1
+    return fusion.kind == "attention" and is_quick and fusion.shape[-2] != 1
 
 
 def word_attention(k: Kernel, fusion: Fusion) -> None:
@@ -67,7 +69,7 @@ def word_attention(k: Kernel, fusion: Fusion) -> None:
 
 @dataclass(frozen=True)
 class _Rows:
-    """Lines of ``count`` words, ``pitch`` apart. ``sizes`` has what ``_LEVELS`` is in each row."""
+    """Lines of ``count`` words, ``pitch`` apart. ``sizes`` has each row's length or peak."""
 
     words: Pointer
     count: int
@@ -92,7 +94,7 @@ def _measured(
     shape: tuple[Dim, int],
     by_length: bool,
 ) -> tuple[Pointer, Pointer]:
-    """Each row's length or else its peak, and the factor that takes that to ``_LEVELS``."""
+    """Each row's length or else its peak, and the factor that takes that to its levels."""
     (most, depth), lanes = shape, k.target.lanes
     sizes, factors = (k.scratch(FLOAT, most + 4 * lanes) for _ in range(2))
     with k.loop(0, count) as number:
@@ -106,7 +108,7 @@ def _measured(
         found = where(lane_mask(k, lanes, count - first), (sizes + first).load(lanes), 0)
         size = call("sqrt", maximum(found, _TINY)) if by_length else maximum(found, _TINY**0.5)
         (sizes + first).store(size)
-        (factors + first).store(_LEVELS / size)
+        (factors + first).store((_LEVELS if by_length else _VALUE_LEVELS) / size)
     return sizes, factors
 
 
@@ -178,9 +180,9 @@ class _Head:
             top = self._score(queries, some, (columns, units), scores, highest.get())
             decay.store(shrunk := rough_decay(highest.get() - top))
             highest.set(top)
-            added, mass = self._weigh(scores, some, top)
+            added, unit = self._weigh(scores, some, top)
             total.set(fma(total.get(), shrunk, added))
-            gain.store(mass * (1 / _LEVELS**2))
+            gain.store(unit * (1 / (_LEVELS * _VALUE_LEVELS)))
             for span in k.spans(0, self.values.pitch, self.blends.width):
                 self._blend(own, some, (scores.view(INT32), width), span, (decay, gain))
         (self.blends.totals + own[0]).store(total.get())
@@ -220,19 +222,21 @@ class _Head:
         It gives the weights' total, and what ``_LEVELS`` stands for in the words.
         """
         k, width, count = self.k, top.lanes, keys[1] - keys[0]
-        total, mass = (k.variable(top.like(start)) for start in (0, _TINY))
+        total, mass, peak = (k.variable(top.like(start)) for start in (0, 0, _TINY))
         with k.loop(0, count) as line:
             weights = rough_decay((scores + line * width).load(width) - top)
             total.set(total.get() + weights)
             (scores + line * width).store(weights := weights * self.values.sizes[keys[0] + line])
             mass.set(mass.get() + weights)
+            peak.set(maximum(peak.get(), weights))
         (scores + count * width).store(top.like(0))
-        factor = _LEVELS / mass.get()
+        unit = maximum(mass.get() * (1 / _MOST_MASS), peak.get())
+        factor = _LEVELS / unit
         with k.loop(0, (count + 1) // 2) as pair:
             lines = (scores + pair * 2 * width + at for at in (0, width))
             both = (fma(line.load(width), factor, ROUNDER) for line in lines)
             (scores.view(INT32) + pair * width).store(_paired(*both))
-        return total.get(), mass.get()
+        return total.get(), unit
 
     def _blend(
         self,

@@ -20,7 +20,7 @@ class Fusion:
 
     Vectors run along ``axis``; a map that reduces nothing leaves the choice to its kernel.
     ``origins`` are the positions, in the user's graph, of the nodes that it computes, and ``main``
-    is that of the main op.
+    is that of the main op. Attention ``in_words`` multiplies 16-bit integers.
     """
 
     kind: str
@@ -31,6 +31,7 @@ class Fusion:
     main: int | None = None
     origins: set[int] = field(default_factory=set)
     size: int = 0
+    in_words: bool = False
     stores: list[tuple[View, Expr]] = field(default_factory=list)
 
     def operand_view(self, position: int) -> View:
@@ -44,6 +45,8 @@ class Fusion:
 
         It is 0 if there are floats among them.
         """
+        if self.in_words:
+            return 16
         if "filter" in self.attrs:
             return int(self.attrs["filter"].bits)
         dtypes = [view.buffer.dtype for view in self.views if view.writers]
