@@ -27,6 +27,8 @@ max pool whose indices are used. [ONNX models](onnx.md#host-ops) lists such form
 | fused | Computed in float32, or on integers, inside a neighbouring kernel if there is one. |
 | float | Computed in float32, or on integers. It may read and write 8-bit tensors. |
 
+Attention [may multiply in 16 bits](accuracy.md#what-the-defaults-do) before an 8-bit layer.
+
 | Op | Precision | torch | Paddle | ONNX |
 |---|---|---|---|---|
 {rows}
