@@ -13,13 +13,14 @@ from graphq.check.inputs import has_free_integers, nudged, sample, second_inputs
 from graphq.check.original import Original, Unavailable
 from graphq.check.stand_ins import stand_ins, usual_shapes
 from graphq.errors import GraphqError, Untraceable
-from graphq.ir import Array, Graph, Node, ops
+from graphq.ir import Array, Graph, Node, ops, reference
 from graphq.model import Runner
 
 _ROUNDINGS = 16  # how far a half-precision model's own errors add up, in steps of its type
 _FAKE_QUANTIZED = 0.1  # a value on the edge between two levels may fall either way, and spreads
 _NUDGES, _MARGIN = 2, 4
 _FLIPS = 0.01
+_TILT, _TILT_MARGIN = 1 + 2**-14, 2
 _STEPS = (ops.floor, ops.ceil, ops.rint, ops.floor_div, ops.host)
 _SIDES = (64, 96, 48, 32, 224, 640)
 
@@ -61,6 +62,7 @@ class Trials:
         self._tolerance = max(
             TOLERANCE, _ROUNDINGS * original.precision, _FAKE_QUANTIZED * is_rounded
         )
+        self._rounded = graph if is_rounded else None
         self._flips = _FLIPS if any(map(_is_step, graph.nodes)) else 0
 
     @property
@@ -82,10 +84,37 @@ class Trials:
                 return f"on {which} it gives {len(found)} tensors, not {len(trial.expected)}"
             for name, a, b in zip(names, trial.expected, found, strict=False):
                 off = distance([a], [b], self._flips)
-                if off > self._tolerance and off > _MARGIN * trial.sensitivity:
+                if off > self._tolerance and not self._is_rounding(off, trial):
                     how = f"is {off:.2%} off" if a.shape == b.shape else f"has shape {b.shape}"
                     return f"on {which}, {name!r} {how}"
         return ""
+
+    def _is_rounding(self, off: float, trial: _Trial) -> bool:
+        if off <= _MARGIN * trial.sensitivity:
+            return True
+        return self._rounded is not None and off <= _TILT_MARGIN * self._spread
+
+    @cached_property
+    def _spread(self) -> float:
+        """How far a few values that fall to the next level move a graph with trained scales.
+
+        A nudge to the input cannot show that, as the first rounding undoes it.
+        """
+
+        def tilted(_: Node, node: Node) -> Node:
+            is_data = node.op is ops.quantize and not node.inputs[0].is_const
+            return node.with_inputs(node.inputs[0] * _TILT, *node.inputs[1:]) if is_data else node
+
+        def answer(graph: Graph, trial: _Trial) -> list[Array]:
+            with self.original.seeded():
+                return reference.run(graph, trial.arrays)
+
+        assert self._rounded is not None
+        plain, other, moves = self._rounded, self._rounded.rebuild(tilted), [0.0]
+        for trial in self._trials:
+            with contextlib.suppress(GraphqError):
+                moves.append(distance(answer(plain, trial), answer(other, trial)))
+        return max(moves)
 
     def refusal(self, fault: str) -> Untraceable:
         return Untraceable(

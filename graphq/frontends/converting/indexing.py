@@ -39,12 +39,16 @@ def counts_along(x: Node) -> int | None:
     return long[0] if counting and len(long) == 1 else None
 
 
+def is_unsigned(x: Node) -> bool:
+    """Whether it is plain that no value is negative."""
+    while x.op in (ops.reshape, ops.expand, ops.slice_, ops.take):
+        x = x.inputs[0]
+    return x.op is ops.arange or (x.is_const and bool((x.value >= 0).all()))
+
+
 def wrapped(index: Node, size: Dim) -> Node:
     """Python's negative indices, counted from the start."""
-    source = index
-    while source.op in (ops.reshape, ops.expand, ops.slice_):
-        source = source.inputs[0]
-    if source.op is ops.arange or (source.is_const and (source.value >= 0).all()):
+    if is_unsigned(index):
         return index
     return ops.where(ops.less(index, 0), index + size, index)
 

@@ -118,7 +118,7 @@ def test_a_branch_between_ranks_follows_the_example_and_refuses_the_other_way(ex
 
 
 FUNCTIONS = """
-    <domain: "own", opset_import: ["" : 17]>
+    <domain: "own", opset_import: ["" : 16]>
     Leaky <slope: float = 0.3> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }
     <domain: "own", opset_import: ["" : 17, "own" : 1]>
     Twice <slope> (a) => (b) { t = own.Leaky(a)  b = own.Leaky <slope: float = @slope> (t) }

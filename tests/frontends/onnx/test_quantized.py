@@ -74,6 +74,20 @@ def test_a_dynamic_model_finds_its_scales_at_each_call(levels, tmp_path):
     assert decibels(in_runtime(path, x + 8)[0], quantized(x + 8)) > 45
 
 
+def test_rounding_that_spreads_is_not_taken_for_a_wrong_op():
+    layer = """
+        q{0} = QuantizeLinear(h{0}, step, zero)  d{0} = DequantizeLinear(q{0}, step, zero)
+        m{0} = MatMul(d{0}, w)  h{1} = Tanh(m{0})
+    """
+    layers = "".join(layer.format(i, i + 1) for i in range(24))
+    nodes = f"w = DequantizeLinear(levels, unit)  h0 = Identity(x) {layers}  y = Identity(h24)"
+    weights = {"levels": (floats(256, 256) * 25).astype("i1"), "unit": 0.008, "step": 0.011}
+    model, x = model_of("float[2, t, 256] x", nodes, zero=np.int8(0), **weights), floats(2, 64, 256)
+    fused = graphq.fuse(model, x)
+    assert graphq.report(fused).host_ops == ()
+    assert decibels(in_runtime(model, x)[0], fused(x)) < 20
+
+
 def test_onnxruntimes_fused_dynamic_product():
     nodes = "y = com.microsoft.DynamicQuantizeMatMul(x, w, scale, zero, bias)"
     weights = {"w": (floats(16, 8) * 16).astype("i1"), "scale": floats(8) ** 2, "bias": floats(8)}

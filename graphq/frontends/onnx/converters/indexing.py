@@ -42,7 +42,10 @@ def _gather_nd(x: Node, index: Node, *, batch_dims: int = 0) -> Node:
     require(count and 0 <= batch_dims <= rank)
     index = typed(index, INT64)
     batch = [positions(index.shape[axis], axis, rank) for axis in range(batch_dims)]
-    columns = (view(part, index.shape[:-1]) for part in spellings.pieces(index, rank, [1] * count))
+    is_joined = index.op is ops.concat and [part.shape[-1] for part in index.inputs] == [1] * count
+    is_joined = is_joined and index.attrs["axis"] == rank
+    parts = index.inputs if is_joined else spellings.pieces(index, rank, [1] * count)
+    columns = (view(part, index.shape[:-1]) for part in parts)
     lengths = x.shape[batch_dims : batch_dims + count]
     return picked(x, 0, [*batch, *(wrapped(*each) for each in zip(columns, lengths, strict=True))])
 

@@ -47,7 +47,7 @@ def inlined(model: ModelProto) -> ModelProto:
     if not functions:
         return model
     try:
-        return inliner.inline_local_functions(_with_defaults(model), convert_version=True)
+        return inliner.inline_local_functions(_with_defaults(model))
     except RuntimeError as error:
         raise ValueError(error) from error
 
@@ -80,10 +80,23 @@ def _with_defaults(model: ModelProto) -> ModelProto:
     specialize(model.graph.node, ())
     del model.functions[:]
     model.functions.extend(variants.values())
-    for entry in (entry for function in model.functions for entry in function.opset_import):
-        if protos.domain_of(entry) not in protos.opsets_of(model):
-            model.opset_import.append(entry)
+    for function in model.functions:
+        _share_opsets(function, model)
     return model
+
+
+def _share_opsets(function: FunctionProto, model: ModelProto) -> None:
+    own = {protos.domain_of(entry): entry.version for entry in function.opset_import}
+    opsets = own | protos.opsets_of(model)
+    for node in protos.nested(function.node):
+        old, new = (protos.schema_of(node, each) for each in (own, opsets))
+        if old and (not new or old.since_version != new.since_version):
+            raise GraphqError(
+                f"One of its functions has the {node.op_type} of another opset; export it again."
+            )
+    for owner in (function, model):
+        del owner.opset_import[:]
+        owner.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
 
 
 def _key(owner: NodeProto | FunctionProto) -> _Key:

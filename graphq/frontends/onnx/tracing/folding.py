@@ -7,8 +7,10 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
+from graphq.frontends.converting.indexing import is_all, is_unsigned
 from graphq.frontends.converting.values import ints, symbolic
 from graphq.frontends.onnx.converters.sizes import Facts, is_short, rounded_sizes, tensor_of
+from graphq.frontends.spellings import broadcast
 from graphq.ir import BOOL, Dim, Node, ancestors, const, ops, reference, rewired
 from graphq.ir.node import symbols_of
 from graphq.ir.size import never_negative
@@ -37,6 +39,8 @@ class Folder:
             if math.prod(ints(node.shape)) > max(_LARGEST_GROWN, sum(x.size for x in values)):
                 return node
             return const(np.asarray(reference.compute(node, values, {}), order="C"), node.dtype)
+        if node.op is ops.less_equal and is_all(node.inputs[0], 0) and is_unsigned(node.inputs[1]):
+            return broadcast(const(True), node.shape)  # how transformers says that a query sees all
         if not is_short(node):
             return node
         if node.op in (ops.equal, ops.less, ops.less_equal):
