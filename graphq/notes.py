@@ -27,7 +27,7 @@ class LayerNote:
     everything before it too. ``clipped`` is the share of its input's values outside their range.
     ``output_range`` holds each output channel's least and greatest value, for a portable conv.
     ``merged`` names the other layers whose weights this op holds, such as a key and a value.
-    ``multiply_adds`` is noted for a layer that is in no graph.
+    ``multiply_adds`` is noted for a layer that is in no graph, or in one that finds its own sizes.
     """
 
     name: str

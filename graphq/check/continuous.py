@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from graphq.ir import Graph, Node, ancestors, ops
+from collections.abc import Sequence
+
+from graphq.check.original import Seeding
+from graphq.ir import Array, Graph, Node, ancestors, ops, reference
+from graphq.ir.binding import bind_inputs
+from graphq.ir.blocks import inner_nodes
 from graphq.ir.node import symbols_of
 from graphq.ir.size import symbols
 
@@ -44,6 +49,18 @@ def size_deciders(graph: Graph) -> set[Node]:
     of_layers, of_results = (set().union(*map(symbols_of, x)) for x in (layers, graph.outputs))
     counts = {node: symbols(node.attrs["results"][0].shape[0]) for node in counters}
     return set(ancestors([node for node in counters if counts[node] & of_layers & of_results]))
+
+
+def found_sizes(graph: Graph, arrays: Sequence[Array], seeded: Seeding) -> dict[str, int]:
+    """The inputs' sizes, and any that the model finds for its later layers."""
+    known = bind_inputs(graph, arrays)
+    if deciders := size_deciders(graph):
+        counters = [x for x in graph.nodes if x in deciders and x.op in (ops.count_to, ops.nonzero)]
+        inner = inner_nodes(graph.nodes)
+        given = dict(zip(graph.inputs, arrays, strict=True))
+        with seeded():
+            reference.values_of([x for x in counters if x not in inner], given, known)
+    return known
 
 
 def _decides(node: Node) -> bool:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from graphq.check.continuous import found_sizes, size_deciders
+from graphq.check.original import Original
 from graphq.frontend import Traced
 from graphq.guard.rerouting import Once
 from graphq.ir import Graph, Node, ops
+from graphq.ir.size import evaluate, symbols
 from graphq.model import FloatWrapper, Runner
 from graphq.notes import LayerNote, Notes
 from graphq.pipeline.assessment import with_fidelity, with_speed
@@ -87,8 +90,23 @@ def _assessed(notes: Notes, candidates: Candidates, steps: Steps) -> Notes:
         notes = replace(notes, layers=(*notes.layers, *left))
     if (original := candidates.original) is None:
         return notes
+    notes = _with_work(notes, candidates, original)
     notes = with_fidelity(notes, candidates.fidelity(steps))
     return with_speed(notes, original, candidates.after(steps).model, candidates.examples.graph)
+
+
+def _with_work(notes: Notes, candidates: Candidates, original: Original) -> Notes:
+    """Where a model finds its layers' sizes itself, the report's made-up input would mislead."""
+    placement, examples = candidates.conversions[0].placement, candidates.examples
+    if not (examples.graph and examples.seen and size_deciders(placement.graph)):
+        return notes
+    known = found_sizes(placement.graph, examples.seen[0], original.seeded)
+    layers = []
+    for note, node in zip(notes.layers, placement.choices, strict=True):
+        work = ops.multiply_adds(node) if node.op is not ops.take else 0
+        is_known = symbols(work) <= known.keys()
+        layers.append(replace(note, multiply_adds=evaluate(work, known)) if is_known else note)
+    return replace(notes, layers=tuple(layers))
 
 
 def _with_merged(

@@ -217,7 +217,7 @@ def _layer(
     reason, work = note.reason, 0
     activation_bits, weight_bits = _widths(node)
     if node.op is not ops.take:
-        work = max(evaluate(ops.multiply_adds(node), known), 0)
+        work = note.multiply_adds or max(evaluate(ops.multiply_adds(node), known), 0)
         if weight_bits and kernel and not kernel.int8:
             kind = _precision(activation_bits, weight_bits)
             reason = f"quantized, but no {kind} kernel takes this form of the op"

@@ -25,7 +25,7 @@ def write_nodes(b: Builder, nodes: Iterable[Node]) -> None:
         if node.op is ops.captured:
             b.values[node] = b[node.inputs[0]]
         elif node.op is ops.item:
-            b.note(node, _result(b[node.inputs[0]], node.attrs["index"]))
+            b.values[node] = _result(b[node.inputs[0]], node.attrs["index"])
         elif node.op is ops.host:
             b.values[node] = first = b.name(f"{b.layer}/result")
             write_host(b, node, [_result(first, at) for at in range(len(node.attrs["results"]))])
@@ -33,6 +33,9 @@ def write_nodes(b: Builder, nodes: Iterable[Node]) -> None:
             b.values[node] = _flow(b, node)
         else:
             b.values[node] = WRITERS[node.op.name](b, node)
+        # A later node may need a size that this one fixes, and none of its data.
+        for index, item in enumerate(ops.items(node) if node.op.has_items else ()):
+            b.note(item, _result(b[node], index))
 
 
 def _result(first: str, index: int) -> str:

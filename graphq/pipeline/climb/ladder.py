@@ -8,12 +8,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphq.check.continuous import size_deciders
+from graphq.check.continuous import found_sizes
 from graphq.check.inputs import cropped
 from graphq.check.original import Seeding
-from graphq.ir import Array, Graph, Node, ops, reference
-from graphq.ir.binding import bind_inputs
-from graphq.ir.blocks import inner_nodes
+from graphq.ir import Array, Node, ops
 from graphq.pipeline.climb.costs import (
     FLOAT_BYTES,
     NIBBLE_BYTES,
@@ -143,7 +141,10 @@ class Ladder:
         graph = conversion.placement.graph
         stepped = stepped_layers(graph) if conversion.calibrator.has_step else ()
         costs = Costs(
-            _sizes(graph, examples[0], seeded), calls, stepped, language_head(conversion.calibrator)
+            found_sizes(graph, examples[0], seeded),
+            calls,
+            stepped,
+            language_head(conversion.calibrator),
         )
         steps = {unit: unit.steps for unit in _units(conversion, costs)}
         self._steps |= steps
@@ -154,7 +155,7 @@ class Ladder:
         tables = [layer for unit in free if not unit.site for layer in unit.configs]
         runs = len(sites) + sum(len(unit.configs) for unit in free)
         small = [cropped(graph, x, _PROBED_VALUES) or x for x in examples[:_MOST_EXAMPLES]]
-        probed = _units(conversion, Costs(_sizes(graph, small[0], seeded), runs))
+        probed = _units(conversion, Costs(found_sizes(graph, small[0], seeded), runs))
         count = _PROBING_COST // (1 + sum(unit.estimate((), {}).cost for unit in probed))
         self._harms |= harms(conversion, sites, tables, small[: max(1, int(count))], seeded)
 
@@ -194,18 +195,6 @@ class Ladder:
         now = self._estimate(unit, taken)
         then = {step: self._estimate(unit, taken | {step}) for step in steps if step not in taken}
         return {step: Estimate(now.harm - x.harm, x.cost - now.cost) for step, x in then.items()}
-
-
-def _sizes(graph: Graph, arrays: Sequence[Array], seeded: Seeding) -> dict[str, int]:
-    """The inputs' sizes, and any that the model finds for its later layers."""
-    known = bind_inputs(graph, arrays)
-    if deciders := size_deciders(graph):
-        counters = [x for x in graph.nodes if x in deciders and x.op in (ops.count_to, ops.nonzero)]
-        inner = inner_nodes(graph.nodes)
-        given = dict(zip(graph.inputs, arrays, strict=True))
-        with seeded():
-            reference.values_of([x for x in counters if x not in inner], given, known)
-    return known
 
 
 def _is_free(bits: int | None, observer: object) -> bool:

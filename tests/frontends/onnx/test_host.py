@@ -59,6 +59,17 @@ def test_a_host_op_goes_back_with_its_meaning(model, tmp_path):
         assert_same(found, in_runtime(model, OTHER))
 
 
+def test_a_size_that_data_decides_is_written_back(tmp_path):
+    nodes = """
+        found = NonZero(x)  count = Shape <start = 1> (found)  ones = ConstantOfShape(count)
+        real = Cast <to = 1> (found)  y = Sub(ones, real)
+    """
+    model = model_of("float[n] x", nodes)
+    graphq.export(graphq.fuse(model, None), tmp_path / "m.onnx")
+    x = np.float32([0, 2, 0, 5])
+    assert_same(in_runtime(tmp_path / "m.onnx", x), in_runtime(model, x))
+
+
 def test_an_op_on_constants_is_worked_out_once():
     model = model_of("float[n, 2] x", "t = Asin(k)  y = Add(x, t)", k=[0.5, 0.25])
     assert graphq.report(graphq.fuse(model, None)).host_ops == ()

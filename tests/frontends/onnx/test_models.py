@@ -104,6 +104,8 @@ def test_layers_that_decide_how_long_the_result_is_stay_in_float():
     first, second = (report := graphq.report(quantized)).layers
     assert (first.precision, "decides the size" in first.reason) == ("float", True)
     assert (second.precision != "float", report.sqnr_db > 50) == (True, True)
+    steps = len(in_runtime(model, floats(4, 16)[:1])[0])
+    assert second.multiply_adds >= steps * 32 * 16
     assert quantized(x := floats(50, 16)).shape == in_runtime(model, x)[0].shape
 
 

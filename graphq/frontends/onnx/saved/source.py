@@ -42,6 +42,8 @@ def read(model: ModelProto | str | os.PathLike[str]) -> Source:
     external = ExternalData(path)
     with explained(label):
         limits.require(own.graph.output and own.opset_import, "It has no outputs, or no opset")
+        names = (value.name for value in (*own.graph.input, *own.graph.output))
+        limits.require(all(isinstance(name, str) for name in names), "A name in it is not UTF-8")
         own.ClearField("training_info")
         for tensor in protos.tensors_in(own):
             _check(tensor)
