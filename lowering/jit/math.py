@@ -15,9 +15,9 @@ from graphq.lowering.jit.values import Number, Value, call, clamp, fma, maximum,
 
 _EXP = (1.0, 1.0, 0.5, 0.166665053, 0.041666465, 0.00836914849, 0.0013933641)
 _ROUGH_EXP2 = (1.0, 0.693124187, 0.240240986, 0.0559064813, 0.00958287326)
-_NORMAL_TAIL = (0.5**0.125, -0.0906498873, -0.035079922, 0.00263382509, 0.000436026915)
-_TANH_TAIL = (0.5**0.125, -0.0910120654, -0.0339931825, 0.00205221587, 0.000471339093)
-_TAIL_END = 5.0
+_NORMAL_TAIL = (-0.0914632121, -0.0318282398, -0.000986267861, 0.00188630852, -0.000183156045)
+_TANH_TAIL = (-0.0913674002, -0.032377757, -2.2979191e-05, 0.0014446751, -0.000146861843)
+_TAIL_END = 6.0
 _SIN = (1.0, -0.166666579, 0.00833305017, -0.000198090174, 2.60510763e-06)
 _ERF = (
     (1.12837915, 0.189666658, 0.0526680624, 0.00373833901, 0.00028506205, 2.06647493e-06),
@@ -70,9 +70,9 @@ def rough_gate(gated: Number, x: Value) -> Value:
 
 
 def _rough_gelu(x: Value, tail: Sequence[float]) -> Value:
-    """Within 2.5e-4. ``tail`` gives the eighth root of the share of ``-abs(x)`` that passes."""
+    """Within 2.5e-5. ``tail`` gives the eighth root of the share of ``-abs(x)`` that passes."""
     size = minimum(abs(x), _TAIL_END)
-    share = _polynomial(size, tail)
+    share = _polynomial(size, (0.5**0.125, *tail))
     for _ in range(3):
         share *= share
     return fma(-size, share, maximum(x, 0))

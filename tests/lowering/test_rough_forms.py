@@ -135,3 +135,12 @@ def test_attention_is_in_words_where_that_is_quicker_and_unseen(target, queries,
     y = ops.quantize(ops.attention(-q, k, k, scale=1.0), *levels)
     [_, kernel] = Program(draft.graph(y), target).kernels
     assert (kernel.bits == 16) == (is_quick and target.name.startswith("avx"))
+
+
+@pytest.mark.parametrize("op", [ops.gelu, ops.gelu_tanh])
+def test_a_rough_gelu_is_as_near_as_it_claims(draft, target, op):
+    x = np.linspace(-8, 8, 999, dtype=np.float32)
+    exact = reference.run(draft.graph(y := op(draft.given(x))), [x])[0]
+    graph = draft.graph(ops.quantize(y - exact, np.float32(1e-6), np.uint8(128)))
+    assert rough_ops(graph) == [op.name]
+    assert abs(Program(graph, target)([x])[0] - 128.0).max() <= 25
