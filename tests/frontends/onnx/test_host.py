@@ -14,6 +14,7 @@ from graphq.ir import FLOAT, Graph, TensorType, ops
 from graphq.model import Compiled
 from graphq.plain import Plain
 from tests.support.onnx_models import (
+    agreeing,
     assert_same,
     decibels,
     floats,
@@ -68,6 +69,15 @@ def test_a_size_that_data_decides_is_written_back(tmp_path):
     graphq.export(graphq.fuse(model, None), tmp_path / "m.onnx")
     x = np.float32([0, 2, 0, 5])
     assert_same(in_runtime(tmp_path / "m.onnx", x), in_runtime(model, x))
+
+
+def test_sizes_that_onnxruntime_cannot_infer_are_found_by_trial():
+    nodes = "s = STFT(x, step, window)  y = Add(s, z)"
+    inputs = "float[1, t, 1] x, float[n, 1, 1, 1] z"
+    model = model_of(inputs, nodes, step=4, window=np.ones(8, np.float32))
+    examples = [(floats(1, t, 1), floats(n, 1, 1, 1)) for t, n in [(40, 3), (24, 2)]]
+    shape = agreeing(model, *examples, hosts=["STFT"]).outputs[0].shape
+    assert (str(shape[0]), *shape[2:]) == ("n", 5, 2)
 
 
 def test_an_op_on_constants_is_worked_out_once():
