@@ -24,7 +24,7 @@ def sample(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     """As much of an example as is cheap to run, with values in the place of unwritten memory."""
 
     def sane(x: Array) -> Array:
-        if x.dtype.kind != "f" or _is_mask(x) or abs(x).max(initial=0) < _GARBAGE:
+        if x.dtype.kind != "f" or _is_mask(x) or float(abs(x).max(initial=0)) < _GARBAGE:
             return x
         return np.asarray(np.random.default_rng(0).random(x.shape), x.dtype)
 
