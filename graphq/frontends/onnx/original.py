@@ -18,17 +18,12 @@ from graphq.ir import Array, Graph
 from graphq.lowering.runtime.threads import POOL
 
 _SECONDS = 20  # a loop may never end on made-up values
-_INTEGER_PRODUCTS = ("Integer", "QLinear", "QGemm", "DynamicQuantize", "QAttention")
-_EXACT_SUMS = {"session.x64quantprecision": "1", "session.disable_quant_qdq": "1"}
-"""Without VNNI, onnxruntime's sums of bytes saturate unless it may rewrite the model so."""
 
 
 def of_source(source: Source, graph: Graph, arrays: list[Array] | None) -> Original:
     names = [node.attrs["name"] for node in graph.inputs]
     model = _runnable(source.model)
-    kinds = " ".join({node.op_type for node in protos.nested(model.graph.node)})
-    tuning = _EXACT_SUMS if any(word in kinds for word in _INTEGER_PRODUCTS) else None
-    plain = Session(model, source.weights, tuning=tuning)
+    plain = Session(model, source.weights)
 
     def answers(given: Sequence[Array]) -> list[Array]:
         try:

@@ -26,6 +26,9 @@ _DRAWING = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Bernoulli", "Multinomial"),
 }
+_INTEGER_PRODUCTS = ("Integer", "QLinear", "QGemm", "DynamicQuantize", "QAttention")
+_EXACT_SUMS = {"session.x64quantprecision": "1", "session.disable_quant_qdq": "1"}
+"""Without VNNI, onnxruntime's sums of bytes saturate unless it may rewrite the model so."""
 _SEEDS = 2**24  # a seed is a float32
 _SEEDED = contextvars.ContextVar[dict["Session", Any] | None]("seeded", default=None)
 _BOILERPLATE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ .*?\)( const)? ")
@@ -85,7 +88,8 @@ def summary(error: Exception) -> str:
 class Session:
     """It raises onnxruntime's own errors, which have no common class.
 
-    By default it runs each node as it is written, and starts no thread, so a fork cannot hang it.
+    By default it runs each node as it is written, with exact sums, and starts no thread, so a fork
+    cannot hang it.
     """
 
     def __init__(
@@ -95,6 +99,9 @@ class Session:
         threads: int = 1,
         tuning: Mapping[str, str] | None = None,
     ) -> None:
+        kinds = " ".join({node.op_type for node in protos.nested(model.graph.node)})
+        if tuning is None and any(word in kinds for word in _INTEGER_PRODUCTS):
+            tuning = _EXACT_SUMS
         self._model, self._threads, self._tuning = model, threads, tuning
         self._weights = {k: runtime().OrtValue.ortvalue_from_numpy(x) for k, x in weights.items()}
         self.is_random = any(map(is_random, protos.nested(model.graph.node)))

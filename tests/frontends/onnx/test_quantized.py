@@ -110,3 +110,14 @@ def test_weights_of_four_bits_are_read(blocks, scale):
         onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [16, 8], levels)
     )
     agreeing(model, floats(3, 16))
+
+
+def test_a_host_ops_sums_of_bytes_do_not_saturate():
+    weight, scale, zero = np.full((1, 8, 4), 127, np.int8), [1e-3], np.zeros(1, np.int8)
+    node = """
+        y = com.microsoft.DynamicQuantizeLSTM <hidden_size = 1> (x, w, r, , , , , , s, z, s, z2)
+    """
+    model = model_of("float[1, 1, 8] x", node, w=weight, r=weight[:, :1], s=scale, z=zero, z2=zero)
+    gate = 1 / (1 + np.exp(-(total := 8 * 0.127)))
+    y = graphq.fuse(model, x := np.ones((1, 1, 8), np.float32))(x)
+    np.testing.assert_allclose(y.item(), gate * np.tanh(gate * np.tanh(total)), 1e-3)
