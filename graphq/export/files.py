@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from graphq.ir import Graph, Node, const, ops, reference
 from graphq.model import Compiled, FloatWrapper
 from graphq.signature import flat_signature, slots
 from graphq.store import atomic
-from graphq.store.files import PADDLE_SUFFIXES, checked_path, whole
+from graphq.store.files import PADDLE_SUFFIXES, checked_path, is_among, whole
 
 
 @explains_no_memory
@@ -36,7 +35,7 @@ def export(
         raise GraphqError(f"weight_bits cannot be {weight_bits!r}; use 8, or 7 for an ONNX file.")
     compiled = replace(compiled, graph=_in_bytes(compiled.graph))
     if suffix == ".onnx":
-        if not overwrite and _is_among(Path(path), compiled.sources):
+        if not overwrite and is_among(Path(path), compiled.sources):
             raise GraphqError(
                 f"Writing {path} would replace the source model; choose another name, or pass "
                 "overwrite=True."
@@ -60,10 +59,6 @@ def export(
             f"Cannot tell the format of {path}: end it with .onnx, .pdmodel or .json, or use "
             "graphq.save for a .graphq file."
         )
-
-
-def _is_among(path: Path, files: Iterable[Path]) -> bool:
-    return path.exists() and any(map(path.samefile, filter(Path.exists, files)))
 
 
 def _in_bytes(graph: Graph) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,17 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         raise GraphqError(f"save writes graphq's own format; use graphq.export for {path}.")
     found = (frontend.named(name).bundle(model) for name in frontend.frameworks_of(model))
     bundle = next(found, None) or Bundle([whole(model, "save")], None)
+    if (compiled := compiled_of(model)) and is_among(Path(path), compiled.sources):
+        raise GraphqError(f"Writing {path} would replace the source model; choose another name.")
     try:
         pieces = [model._entry.file] if isinstance(model, Loaded) else bundles.pieces(bundle)
     except GraphqError as error:
         raise GraphqError(f"Cannot save this model. {error}") from error.__cause__
     atomic.write({Path(path): pieces})
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    return path.exists() and any(map(path.samefile, filter(Path.exists, files)))
 
 
 def read(path: str | os.PathLike[str]) -> Compiled:

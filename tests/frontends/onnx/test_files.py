@@ -256,3 +256,12 @@ def test_doubles_keep_their_digits_until_a_product():
     constants = {"start": np.array(1e9), "w": floats(4, 3).astype("f8"), "b": np.ones(3)}
     model, x = model_of("double[n, 4] x", nodes, **constants), floats(5, 4).astype("f8") + 1e9
     assert_same(graphq.fuse(model, x)(x), in_runtime(model, x))
+
+
+def test_save_does_not_replace_the_sources_data(tmp_path):
+    path, data = tmp_path / "m.onnx", tmp_path / "m.data"
+    onnx.save(network(), path, save_as_external_data=True, location=data.name, size_threshold=0)
+    before = data.read_bytes()
+    with pytest.raises(graphq.GraphqError, match="replace the source"):
+        graphq.save(graphq.fuse(path, None), data)
+    assert data.read_bytes() == before
