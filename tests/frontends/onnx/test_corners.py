@@ -250,3 +250,43 @@ def test_a_sequence_of_known_length_is_a_list():
         y = ConcatFromSequence <axis = -1, new_axis = 1> (more)
     """
     assert not host_ops(agreeing(model_of(IMAGES, nodes, minus=-1, zero=0), *PICTURES))
+
+
+def test_a_pad_by_a_remainder_is_no_host_op():
+    nodes = """
+        s = Shape <start = 1> (x)
+        r = Mod(s, two)
+        p = Concat <axis = 0> (none, r)
+        y = Pad <mode = "reflect"> (x, p)
+    """
+    model = model_of("float[b, n] x", nodes, two=[2], none=[0, 0, 0])
+    agreeing(model, floats(1, 4), floats(2, 7))
+
+
+def test_same_padding_that_is_worked_out_in_floats_is_no_host_op():
+    nodes = """
+        s = Shape <start = 1> (x)
+        f = Cast <to = 1> (s)
+        q = Div(f, three)
+        c = Ceil(q)
+        m = Mul(c, three)
+        d = Sub(m, f)
+        e = Sub(d, one)
+        total = Clip(e, zero)
+        w = Cast <to = 7> (total)
+        p = Concat <axis = 0> (none, w)
+        y = Pad(x, p)
+    """
+    model = model_of("float[b, n] x", nodes, three=[3.0], one=[1.0], zero=0.0, none=[0, 0, 0])
+    agreeing(model, *(floats(2, n) for n in range(1, 8)))
+
+
+def test_a_pad_that_cuts_only_long_inputs_takes_them_too():
+    nodes = """
+        s = Shape <start = 1> (x)
+        w = Sub(wanted, s)
+        p = Concat <axis = 0> (none, w)
+        y = Pad(x, p)
+    """
+    model = model_of("float[b, n] x", nodes, wanted=[3000], none=[0, 0, 0])
+    agreeing(model, floats(1, 5), floats(1, 3002))

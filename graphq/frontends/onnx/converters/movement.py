@@ -46,7 +46,8 @@ def _squeeze(x: Node, named: Node | None = None, *, axes: Sequence[int] = (), us
     """With no axes, the rank depends on the sizes. An empty list of them is ambiguous."""
     gone = axes_in(named or axes, x.rank)
     require(gone or not named)
-    gone = gone or [axis for axis, size in enumerate(x.shape) if use.facts.holds(size, "==", 1)]
+    why = "A Squeeze with no axes makes a rank depend on the sizes, so it must drop the example's"
+    gone = gone or [i for i, size in enumerate(x.shape) if use.facts.holds(size, "==", 1, why)]
     for axis in gone:  # one at a time, so that each has a guard of its own
         x = view(x, ops.with_size(x.shape, axis, 1))
     return view(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
