@@ -29,7 +29,9 @@ class OnnxCall:
 
     @property
     def name(self) -> str:
-        return protos.op_name(self.model.graph.node[-1])
+        """That of the op, unless it only unpacks what a loop has gathered."""
+        names = list(map(protos.op_name, self.model.graph.node))
+        return "Loop" if "Loop" in names else names[-1]
 
     @cached_property
     def attrs(self) -> Mapping[str, Any]:

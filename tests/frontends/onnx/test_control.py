@@ -78,7 +78,7 @@ def test_a_loop_over_a_sequence_is_one_host_op_with_the_outer_values(tmp_path):
         y = ConcatFromSequence <axis = 1> (rows)
     """
     model = model_of(ROWS, nodes, three=3)
-    agreeing(model, X, hosts=["ConcatFromSequence"])
+    agreeing(model, X, hosts=["Loop"])
     graphq.export(graphq.fuse(model, X), tmp_path / "m.onnx")
     assert_same(in_runtime(tmp_path / "m.onnx", X), in_runtime(model, X))
 
@@ -151,3 +151,21 @@ def test_a_scan_is_a_host_op():
     """
     model = model_of(ROWS, nodes, "y, z", start=floats(16), factor=2.0)
     agreeing(model, X, floats(5, 16), hosts=["Scan"])
+
+
+@pytest.mark.parametrize(("axis", "hosts"), [(0, []), (1, []), (-1, []), (1, ["Loop"])])
+def test_a_loop_that_only_appends_what_is_then_stacked_is_read(axis, hosts):
+    more = "count = SequenceLength(old) k = Cast <to = 1> (count)" if hosts else "k = Identity(one)"
+    nodes = f"""
+        empty = SequenceEmpty()
+        rows, last = Loop(three, , empty, x) <body = b (int64 i, bool on, seq(float) old, h)
+        => (again, new, next) {{
+            {more}
+            next = Add(h, k)
+            new = SequenceInsert(old, next)
+            again = Identity(on)
+        }}>
+        y = ConcatFromSequence <axis = {axis}, new_axis = 1> (rows)
+    """
+    model = model_of("float[n, 4] x", nodes, three=3, one=1.0)
+    agreeing(model, floats(2, 4), floats(5, 4), hosts=hosts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphq.frontends.converting.claims import require
 from graphq.frontends.converting.values import ints, sizes
-from graphq.frontends.converting.views import view
+from graphq.frontends.converting.views import permuted, view
 from graphq.frontends.onnx.converters.movement import concat
 from graphq.frontends.onnx.converters.table import axis_in, converts
 from graphq.frontends.spellings import pieces
@@ -43,7 +43,10 @@ def _split(x: Node, split: Node | None = None, *, axis: int = 0, keepdims: int =
 
 
 @converts("ConcatFromSequence", ops.concat, takes_held=True)
-def _joined(sequence: list[Node], *, axis: int, new_axis: int = 0) -> Node:
+def _joined(sequence: list[Node] | Node, *, axis: int, new_axis: int = 0) -> Node:
+    if isinstance(sequence, Node):
+        axis = axis_in(axis, sequence.rank)
+        return permuted(sequence, (*range(1, axis + 1), 0, *range(axis + 1, sequence.rank)))
     axis = axis_in(axis, sequence[0].rank + bool(new_axis))
     if new_axis:
         sequence = [view(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in sequence]

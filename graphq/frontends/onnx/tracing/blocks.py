@@ -10,7 +10,8 @@ from graphq.errors import GraphqError
 from graphq.frontends.converting.claims import require
 from graphq.frontends.converting.views import view
 from graphq.frontends.onnx import protos
-from graphq.frontends.onnx.tracing.reader import Reader, Value
+from graphq.frontends.onnx.tracing.appending import with_stacks
+from graphq.frontends.onnx.tracing.reader import Held, Reader, Value
 from graphq.ir import BOOL, INT64, Node, const, ops
 from graphq.ir.flow import Pass, branch_results, loop_results
 
@@ -22,10 +23,21 @@ class BlockReader(Reader):
         if (read := {"If": self._if, "Loop": self._loop}.get(protos.op_name(node))) is None:
             return super()._converted(node, reads, layer)
         require(not self.hosted(node.op_type, layer))
+        if stacks := self._stacks(node, reads):
+            loop = with_stacks(node, stacks)
+            found = dict(zip(loop.output, self._converted(loop, reads, layer), strict=True))
+            found |= {name: Held(node, reads, _tensor(found[name])) for name in stacks}
+            return [found[name] for name in node.output]
         operands = [_tensor(reads[name]) if name else None for name in node.input]
         results = read(reads, layer, *operands, **protos.attributes(node))  # type: ignore[operator]
         require(len(results) == len(node.output))
         return list(results)
+
+    def _stacks(self, node: NodeProto, reads: Mapping[str, Value]) -> list[str]:
+        """A loop's sequences that start empty, and are only stacked once it has ended."""
+        state = zip(map(reads.get, node.input[2:]), node.output, strict=False)
+        empty = (name for first, name in state if isinstance(first, Held) and first.known == [])
+        return [name for name in empty if self._users[name] == {"stacked"}]
 
     def _tensors(
         self, body: GraphProto, inputs: Sequence[Node], outer: Mapping[str, Value]
@@ -97,7 +109,7 @@ class BlockReader(Reader):
         return loop_results(start, state, one_pass, nesting.depth, nesting.fresh, layer)[1:]
 
 
-def _tensor(value: Value) -> Node:
+def _tensor(value: Value | None) -> Node:
     require(isinstance(value, Node))
     assert isinstance(value, Node)
     return value

@@ -28,13 +28,18 @@ from graphq.ir.node import symbols_of
 from graphq.store import limits
 
 _NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
+_USES = {
+    ("Cast", "to", int(TensorProto.FLOAT)): "to float",
+    ("ConcatFromSequence", "new_axis", 1): "stacked",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Held:
     """A value that cannot leave onnxruntime, so its ``maker`` joins each host op that reads it.
 
-    ``known`` is what converters see of it: a sequence's tensors, or 4-bit levels in bytes.
+    ``known`` is what converters see of it: a sequence's tensors, their stack if a loop made them,
+    or 4-bit levels in bytes.
     """
 
     maker: NodeProto
@@ -73,9 +78,10 @@ class Reader:
 
     def _survey(self, graph: GraphProto) -> None:
         for node in graph.node:
-            cast = [x.i for x in node.attribute if node.op_type == "Cast" and x.name == "to"]
+            uses = (_USES.get((node.op_type, x.name, x.i)) for x in node.attribute)
+            use = next(filter(None, uses), "other")
             for name in node.input:
-                self._users[name].add("to float" if cast == [TensorProto.FLOAT] else "other")
+                self._users[name].add(use)
         for value in graph.output:
             self._users[value.name].add("other")
         for value in (*graph.value_info, *graph.output):
