@@ -145,7 +145,9 @@ class Signature:
             if name in given:
                 _match(expected, given[name], (name,), leaves, self.unused)
             elif slots(expected):
-                raise GraphqError(f"The input {name!r} is missing: {takes}.")
+                is_inside = any(isinstance(x, Mapping) and name in x for x in args)
+                advice = " Unpack the dictionary that has it with **." if is_inside else ""
+                raise GraphqError(f"The input {name!r} is missing: {takes}.{advice}")
         for name, fill in self.fills.items():
             if (index := self.arguments[name].index) not in leaves:
                 leaves[index] = maker(like := leaves[fill.like])(fill.array(like))

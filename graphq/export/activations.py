@@ -29,5 +29,6 @@ def finer_scales(graph: Graph, node: Node, limit: str) -> GraphqError:
     subject = f"Layer {layers[0]!r}" if layers else "The model"
     return GraphqError(
         f"{subject} has activation scales per channel, row or example, which {limit}. Quantize "
-        "with qconfig=graphq.QConfig.portable(), and export that model."
+        "with qconfig=graphq.QConfig.portable(), and export that model. If the scales came with "
+        "the model, start from its float version."
     )

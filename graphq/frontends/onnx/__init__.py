@@ -16,8 +16,8 @@ from graphq.frontends.onnx.tracing.models import trace_model
 
 def _needs_layers(*_: Any) -> NoReturn:
     raise GraphqError(
-        "This takes a torch module or a Paddle layer. An ONNX model has no layers to copy or to "
-        "train: give it, with example inputs, to quantize, prepare or fuse."
+        "An ONNX model needs example inputs, and has no layers to copy or to train, as a torch "
+        "module or a Paddle layer has: give it, with an example, to quantize, prepare or fuse."
     )
 
 

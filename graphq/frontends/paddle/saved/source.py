@@ -29,7 +29,10 @@ _SUFFIXES = (".json", ".pdmodel")
 _FOLDER_PROGRAM = "__model__"
 _FOLDER_PARAMETERS = ("__params__", "params", "__variables__")
 _UNSAVED = "__non_persistable"
-_SAVE_AGAIN = "give a program written by paddle.jit.save or paddle.static.save_inference_model"
+_SAVE_AGAIN = (
+    "give a program written by paddle.jit.save or paddle.static.save_inference_model, or a file "
+    "whose name ends in .onnx"
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def program_file(path: str | os.PathLike[str]) -> Path:
         names = ", ".join(sorted(file.name for file in found.values())) or "none"
         raise GraphqError(
             f"The folder {path} must hold one .json, .pdmodel or __model__ program, and has "
-            f"{names}; name the program's file."
+            f"{names}; name the program's file, or the .onnx file."
         )
     return found.popitem()[1]
 
