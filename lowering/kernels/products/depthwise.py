@@ -2,10 +2,10 @@
 
 A task walks down a strip of the image, one block of channels wide, and keeps the lines that it
 needs in a ring. Where the dot product of bytes is quick, each word of a line holds one channel's
-bytes from four rows, so one product covers a column of the window. Otherwise a line is one row, as
-floats, in which sums of bytes are still exact. With 16 bits in either operand, a word holds two
-rows, and with 16 in both the weights take two passes. Where words have a row to spare, two
-rows of the result share their lines, and differ in where their weights lie in a word.
+bytes from four rows, so one product covers a column of the window. Where only that of 16 bits is,
+or an operand has 16, a word holds two rows; with 16 in both, the weights take two passes. Otherwise
+a line is one row, as floats, in which sums of bytes are still exact. Where words have a row to
+spare, two rows of the result share their lines, and differ in where their weights lie in a word.
 """
 
 from __future__ import annotations
@@ -74,9 +74,15 @@ def depthwise(k: Kernel, fusion: Fusion) -> None:
 
 
 def _passes(filter: Filter, target: Target) -> Passes | None:
-    if not filter.encodings or filter.bits <= 8:
+    if not filter.encodings or (filter.bits <= 8 and not _is_quicker_in_words(filter, target)):
         return None
     return passes_for(target, filter.encodings, WORDS)
+
+
+def _is_quicker_in_words(filter: Filter, target: Target) -> bool:
+    """At the same rate words load less, and narrow vectors have ports to spare for the sums."""
+    is_as_quick = lanewise_for(target, WORDS).rate >= _microkernel(filter, target).rate
+    return is_as_quick and target.lanes <= 8 and filter.window[0] > 1
 
 
 def _digits(filter: Filter, passes: Passes | None) -> list[Filter]:
