@@ -91,7 +91,7 @@ def test_so_do_the_ops_that_only_paddle_3_writes(newest):
 
 def test_every_documented_op_is_drawn(newest, tmp_path):
     page = (Path(__file__).parents[3] / "docs" / "operators.md").read_text()
-    cells = re.findall(r"^\| `.*\|(.*)\|$|^Paddle: (.*)$", page, re.M)
+    cells = re.findall(r"^\| `.*\|(.*)\|.*\|$|^Paddle: (.*)$", page, re.M)
     documented = set(re.findall(r"`(\w+)`", " ".join(itertools.chain(*cells))))
     paths = [drawn(0, ".json", i).write(tmp_path / f"m{i}.json") for i in range(PROGRAMS)]
     read = [deserialized(path.read_bytes()) for path in (newest, *paths)]
