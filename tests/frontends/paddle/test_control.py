@@ -97,10 +97,18 @@ def test_a_layers_own_control_flow_keeps_its_names_and_host_ops():
 
 
 class LooksBack(nn.Layer):
+    """Written with a Python list, it leaves ``jit.save`` a freed value, which may crash Paddle."""
+
     def forward(self, x):
-        rows = [x[0]]
-        for step in range(paddle.shape(x)[0]):
-            rows.append(rows[-1] * 0.5 + x[step])
+        rows, first = paddle.tensor.create_array("float32"), paddle.zeros([1], "int64")
+        paddle.tensor.array_write(x[0], first, rows)
+
+        def one_pass(step):
+            row = paddle.tensor.array_read(rows, step) * 0.5 + paddle.gather(x, step)[0]
+            paddle.tensor.array_write(row, step + 1, rows)
+            return [step + 1]
+
+        paddle.static.nn.while_loop(lambda step: step < paddle.shape(x)[0], one_pass, [first])
         return paddle.stack(rows)
 
 
