@@ -10,16 +10,17 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from graphq.ir import FLOAT, Array
-from graphq.lowering.jit.function import Function
+from graphq.lowering.jit.function import Function, Variable
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.jit.values import DType, Index, Value, maximum, minimum
 from graphq.lowering.plan.filters import Encodings, Filter
+from graphq.lowering.runtime.arena import ALIGNMENT
 
 Scratch: TypeAlias = Callable[[DType, int], Pointer]
 """Reserves a thread's own memory for so many values."""
 
-WORDS_IN_LINE = 16
+WORDS_IN_LINE = ALIGNMENT // 4
 
 
 @dataclass(frozen=True)
@@ -176,10 +177,6 @@ class Sums(ABC):
     def rows(self) -> list[Value]:
         """Each row's sums as one vector."""
 
-    def in_memory(self, scratch: Scratch) -> Callable[[Index], Value]:
-        """The same for a loop over the rows. Tile registers would store themselves directly."""
-        return spilled(self.rows(), scratch)
-
 
 @dataclass(frozen=True)
 class Finished(Sums):
@@ -189,29 +186,20 @@ class Finished(Sums):
         return self.totals
 
 
-def spilled(rows: Sequence[Value], scratch: Scratch) -> Callable[[Index], Value]:
-    """Stores ``rows``, and gives a way to read one back by its number."""
-    lanes = rows[0].lanes
-    memory = scratch(rows[0].dtype, len(rows) * lanes)
-    for i, row in enumerate(rows):
-        (memory + i * lanes).store(row)
-    return lambda number: (memory + number * lanes).load(lanes)
-
-
 class Prefetch:
-    """Fetches the next weights a little at each ``step``, to be there when ``tiles`` are done.
+    """Fetches what later tiles will read, a little at each ``step`` of a tile's loop."""
 
-    Between two steps, ``width`` words of the present ones are read.
-    """
+    def __init__(self, k: Function) -> None:
+        self._k, self._streams = k, list[tuple[Pointer, Variable, Value]]()
 
-    def __init__(self, k: Function, start: Pointer, width: int, tiles: Value) -> None:
-        tiles = maximum(tiles, 1)
-        self._start, self._at = start, k.variable(0)
-        self._pace = minimum((tiles + width - 1) // tiles, WORDS_IN_LINE)
-
-    def restart(self, offset: Index) -> None:
-        self._at.set(offset)
+    def along(self, start: Pointer, width: int, tiles: Index = 1) -> Prefetch:
+        """Also from ``start``: in so many ``tiles``, as much as one reads at ``width`` a step."""
+        more, tiles = Prefetch(self._k), maximum(self._k.index(tiles), 1)
+        pace = minimum((tiles + width - 1) // tiles, ALIGNMENT // start.dtype.itemsize)
+        more._streams = [*self._streams, (start, self._k.variable(0), pace)]
+        return more
 
     def step(self) -> None:
-        (self._start + self._at.get()).prefetch()
-        self._at.set(self._at.get() + self._pace)
+        for start, at, pace in self._streams:
+            (start + at.get()).prefetch()
+            at.set(at.get() + pace)

@@ -7,7 +7,7 @@ the passes meet in doubles, which hold their sum exactly.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,14 +15,7 @@ import numpy as np
 from graphq.ir import DOUBLE, INT8, INT16, INT32, INT64, UINT8, UINT16, Array
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, fma, joined, literal, minimum
-from graphq.lowering.microkernels.interface import (
-    Microkernel,
-    Packed,
-    Panel,
-    Prefetch,
-    Scratch,
-    Sums,
-)
+from graphq.lowering.microkernels.interface import Microkernel, Packed, Panel, Prefetch, Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.plan.filters import WIDE_PRODUCTS_IN_INT32, Encodings, Filter
 
@@ -254,6 +247,3 @@ class _Totals(Sums):
 
     def rows(self) -> list[Value]:
         return [self._row(i) for i in range(self.height)]
-
-    def in_memory(self, scratch: Scratch) -> Callable[[Index], Value]:
-        return self._row

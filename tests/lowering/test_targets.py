@@ -92,9 +92,9 @@ def test_arm_code_has_only_what_the_system_has(pretend, draft, core, products):
 def test_the_matrix_instructions_loop_stays_in_registers(pretend, draft, outputs):
     pretend("aarch64", "neoverse-v2", i8mm=True)
     blocks = arm_assembly(draft.graph(linear(draft, 512, outputs))).split("\n.LBB")
-    [loop] = [block.partition("\tb.")[0] for block in blocks if "usmmla" in block]
-    assert loop.count("usmmla") >= 20
-    assert not re.findall(r"\bsp\b|\tst", loop)
+    loops = [block.partition("\tb.")[0] for block in blocks if "usmmla" in block]
+    assert min(loop.count("usmmla") for loop in loops) >= 20
+    assert not re.findall(r"\bsp\b|\tst", "".join(loops))
 
 
 def test_another_architecture_is_named(pretend):

@@ -78,15 +78,20 @@ def _write_panel(
 
     def multiply(rows: Sequence[Index]) -> Sums:
         data = [source.corner(row) + panel.group * filter.weight.shape[1] for row in rows]
-        own = panel if len(rows) == 1 else tiled
-        return own.packed.microkernel.accumulate(own, data, ahead(rows))
+        own, fetch = panel if len(rows) == 1 else tiled, ahead(rows)
+        if fetch and len(rows) > 1 and packed.taps == 1:
+            # Threads divide a large layer's columns, so other cores wrote most of its rows.
+            step = -(-filter.weight[0].size * microkernel.steps_in_turn // packed.depth)
+            fetch = fetch.along(source.corner(rows[-1] + 1), height * step)
+        return own.packed.microkernel.accumulate(own, data, fetch)
 
     def store(row: Index, sums: Value) -> None:
         finish(frame, fusion, row, outputs, sums.cast(FLOAT))
 
     is_short = packed.depth <= _LONGEST_UNROLLED and filter.encodings is not None
     unrolled = is_short and fusion.is_cheap
-    sweep(k, source.rows, height, multiply, store, unrolled)
+    has_few_rows = packed.weights.nbytes > _SMALL_WEIGHTS  # as a rule
+    sweep(k, source.rows, height, multiply, store, unrolled, evenly=has_few_rows and not unrolled)
 
 
 def _fetcher(
@@ -100,17 +105,17 @@ def _fetcher(
     tiles = k.index(rows[1] - rows[0]) // height
     turn = panel.pitch * packed.microkernel.steps_in_turn
     if not packed.has_planes:
-        ahead = Prefetch(k, following, turn, tiles)
+        ahead = Prefetch(k).along(following, turn, tiles)
         return lambda tile: ahead
 
     def in_planes(tile: Sequence[Index]) -> Prefetch | None:
         """The tiles take the planes in turn. One row is faster with the CPU's own fetching."""
         if len(tile) == 1:
             return None
-        number, rounds = k.index(tile[0] - rows[0]) // height, tiles // panel.vectors
+        number, rounds = k.index(tile[0] - rows[0] + height - 1) // height, tiles // panel.vectors
         offset = number % panel.vectors * packed.weights[0].size
         offset += number // panel.vectors * (panel.pitch * packed.depth) // maximum(rounds, 1)
-        return Prefetch(k, following + offset, turn, rounds)
+        return Prefetch(k).along(following + offset, turn, rounds)
 
     return in_planes
 

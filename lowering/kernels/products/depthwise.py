@@ -24,8 +24,9 @@ from graphq.lowering.jit.values import Index, Value, joined, maximum, minimum, w
 from graphq.lowering.kernels.kernel import Kernel, Span, Task, is_outside
 from graphq.lowering.kernels.points import Frame, finish, load_constants
 from graphq.lowering.kernels.products.padding import inside_range, zero_pixel
+from graphq.lowering.kernels.products.tiles import Spill
 from graphq.lowering.microkernels import lanewise_for, passes_for
-from graphq.lowering.microkernels.interface import Sums, spilled
+from graphq.lowering.microkernels.interface import Sums
 from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.microkernels.passes import Passes, joined_passes
 from graphq.lowering.plan.filters import WORDS, Filter
@@ -297,10 +298,10 @@ class _Strip:
                 pixel = row + minimum(remaining - 1, i) if i else row
                 finish(self.frame, self.fusion, pixel, span, total.cast(FLOAT))
             return
-        sums_of = spilled(sums, k.scratch)
+        spill = Spill(k, len(sums))
+        spill.store(sums)
         with k.loop(0, minimum(remaining, len(sums))) as at:
-            total = sums_of(at)
-            finish(self.frame, self.fusion, row + at, span, total.cast(FLOAT))
+            finish(self.frame, self.fusion, row + at, span, spill.row(at).cast(FLOAT))
 
 
 def _interleaved(rows: list[Value]) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, minimum, where
 from graphq.lowering.kernels.kernel import Kernel
 from graphq.lowering.microkernels.interface import Sums
@@ -24,24 +25,73 @@ def sweep(
     multiply: Callable[[Sequence[Index]], Sums],
     finish: Callable[[Index, Value], None],
     unrolled: bool = False,
+    evenly: bool = False,
 ) -> None:
     """``finish(row, sums)`` for each row, tile by tile.
 
     Sums pass through scratch, so that the code of ``finish`` is written once. If ``unrolled`` they
     stay in registers, and the last row may be finished more than once.
+
+    A row that is left over takes nearly half a tile's time. To go ``evenly``, the first few tiles
+    are a row shorter so that none is left, which costs the code of a further tile.
     """
     start, stop = rows[0], k.index(rows[1])
-    rest = (stop - start) % height
+    count, repeating = stop - start, height
+    rest, tiles = count % height, (count + height - 1) // height
     edge = stop - where(rest <= _MOST_SINGLE_ROWS, rest, 0)
-    with k.loop(start, edge, height) as row:
-        tile = [row, *(minimum(k.index(row + i), stop - 1) for i in range(1, height))]
-        sums = multiply(tile)
-        if unrolled:
-            for each, result in zip(tile, sums.rows(), strict=True):
-                finish(each, result)
-        else:
-            sums_of = sums.in_memory(k.scratch)
-            with k.loop(0, minimum(stop - row, height)) as at:
-                finish(row + at, sums_of(at))
-    with k.loop(edge, stop) as row:
-        finish(row, multiply([row]).rows()[0])
+    ends = {height: edge, 1: stop}
+    if evenly and height > _MOST_SINGLE_ROWS + 1:
+        short = tiles * height - count
+        edge = where(short <= tiles, stop, edge)
+        short = where(edge < stop, 0, minimum(short, tiles))
+        ends, repeating = (
+            {height - 1: start + short * (height - 1), height: edge, 1: stop},
+            height - 1,
+        )
+
+    def tile(row: Index, size: int) -> list[Index]:
+        own = [row + i for i in range(size)]
+        return (
+            [row, *(minimum(k.index(x), stop - 1) for x in own[1:])] if size == repeating else own
+        )
+
+    if unrolled:
+        for size, end in ends.items():
+            with k.loop(start, end, size) as row:
+                own = tile(row, size)
+                for each, result in zip(own, multiply(own).rows(), strict=True):
+                    finish(each, result)
+            start = end
+        return
+    at, spill = k.variable(start), Spill(k, height)
+    with k.when(count > 0), k.repeat() as again:
+        row, taken = at.get(), k.index(1)
+        for size, end in reversed(ends.items()):
+            taken = where(row < end, size, taken)
+        for size in ends:
+            with k.when(taken.equals(size)):
+                spill.store(multiply(tile(row, size)).rows())
+        with k.loop(0, minimum(stop - row, taken)) as number:
+            finish(row + number, spill.row(number))
+        at.set(row + taken)
+        again.set(row + taken < stop)
+
+
+class Spill:
+    """Scratch for the sums of up to ``height`` rows, which a loop reads back by their numbers."""
+
+    _memory: Pointer
+    _lanes = 0
+
+    def __init__(self, k: Kernel, height: int) -> None:
+        self._k, self._height = k, height
+
+    def store(self, rows: Sequence[Value]) -> None:
+        if not self._lanes:
+            self._lanes = rows[0].lanes
+            self._memory = self._k.scratch(rows[0].dtype, self._height * self._lanes)
+        for i, row in enumerate(rows):
+            (self._memory + i * self._lanes).store(row)
+
+    def row(self, number: Index) -> Value:
+        return (self._memory + number * self._lanes).load(self._lanes)

@@ -202,10 +202,9 @@ class _Work:
         k, lanes = self.frame.k, self.frame.k.target.lanes
         width, vectors, turn = self.width, -(-span.lanes // lanes), 2 - steps % 2
         height = self.microkernel.height(vectors)
-        ahead = Prefetch(k, panel + 2 * steps * width, turn * width, count // height)
         with k.loop(0, _POINTS) as point:
             weights = panel + point * steps * width
-            ahead.restart(point * steps * width)
+            ahead = Prefetch(k).along(weights + 2 * steps * width, turn * width, count // height)
 
             def tile(rows: Sequence[Index]) -> Sums:
                 data = self.data[digits[0]] + point * self.pitch
@@ -222,7 +221,7 @@ class _Work:
             def keep(row: Index, sums: Value) -> None:
                 (self.sums[digits] + point * width + row * self.sums_size).store(sums)
 
-            sweep(k, (0, count), height, tile, keep, unrolled=True)
+            sweep(k, (0, count), height, tile, keep, unrolled=True, evenly=True)
 
     def transform_sums(
         self, first: Value, patch: Index, span: Span, starts: Mapping[_Pass, Pointer]
