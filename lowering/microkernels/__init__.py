@@ -13,6 +13,7 @@ from graphq.lowering.microkernels.lanewise import Lanewise
 from graphq.lowering.microkernels.matrix_instructions import MatrixBytes
 from graphq.lowering.microkernels.nibbles import MatrixNibbles, PairedNibbles, WidenedNibbles
 from graphq.lowering.microkernels.passes import Passes
+from graphq.lowering.microkernels.split_rows import SplitRows
 from graphq.lowering.plan.filters import BYTES, WORDS, Encodings
 
 MICROKERNELS: list[type[Microkernel]] = [
@@ -36,7 +37,9 @@ def microkernel_for(target: Target, encodings: Encodings | None) -> Microkernel:
     """The one for a weight op. Operands with no ``encodings`` are floats."""
     if encodings and not encodings[0].signed and max(x.bits for x in encodings) == 16:
         ways = (passes_for(target, encodings, digits) for digits in (WORDS, BYTES))
-        return min(ways, key=lambda way: way.cost)
+        passes, inner = min(ways, key=lambda way: way.cost), _first(MICROKERNELS, target, BYTES)
+        splits = not encodings[1].is_wide and 2 / inner.rate <= passes.cost and inner.takes_planes
+        return SplitRows(target, inner=inner, otherwise=passes) if splits else passes
     if encodings and encodings[1].bits == 4:
         inner = _first((x for x in MICROKERNELS if issubclass(x, Lanewise)), target, BYTES)
         if MatrixBytes.serves(target, BYTES):

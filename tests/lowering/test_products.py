@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from graphq.ir import const, ops
+from graphq.lowering import Program
 from graphq.lowering.kernels.products import winograd
-from tests.support.kernels import ARM, run_guarded
+from tests.support.kernels import ARM, guard_pages, run_guarded
 
 CHANNELS = (1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 64, 65, 96, 130)
 
@@ -154,6 +155,20 @@ def test_linear(draft, target, scales):
         scales == "float",
         scales != "float",
     )
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_large_layer_covers_any_number_of_rows(draft, target, bits):
+    weight = draft.rng.integers(-127, 128, (200, 400), np.int8)
+    data = draft.rng.integers(0, 2**bits, (60, 400), f"uint{bits}")
+    x = ops.dequantize(draft.given(data, (0,)), np.float32(1), data.dtype.type(0))
+    weights = ops.dequantize(weight, np.float32(1), np.int8(0))
+    program = Program(draft.graph(ops.linear(x, weights, np.zeros(200, np.float32))), target)
+    sums = (data.astype(float) @ weight.T).astype(np.float32)
+    with guard_pages(at_end=True):
+        for rows in range(len(data)):
+            [y] = program([data[-rows - 1 :]])
+            np.testing.assert_array_equal(y, sums[-rows - 1 :])
 
 
 def test_a_linear_after_a_flatten_of_run_time_sizes_runs_in_int8(draft, target):

@@ -89,9 +89,21 @@ def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target,
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_only_arm_cuts_words_into_bytes(name):
-    inner = microkernel_for(TARGETS[name], (Encoding(16), Encoding(signed=True))).inner
-    assert type(inner).__name__.endswith("Bytes" if name in ARM else "Words")
+def test_only_a_quick_dot_of_bytes_cuts_words_into_bytes(name):
+    of_data, of_weights = (
+        type(microkernel_for(TARGETS[name], (Encoding(a), Encoding(b, signed=True))).inner).__name__
+        for a, b in ((16, 8), (8, 16))
+    )
+    assert of_data.endswith("Bytes" if name in ARM or "vnni" in name else "Words")
+    assert of_weights.endswith("Bytes" if name in ARM else "Words")
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_deep_convolution_of_wide_data_is_exact(draft, target, groups):
+    window, sizes, attrs = geometry(draft, draft.choose(1, 2))
+    inputs, outputs = draft.choose(128, 131, 200), draft.choose(7, 48, 80, 150) * groups
+    shapes = (2, inputs * groups, *sizes), (outputs, inputs, *window)
+    check_random(draft, target, (16, 8), ops.conv, *shapes, outputs, groups=groups, **attrs)
 
 
 @widths
@@ -121,7 +133,7 @@ def extremes(bits, shape, weight_shape):
 
 
 @widths
-@pytest.mark.parametrize("depth", [256, 257, 66_000])
+@pytest.mark.parametrize("depth", [256, 257, 32_000, 66_000])
 def test_the_largest_sums_are_exact(draft, target, bits, depth):
     data, weight = extremes(bits, (4, depth), (9, depth))
     assert_exact(draft, target, ops.linear, data, weight, draft.choose(*data[:2, 0]), 9)
