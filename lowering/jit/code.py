@@ -6,11 +6,14 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from graphq.lowering.jit.uneven import padded_between_blocks
+
 
 class Code:
     """Instructions in order. One that has no effect is written once and then reused."""
 
     def __init__(self) -> None:
+        self.uneven: dict[str, tuple[str, int]] = {}
         self._entry: list[str] = []
         self._body: list[str] = []
         self._lines = self._body
@@ -51,4 +54,4 @@ class Code:
         self._lines, self._written = outer
 
     def text(self) -> str:
-        return "\n".join([*self._entry, *self._body])
+        return padded_between_blocks("\n".join([*self._entry, *self._body, ""]), self.uneven)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from graphq.ir import BOOL, INT64
 from graphq.lowering.jit.code import Code
 from graphq.lowering.jit.memory import Pointer, at_address
+from graphq.lowering.jit.uneven import even
 from graphq.lowering.jit.values import DType, Index, Number, Value, literal, type_text
 
 
@@ -18,14 +19,16 @@ class Variable:
 
     slot: str
     first: Value
+    type: str
 
     def get(self) -> Value:
         code, first = self.first.code, self.first
-        name = code.result(f"load {first.type}, ptr {self.slot}", pure=False)
-        return Value(code, first.dtype, first.lanes, name)
+        name = code.result(f"load {self.type}, ptr {self.slot}", pure=False)
+        return Value(code, first.dtype, even(first.lanes), name).resized(first.lanes)
 
     def set(self, value: Number) -> None:
-        self.first.code.do(f"store {self.first.like(value)}, ptr {self.slot}")
+        held = self.first.like(value).resized(even(self.first.lanes))
+        self.first.code.do(f"store {held}, ptr {self.slot}")
 
 
 class Function(Code):
@@ -45,8 +48,9 @@ class Function(Code):
 
     def variable(self, first: Index) -> Variable:
         value = self.index(first)
+        held = type_text(value.dtype, even(value.lanes))
         with self.at_entry():
-            variable = Variable(self.result(f"alloca {value.type}", pure=False), value)
+            variable = Variable(self.result(f"alloca {held}", pure=False), value, held)
         variable.set(value)
         return variable
 
@@ -101,4 +105,4 @@ class Function(Code):
     def source(self, result: Index = 0) -> str:
         parameters = ", ".join(map(str, self.parameters))
         head = f"define i64 @generated({parameters}) nounwind"
-        return f"{head} {{\n{self.text()}\nret {self.index(result)}\n}}"
+        return f"{head} {{\n{self.text()}ret {self.index(result)}\n}}"

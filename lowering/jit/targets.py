@@ -36,8 +36,13 @@ def _x86_round(x: Value) -> Value:
 
 def _x86_levels(x: Value, unsigned: Encoding, lanes: int) -> Value:
     """Packing works inside blocks of 128 bits, and so deals the vectors out like cards."""
-    if x.lanes % lanes or x.lanes > 4 * lanes:
+    if x.lanes % lanes:
         return _portable_levels(x, unsigned, lanes)
+    if x.lanes > (most := 4 * lanes):
+        blocks = (x.pick(range(at, min(at + most, x.lanes))) for at in range(0, x.lanes, most))
+        return joined([_x86_levels(b, unsigned, lanes).resized(most) for b in blocks]).resized(
+            x.lanes
+        )
 
     def packed(how: str, dtype: DType, a: Value, b: Value) -> Value:
         name = {8: "x86.avx2.{}", 16: "x86.avx512.{}.512"}[lanes].format(how)

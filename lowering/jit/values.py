@@ -60,6 +60,8 @@ class Value:
     def __init__(self, code: Code, dtype: DType, lanes: int, name: str) -> None:
         self.code, self.dtype, self.lanes, self.name = code, dtype, lanes, name
         self.type = type_text(dtype, lanes)
+        if lanes & (lanes - 1) and name[0] == "%":
+            code.uneven[name] = type_text(dtype), lanes
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"

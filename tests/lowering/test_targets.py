@@ -97,6 +97,13 @@ def test_the_matrix_instructions_loop_stays_in_registers(pretend, draft, outputs
     assert not re.findall(r"\bsp\b|\tst", "".join(loops))
 
 
+def test_channels_that_fill_three_vectors_are_not_taken_apart(pretend, draft):
+    pretend("aarch64", "neoverse-n1")
+    x = draft.floats(2, 9, 12, free=(0, 1))
+    assembly = arm_assembly(draft.graph(ops.reduce_max(x, axes=(1,))))
+    assert not re.findall(r"\.s\[\d\]", assembly)
+
+
 def test_another_architecture_is_named(pretend):
     pretend("riscv64")
     with pytest.raises(GraphqError, match="no kernels for riscv64"):
