@@ -96,6 +96,16 @@ def test_transposed_convolution(draft, target, rank, int8):
     check_with_epilogue(draft, target, y, int8)
 
 
+@pytest.mark.parametrize(("outputs", "stride"), [(1, (2, 2)), (2, (2, 1)), (1, (1, 3))])
+def test_few_upsampled_channels_are_finished_before_their_one_copy(draft, target, outputs, stride):
+    x, weight = operands(draft, True, (2, 8, 5, 11), (8, outputs, 2, 3), axis=1)
+    attrs = {"stride": stride, "dilation": (1, 1), "padding": ((0, 1), (1, 0)), "groups": 1}
+    y = ops.conv_transpose(x, weight, draft.normal(outputs), output_padding=(0, 0), **attrs)
+    kernels = draft.check(target, ops.sigmoid(y)).kernels
+    [product] = [kernel for kernel in kernels if kernel.name == "conv_int8"]
+    assert ops.sigmoid in [node.op for node in product.nodes]
+
+
 def test_three_by_three_sums_are_exact_with_fewer_multiplications(draft, target):
     inputs, outputs = draft.choose(48, 65, 96), draft.choose(17, 24, 64, 70)
     x = draft.bytes(2, inputs, draft.choose(3, 8, 21), draft.choose(3, 6, 13), free=(0, 2, 3))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphq.ir import Array, Node, Op, TensorType, const, ops
+from graphq.ir import Array, Node, Op, Shape, TensorType, const, ops
 from graphq.ir.node import Needs
 from graphq.ir.ops.movement import reshaped
 from graphq.ir.ops.windows import Ints
@@ -59,33 +59,47 @@ def transposed_convolution(x: Node, filter: Filter, node: Node) -> Node:
     weight = phases_first.reshape(-1, *phases_first.shape[rank + 2 :])
     ones = (1,) * rank
     plain = replace(filter, weight=weight, stride=ones, padding=tuple(padding), dilation=ones)
-    y = convolution(x, plain)
     start = tuple(before for before, _ in filter.padding)
-    return interleave(y, stride=filter.stride, groups=filter.groups, start=start, type=node.type)
+    return _woven(x, plain, filter.stride, start, node.type)
 
 
 def convolution(x: Node, filter: Filter) -> Node:
+    plain, rank = convolved(x, filter), len(filter.window)
+    if _pixels_at_once(filter) == 1:
+        return plain
+    return _woven(x, filter, (1,) * rank, (0,) * rank, plain.type)
+
+
+def _pixels_at_once(filter: Filter) -> int:
     """One with very few outputs fills its vectors with those of the next pixels along the line."""
-    plain = convolved(x, filter)
     outputs, width, step = len(filter.weight), filter.window[-1], filter.stride[-1]
     if outputs > _FEW_OUTPUTS or filter.groups > 1 or filter.dilation[-1] > 1 or step > width:
-        return plain
-    pixels = _FULL_VECTOR // outputs
-    reach = (pixels - 1) * step
-    unpadded = [(0, 0)] * (filter.weight.ndim - 1)
+        return 1
+    return _FULL_VECTOR // outputs
+
+
+def _woven(x: Node, filter: Filter, stride: Ints, start: Shape, type: TensorType) -> Node:
+    """For a filter whose outputs are those of a block of ``stride`` pixels."""
+    if (pixels := _pixels_at_once(filter)) > 1:
+        filter, stride = _widened(filter, pixels, stride), (*stride[:-1], pixels * stride[-1])
+    y = convolved(x, filter)
+    return interleave(y, stride=stride, groups=filter.groups, start=start, type=type)
+
+
+def _widened(filter: Filter, pixels: int, stride: Ints) -> Filter:
+    """It gives so many blocks of ``stride`` pixels side by side, line after line."""
+    step, (before, after) = filter.stride[-1], filter.padding[-1]
+    reach, unpadded = (pixels - 1) * step, [(0, 0)] * (filter.weight.ndim - 1)
     shifted = [
         np.pad(filter.weight, [*unpadded, (at, reach - at)]) for at in range(0, reach + 1, step)
     ]
-    before, after = filter.padding[-1]
-    wide = replace(
+    by_line = [each.reshape(math.prod(stride[:-1]), -1) for each in shifted]
+    return replace(
         filter,
-        weight=np.concatenate(shifted),
+        weight=np.stack(by_line, 1).reshape(-1, *shifted[0].shape[1:]),
         stride=(*filter.stride[:-1], pixels * step),
         padding=(*filter.padding[:-1], (before, after + reach)),
     )
-    rank = len(filter.window)
-    stride, start = (*[1] * (rank - 1), pixels), (0,) * rank
-    return interleave(convolved(x, wide), stride=stride, groups=1, start=start, type=plain.type)
 
 
 def before_interleave(node: Node, fixed: FixedValues) -> Node:
