@@ -79,7 +79,7 @@ class Packed:
     A group has ``outputs``, padded to ``padded``, and a panel has ``panel`` of them or the rest.
     Each output has ``steps`` words for each of the ``taps``, and its sum starts from ``first``.
     The order within a panel and any further ``tables`` are up to ``microkernel``, which reads them.
-    It sets ``better_widened`` if these very weights would be multiplied faster in 16 bits.
+    It sets ``better_widened`` if this very layer would be faster with both operands held as int16.
     """
 
     microkernel: Microkernel

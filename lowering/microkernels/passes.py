@@ -114,7 +114,7 @@ class Passes(Microkernel):
             packed, microkernel=self, first=first, taps=taps, steps=packed.depth // taps
         )
         if not widens:
-            return packed
+            return replace(packed, better_widened=is_one_pass and not self._takes_bytes)
         words, size = packed.weights.reshape(-1), packed.panel * packed.depth
         panels = np.split(words.view(INT16).astype(INT8), range(2 * size, 2 * len(words), 2 * size))
         pairs = (x.reshape(packed.depth // 2, 2, -1, 2 * self.target.lanes) for x in panels)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphq.ir import FLOAT, INT32, INT64, Array, Encoding, Node, Op, TensorType, const, ops
+from graphq.ir import FLOAT, INT16, INT32, INT64, Array, Encoding, Node, Op, TensorType, const, ops
 from graphq.ir.node import Needs
 from graphq.ir.ops.movement import Padding, bordered
 from graphq.ir.ops.windows import Ints, window_counts
@@ -82,11 +82,12 @@ class Filter:
         zero = offset - self.zero.astype(dtype).reshape(self.groups, -1)
         return np.asarray(np.einsum("goit,gi->go", grouped, zero, dtype=dtype).reshape(-1))
 
-    def widened(self, encodings: Encodings) -> Filter:
-        """The same sums, of operands that are held in more bits."""
-        of_data, of_weight = encodings
-        weight, zero = self.weight.astype(of_weight.dtype), self.zero.astype(of_data.dtype)
-        return replace(self, weight=weight, zero=zero, encodings=encodings)
+    def in_words(self) -> Filter:
+        """The same sums, of operands that are held as int16. Data of 16 bits is centred for it."""
+        assert self.encodings
+        middle = self.encodings[0].middle if self.encodings[0].is_wide else 0
+        weight, zero = self.weight.astype(INT16), (self.zero.astype(INT32) - middle).astype(INT16)
+        return replace(self, weight=weight, zero=zero, encodings=WORDS)
 
 
 def sum_limit(encodings: Encodings) -> int:

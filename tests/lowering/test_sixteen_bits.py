@@ -149,6 +149,14 @@ def test_the_largest_three_by_three_sums_are_exact(draft, bits, inputs):
 
 
 @widths
+@pytest.mark.parametrize("inputs", [64, 65])
+def test_the_largest_sums_of_a_small_window_are_exact(draft, target, bits, inputs):
+    """With one more input, they would be too large for one pass."""
+    data, weight = extremes(bits, (2, inputs, 4, 5), (9, inputs, 2, 2))
+    assert_exact(draft, target, ops.conv, data, weight, draft.choose(*data[:, 0, 0, 0]), 9, **SAME)
+
+
+@widths
 @pytest.mark.parametrize("width", [16, 17])
 def test_the_largest_depthwise_sums_are_exact(draft, bits, width):
     data, weight = extremes(bits, (2, 2, 16, width), (2, 1, 16, width))

@@ -40,7 +40,7 @@ def convolution(k: Kernel, fusion: Fusion) -> None:
     packed = microkernel_for(k.target, filter.encodings).pack(filter, math.prod(window))
     if packed.better_widened and math.prod(filter.window) > 1:
         # The copy that pads can widen the data as well.
-        filter, copies = filter.widened(WORDS), True
+        filter, copies = filter.in_words(), True
         window = _window_of_taps(x, filter, copies)
         packed = microkernel_for(k.target, WORDS).pack(filter, math.prod(window))
     is_streamed = not filter.window and packed.weights.nbytes > _SMALL_WEIGHTS

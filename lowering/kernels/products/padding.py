@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphq.ir import Dim, Shape
+from graphq.ir import INT16, INT64, UINT16, Dim, Shape
 from graphq.ir.size import product
 from graphq.lowering.jit.memory import Pointer
-from graphq.lowering.jit.values import Index, Value, clamp, where
+from graphq.lowering.jit.values import Index, Value, clamp, iota, where
 from graphq.lowering.kernels.kernel import Kernel, Task, is_outside
 from graphq.lowering.kernels.points import Frame
 from graphq.lowering.plan.filters import Filter
@@ -26,13 +27,7 @@ class Source:
 
     rows: tuple[Index, Index]
     strides: Shape
-    _start: Pointer
-    _frame: Frame
-    _corners: View
-    _first_row: Index = 0
-
-    def corner(self, row: Index) -> Pointer:
-        return self._start + self._frame.offset(self._corners, row - self._first_row)
+    corner: Callable[[Index], Pointer]
 
 
 def _stepped(strides: Shape, filter: Filter) -> Shape:
@@ -43,7 +38,8 @@ def in_place(frame: Frame, x: View, filter: Filter, task: Task) -> Source:
     k, strides = frame.k, x.strides[2:] if filter.window else ()
     corners = (*x.strides[:2], *_stepped(strides, filter)) if filter.window else x.strides
     start = k.pointer(x.buffer) + k.size(x.offset)
-    return Source(task.rows, strides, start, frame, View(x.buffer, frame.shape, corners))
+    view = View(x.buffer, frame.shape, corners)
+    return Source(task.rows, strides, lambda row: start + frame.offset(view, row))
 
 
 def extent(filter: Filter, axis: int, count: Dim) -> Dim:
@@ -75,9 +71,19 @@ def padded(frame: Frame, x: View, filter: Filter, task: Task, most_lines: Dim) -
 
     in_line = k.size(product(counts[1:]))
     rows = [(task.batch * k.size(counts[0]) + line) * in_line for line in task.rows]
-    local = Frame(k, counts, None, range(len(counts)))
-    corners = View(x.buffer, counts, _stepped(strides, filter))
-    return Source((rows[0], rows[1]), strides, scratch, local, corners, rows[0])
+    table = k.scratch(INT64, most_lines * product(counts[1:]) + k.target.lanes)
+    _list_corners(k, table, [stop - first, *map(k.size, counts[1:])], _stepped(strides, filter))
+    return Source((rows[0], rows[1]), strides, lambda row: scratch + table[row - rows[0]])
+
+
+def _list_corners(k: Kernel, table: Pointer, counts: Sequence[Index], steps: Shape) -> None:
+    """Each row's offset, which would otherwise take a tile a division for each of its rows."""
+    lanes, number, offset = k.target.lanes, k.index(0), k.index(0)
+    with ExitStack() as loops:
+        for axis, (count, step) in enumerate(zip(counts, steps, strict=True)):
+            at = loops.enter_context(k.loop(0, count, lanes if axis == len(steps) - 1 else 1))
+            number, offset = number * count + at, offset + at * k.size(step)
+        (table + number).store(iota(k, lanes, INT64) * k.size(steps[-1]) + offset)
 
 
 def inside_range(origin: Value, length: Index, size: Index) -> tuple[Value, Value]:
@@ -120,4 +126,6 @@ def _copy(k: Kernel, source: Pointer, target: Pointer, count: Index) -> None:
     """In whole registers. What runs over is written again by the next copy, or is slack."""
     lanes = k.target.block // target.dtype.itemsize
     with k.loop(0, count, lanes) as at:
-        (target + at).store((source + at).load(lanes).cast(target.dtype))
+        levels = (source + at).load(lanes)
+        is_centred = (source.dtype, target.dtype) == (UINT16, INT16)  # as `Filter.in_words` has it
+        (target + at).store((levels ^ -(1 << 15) if is_centred else levels).cast(target.dtype))
