@@ -127,7 +127,7 @@ class _Builder:
         self._whole.labels += [
             Label(x.kind, x.bits, x.main, tuple(sorted(x.origins))) for x in fusions
         ]
-        kernels = [generated(fusion, self._target, live) for fusion in fusions]
+        kernels = generated(fusions, self._target, live)
         lives = _lives(kernels)
         in_arena = [buffer for buffer in lives if buffer.in_arena]
         recipes = {buffer: buffer.recipe for buffer in lives if buffer.recipe}

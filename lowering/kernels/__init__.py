@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphq.lowering.jit.targets import Target
 from graphq.lowering.kernels.appending import append
@@ -43,11 +43,21 @@ _GENERATORS: dict[str, Callable[[Kernel, Fusion], None]] = {
 }
 
 
-def generated(fusion: Fusion, target: Target, live_rows: View | None = None) -> Generated:
-    k = Kernel(target, live_rows)
+def generated(
+    fusions: Sequence[Fusion], target: Target, live_rows: View | None = None
+) -> list[Generated]:
+    """A region's kernels. The last is written first, as each may fetch the next one's weights."""
+    kernels: list[Generated] = []
+    for fusion in reversed(fusions):
+        later = kernels[-1].weights if kernels else None
+        kernels.append(_written(Kernel(target, live_rows, later), fusion))
+    return kernels[::-1]
+
+
+def _written(k: Kernel, fusion: Fusion) -> Generated:
     if fusion.kind == "map" and fusion.axis is not None:
         reducing(k, fusion)
-    elif fusion.kind == "conv" and winograd.suits(fusion.attrs["filter"], target):
+    elif fusion.kind == "conv" and winograd.suits(fusion.attrs["filter"], k.target):
         winograd.winograd(k, fusion)
     elif fusion.in_words:
         word_attention.word_attention(k, fusion)

@@ -28,7 +28,7 @@ from graphq.lowering.jit.values import (
 from graphq.lowering.plan.views import Buffer, View
 from graphq.lowering.runtime.arena import ALIGNMENT, SLACK
 from graphq.lowering.runtime.executable import LIVE_ROWS
-from graphq.lowering.runtime.scheduler import Fault
+from graphq.lowering.runtime.scheduler import Call, Fault, Schedule
 from graphq.lowering.runtime.tasks import Grid
 
 _GRID_WORDS = 3
@@ -51,25 +51,54 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Share:
+    """Which of ``count`` threads' shares a task lies in, and whether it ``ends`` that share."""
+
+    number: Value
+    count: Value
+    ends: Value
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A layer's panels, for an earlier kernel to fetch. The first two sizes are its grid's.
+
+    A panel has ``length`` words in each of the ``planes``, which start ``gap`` apart.
+    """
+
+    buffer: Buffer
+    columns: int
+    column_bias: Dim
+    planes: int
+    gap: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Generated:
     """``source`` defines ``kernel(arguments, call, task, scratch)``, which returns its faults.
 
     The arguments are the grid's cut, and then ``arguments``: a word for a size, and two for a
     buffer, which are a position in the call's table of addresses and an offset from there.
+    ``weights`` are the first that it or a later kernel reads.
     """
 
     source: str
     grid: Grid
     arguments: Sequence[Dim | Buffer]
     scratch_bytes: Dim
+    weights: Weights | None
 
 
 class Kernel(Function):
-    """``live_rows`` holds the true value of that size, of which a schedule knows only a bound."""
+    """``live_rows`` holds the true value of that size, of which a schedule knows only a bound.
 
-    def __init__(self, target: Target, live_rows: View | None = None) -> None:
+    ``weights`` are those of a later kernel, until this one puts its own there.
+    """
+
+    def __init__(self, target: Target, live_rows: View | None, weights: Weights | None) -> None:
         super().__init__(4)
-        self.target, self._live_rows = target, live_rows
+        self.target, self._live_rows, self.weights = target, live_rows, weights
         self._grid = Grid(0, 0, 0)
         self._arguments: list[Dim | Buffer] = []
         self._fixed_scratch, self._after_fixed = 0, list[int]()
@@ -82,12 +111,13 @@ class Kernel(Function):
     def finished(self) -> Generated:
         if self._nans:
             self.fault(Fault.NAN, self._nans.get().view(FLOAT).is_not_finite())
-        source, arguments = self.source(self._faults.get()), self._arguments
+        source, arguments, weights = self.source(self._faults.get()), self._arguments, self.weights
         # A kernel and its values refer to each other, and must not keep packed weights alive.
-        self._arguments, self._given = [], {}
+        self._arguments, self._given, self.weights = [], {}, None
         for at in self._after_fixed:
             arguments[at] = cast(Dim, arguments[at]) + self._fixed_scratch
-        return Generated(source, self._grid, arguments, self._fixed_scratch + self._sized_scratch)
+        scratch = self._fixed_scratch + self._sized_scratch
+        return Generated(source, self._grid, arguments, scratch, weights)
 
     def _argument(self, argument: Dim | Buffer, reuse: bool = True) -> Pointer:
         if reuse and argument in self._given:
@@ -135,7 +165,7 @@ class Kernel(Function):
             return at_address(self.table(1)[words[0]] + words[1], buffer.dtype, frozen)
 
     def constant(self, array: Array) -> Pointer:
-        return self.pointer(Buffer(array.dtype, array.size, np.ascontiguousarray(array)))
+        return self.pointer(constant_buffer(array))
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """Memory of this thread's own. What has a fixed size comes first, at fixed offsets."""
@@ -185,6 +215,13 @@ class Kernel(Function):
             (row(block % row_blocks), row(block % row_blocks + 1)),
             (column * columns // column_blocks, (column + 1) * columns // column_blocks),
         )
+
+    def share(self) -> Share:
+        cut, schedule = self.table(0), at_address(self.table(1)[Call.SCHEDULE], frozen=True)
+        tasks, after = cut[0] * cut[1] * self.size(self._grid.batches), self.parameters[2] + 1
+        shares = minimum(tasks, schedule[Schedule.THREADS])
+        share = (after * shares - 1) // tasks
+        return Share(share, shares, (share + 1) * tasks < (after + 1) * shares)
 
     def span(self, start: Index, count: int) -> Span:
         """``count`` values in as few whole vectors as hold them."""
@@ -243,6 +280,10 @@ class Kernel(Function):
         for part in value.resized(value.lanes + -value.lanes % lanes).split(lanes):
             zeros = fma(part, 0, zeros)
         self._nans.set(self._nans.get() | zeros.view(INT32))
+
+
+def constant_buffer(array: Array) -> Buffer:
+    return Buffer(array.dtype, array.size, np.ascontiguousarray(array))
 
 
 def is_outside(index: Value, limit: Index) -> Value:

@@ -13,7 +13,7 @@ from graphq.ir import FLOAT, Array
 from graphq.lowering.jit.function import Function, Variable
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
-from graphq.lowering.jit.values import DType, Index, Value, maximum, minimum
+from graphq.lowering.jit.values import DType, Index, Value, minimum
 from graphq.lowering.plan.filters import Encodings, Filter
 from graphq.lowering.runtime.arena import ALIGNMENT
 
@@ -192,11 +192,11 @@ class Prefetch:
     def __init__(self, k: Function) -> None:
         self._k, self._streams = k, list[tuple[Pointer, Variable, Value]]()
 
-    def along(self, start: Pointer, width: int, tiles: Index = 1) -> Prefetch:
-        """Also from ``start``: in so many ``tiles``, as much as one reads at ``width`` a step."""
-        more, tiles = Prefetch(self._k), maximum(self._k.index(tiles), 1)
-        pace = minimum((tiles + width - 1) // tiles, ALIGNMENT // start.dtype.itemsize)
-        more._streams = [*self._streams, (start, self._k.variable(0), pace)]
+    def along(self, start: Pointer, pace: Index) -> Prefetch:
+        """Also from ``start`` on, ``pace`` values at each step or else a cache line."""
+        more, line = Prefetch(self._k), ALIGNMENT // start.dtype.itemsize
+        stream = start, self._k.variable(0), minimum(self._k.index(pace), line)
+        more._streams = [*self._streams, stream]
         return more
 
     def step(self) -> None:

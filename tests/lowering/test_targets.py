@@ -69,7 +69,7 @@ def arm_assembly(graph):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     cpu = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(*compiler._cpu(target))
-    sources = [generated(group, target).source for group in groups]
+    sources = [kernel.source for kernel in generated(groups, target)]
     return "".join(cpu.emit_assembly(compiler.optimised(source, cpu)) for source in sources)
 
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from graphq.ir import FLOAT, Dim
 from graphq.ir.size import larger, product, smaller
-from graphq.lowering.jit.values import Index, Value, maximum
-from graphq.lowering.kernels.kernel import Kernel, Span
+from graphq.lowering.jit.values import Index, Value
+from graphq.lowering.kernels.kernel import Kernel, Span, constant_buffer
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products import padding
+from graphq.lowering.kernels.products.fetching import Fetcher, Stretch, panel_after, weights_of
 from graphq.lowering.kernels.products.tiles import has_tiles, sweep
 from graphq.lowering.microkernels import microkernel_for
-from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Prefetch, Sums
+from graphq.lowering.microkernels.interface import Memory, Packed, Panel, Sums
 from graphq.lowering.plan.filters import WORDS, Filter
 from graphq.lowering.plan.fusion import Fusion
 from graphq.lowering.plan.views import View
@@ -47,26 +48,36 @@ def convolution(k: Kernel, fusion: Fusion) -> None:
     if is_streamed and packed.microkernel.takes_planes:
         packed = packed.in_planes(k.target.lanes)
     grid = _grid(k, frame, filter, packed, copies)
-    task = k.task(grid)
+    task, columns = k.task(grid), filter.groups * packed.panels
     if copies:
         source = padding.padded(frame, x, filter, task, grid.most_steps)
     else:
         source = padding.in_place(frame, x, filter, task)
     steps = [gap * stride for gap, stride in zip(filter.dilation, source.strides, strict=True)]
     taps: list[Dim] = [sum(map(operator.mul, tap, steps)) for tap in np.ndindex(*window)]
-    weights, first, offsets = k.constant(packed.weights), k.constant(packed.first), k.sizes(taps)
+    own = weights_of(constant_buffer(packed.weights), packed, columns, grid.column_bias)
+    later, k.weights = k.weights or own, own
+    weights, first, offsets = k.pointer(own.buffer), k.constant(packed.first), k.sizes(taps)
     tables = {name: k.constant(table) for name, table in packed.tables.items()}
     memory = Memory(weights, first, offsets, tables, k.scratch)
+    share = k.share() if packed.weights.nbytes > _SMALL_WEIGHTS else None
     with k.loop(*task.columns) as column:
+        following = panel_after(k, own, later, share, column, task.columns[1]) if share else None
         number = column // packed.panels if filter.groups > 1 else 0
         for span in k.block_spans(column - number * packed.panels, packed.outputs, packed.panel):
             vectors = -(-span.lanes // k.target.lanes)
             panel = Panel(k, packed, memory, number, span.start, vectors)
-            _write_panel(frame, fusion, filter, source, panel, span)
+            _write_panel(frame, fusion, filter, source, panel, span, following)
 
 
 def _write_panel(
-    frame: Frame, fusion: Fusion, filter: Filter, source: padding.Source, panel: Panel, span: Span
+    frame: Frame,
+    fusion: Fusion,
+    filter: Filter,
+    source: padding.Source,
+    panel: Panel,
+    span: Span,
+    following: Stretch | None,
 ) -> None:
     """The outputs ``span`` of the panel's group, for all of a task's rows."""
     k, packed, microkernel = frame.k, panel.packed, panel.packed.microkernel
@@ -74,50 +85,28 @@ def _write_panel(
     outputs = replace(span, start=panel.group * packed.outputs + span.start)
     count = k.index(source.rows[1] - source.rows[0])
     tiled = microkernel.for_tiles(panel, has_tiles(count, height))
-    ahead = _fetcher(panel, source.rows, height)
+    steps = -(-packed.depth // microkernel.steps_in_turn)
+    fetcher = following and Fetcher(k, following, count // height, steps)
 
     def multiply(rows: Sequence[Index]) -> Sums:
         data = [source.corner(row) + panel.group * filter.weight.shape[1] for row in rows]
-        own, fetch = panel if len(rows) == 1 else tiled, ahead(rows)
-        if fetch and len(rows) > 1 and packed.taps == 1:
+        own, ahead = panel if len(rows) == 1 else tiled, None
+        # One row reads planes faster with the CPU's own fetching.
+        if fetcher and (len(rows) > 1 or not packed.has_planes):
+            ahead = fetcher.next_tile()
+        if ahead and len(rows) > 1 and packed.taps == 1:
             # Threads divide a large layer's columns, so other cores wrote most of its rows.
-            step = -(-filter.weight[0].size * microkernel.steps_in_turn // packed.depth)
-            fetch = fetch.along(source.corner(rows[-1] + 1), height * step)
-        return own.packed.microkernel.accumulate(own, data, fetch)
+            pace = height * -(-filter.weight[0].size // steps)
+            ahead = ahead.along(source.corner(rows[-1] + 1), pace)
+        return own.packed.microkernel.accumulate(own, data, ahead)
 
     def store(row: Index, sums: Value) -> None:
         finish(frame, fusion, row, outputs, sums.cast(FLOAT))
 
     is_short = packed.depth <= _LONGEST_UNROLLED and filter.encodings is not None
     unrolled = is_short and fusion.is_cheap
-    has_few_rows = packed.weights.nbytes > _SMALL_WEIGHTS  # as a rule
-    sweep(k, source.rows, height, multiply, store, unrolled, evenly=has_few_rows and not unrolled)
-
-
-def _fetcher(
-    panel: Panel, rows: tuple[Index, Index], height: int
-) -> Callable[[Sequence[Index]], Prefetch | None]:
-    """What fetches the next panel during a tile of ``rows``."""
-    k, packed = panel.k, panel.packed
-    if packed.weights.nbytes <= _SMALL_WEIGHTS:
-        return lambda tile: None
-    following, *_ = panel.line(panel.pitch * packed.depth)
-    tiles = k.index(rows[1] - rows[0]) // height
-    turn = panel.pitch * packed.microkernel.steps_in_turn
-    if not packed.has_planes:
-        ahead = Prefetch(k).along(following, turn, tiles)
-        return lambda tile: ahead
-
-    def in_planes(tile: Sequence[Index]) -> Prefetch | None:
-        """The tiles take the planes in turn. One row is faster with the CPU's own fetching."""
-        if len(tile) == 1:
-            return None
-        number, rounds = k.index(tile[0] - rows[0] + height - 1) // height, tiles // panel.vectors
-        offset = number % panel.vectors * packed.weights[0].size
-        offset += number // panel.vectors * (panel.pitch * packed.depth) // maximum(rounds, 1)
-        return Prefetch(k).along(following + offset, turn, rounds)
-
-    return in_planes
+    # A large layer has few rows as a rule, so those left over count.
+    sweep(k, source.rows, height, multiply, store, unrolled, bool(following) and not unrolled)
 
 
 def _with_wide_groups(filter: Filter, lanes: int) -> Filter:

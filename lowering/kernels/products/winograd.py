@@ -19,7 +19,7 @@ from graphq.ir import FLOAT, INT16, INT32, UINT8, Array
 from graphq.ir.size import ceil_div, smaller
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import Target
-from graphq.lowering.jit.values import Index, Value, literal, minimum
+from graphq.lowering.jit.values import Index, Value, literal, maximum, minimum
 from graphq.lowering.kernels.kernel import Kernel, Span, is_outside
 from graphq.lowering.kernels.points import Frame, finish
 from graphq.lowering.kernels.products.padding import zero_pixel
@@ -202,9 +202,11 @@ class _Work:
         k, lanes = self.frame.k, self.frame.k.target.lanes
         width, vectors, turn = self.width, -(-span.lanes // lanes), 2 - steps % 2
         height = self.microkernel.height(vectors)
+        tiles = maximum(count // height, 1)
+        pace = (tiles + turn * width - 1) // tiles
         with k.loop(0, _POINTS) as point:
             weights = panel + point * steps * width
-            ahead = Prefetch(k).along(weights + 2 * steps * width, turn * width, count // height)
+            ahead = Prefetch(k).along(weights + 2 * steps * width, pace)
 
             def tile(rows: Sequence[Index]) -> Sums:
                 data = self.data[digits[0]] + point * self.pitch
