@@ -40,7 +40,7 @@ class Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         name = self._offset(offset if isinstance(offset, Value) else literal(self.code, offset))
-        return replace(self, name=name)
+        return type(self)(self.code, self.dtype, name, self.frozen)
 
     def __getitem__(self, offset: Index) -> Value:
         return (self + offset).load()

@@ -105,6 +105,7 @@ class Kernel(Function):
         self._sized_scratch: Dim = 0
         self._words = _GRID_WORDS
         self._given: dict[Dim | Buffer, Pointer] = {}
+        self._pointers: dict[tuple[Buffer, bool], Pointer] = {}
         self._faults = self.variable(0)
         self._nans: Variable | None = None
 
@@ -113,7 +114,7 @@ class Kernel(Function):
             self.fault(Fault.NAN, self._nans.get().view(FLOAT).is_not_finite())
         source, arguments, weights = self.source(self._faults.get()), self._arguments, self.weights
         # A kernel and its values refer to each other, and must not keep packed weights alive.
-        self._arguments, self._given, self.weights = [], {}, None
+        self._arguments, self._given, self._pointers, self.weights = [], {}, {}, None
         for at in self._after_fixed:
             arguments[at] = cast(Dim, arguments[at]) + self._fixed_scratch
         scratch = self._fixed_scratch + self._sized_scratch
@@ -160,9 +161,12 @@ class Kernel(Function):
         return first
 
     def pointer(self, buffer: Buffer, frozen: bool = True) -> Pointer:
-        words = self._argument(buffer)
-        with self.at_entry():
-            return at_address(self.table(1)[words[0]] + words[1], buffer.dtype, frozen)
+        if (buffer, frozen) not in self._pointers:
+            words = self._argument(buffer)
+            with self.at_entry():
+                address = self.table(1)[words[0]] + words[1]
+                self._pointers[buffer, frozen] = at_address(address, buffer.dtype, frozen)
+        return self._pointers[buffer, frozen]
 
     def constant(self, array: Array) -> Pointer:
         return self.pointer(constant_buffer(array))

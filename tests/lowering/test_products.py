@@ -167,18 +167,23 @@ def test_linear(draft, target, scales):
     )
 
 
-@pytest.mark.parametrize("bits", [8, 16])
-def test_a_large_layer_covers_any_number_of_rows(draft, target, bits):
+@pytest.mark.parametrize(("bits", "is_picture"), [(8, False), (8, True), (16, False)])
+def test_a_large_layer_covers_any_number_of_rows(draft, target, bits, is_picture):
     weight = draft.rng.integers(-127, 128, (200, 400), np.int8)
     data = draft.rng.integers(0, 2**bits, (60, 400), f"uint{bits}")
-    x = ops.dequantize(draft.given(data, (0,)), np.float32(1), data.dtype.type(0))
-    weights = ops.dequantize(weight, np.float32(1), np.int8(0))
-    program = Program(draft.graph(ops.linear(x, weights, np.zeros(200, np.float32))), target)
     sums = (data.astype(float) @ weight.T).astype(np.float32)
+    op, attrs, axis = ops.linear, {}, 0
+    if is_picture:
+        data, sums, weight = data.T[None, :, None], sums.T[None, :, None], weight[..., None, None]
+        op, axis = ops.conv, 3
+        attrs = {"stride": (1, 1), "dilation": (1, 1), "padding": ((0, 0), (0, 0)), "groups": 1}
+    x = ops.dequantize(draft.given(data, (axis,)), np.float32(1), data.dtype.type(0))
+    weights = ops.dequantize(weight, np.float32(1), np.int8(0))
+    program = Program(draft.graph(op(x, weights, np.zeros(200, np.float32), **attrs)), target)
     with guard_pages(at_end=True):
-        for rows in range(len(data)):
-            [y] = program([data[-rows - 1 :]])
-            np.testing.assert_array_equal(y, sums[-rows - 1 :])
+        for rows in range(60):
+            last = range(rows, 60)
+            np.testing.assert_array_equal(*program([data.take(last, axis)]), sums.take(last, axis))
 
 
 def test_a_linear_after_a_flatten_of_run_time_sizes_runs_in_int8(draft, target):

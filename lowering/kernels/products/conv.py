@@ -84,7 +84,10 @@ def _write_panel(
     height = microkernel.height(panel.vectors)
     outputs = replace(span, start=panel.group * packed.outputs + span.start)
     count = k.index(source.rows[1] - source.rows[0])
-    tiled = microkernel.for_tiles(panel, has_tiles(count, height))
+    # A picture has many rows, and what is pooled from one may have a single row.
+    is_pooled = bool(filter.window) and all(size == 1 for size in frame.shape[2:])
+    singles = is_pooled or len(filter.window) < 2
+    tiled = microkernel.for_tiles(panel, has_tiles(count, height) if singles else count > 0)
     steps = -(-packed.depth // microkernel.steps_in_turn)
     fetcher = following and Fetcher(k, following, count // height, steps)
 
@@ -104,9 +107,10 @@ def _write_panel(
         finish(frame, fusion, row, outputs, sums.cast(FLOAT))
 
     is_short = packed.depth <= _LONGEST_UNROLLED and filter.encodings is not None
-    unrolled = is_short and fusion.is_cheap
+    unrolled = is_short and fusion.is_cheap and not is_pooled
     # A large layer has few rows as a rule, so those left over count.
-    sweep(k, source.rows, height, multiply, store, unrolled, bool(following) and not unrolled)
+    evenly = bool(following) and not (unrolled or is_pooled)
+    sweep(k, source.rows, height, multiply, store, unrolled, evenly, singles)
 
 
 def _with_wide_groups(filter: Filter, lanes: int) -> Filter:

@@ -14,7 +14,7 @@ _MOST_SINGLE_ROWS = 2
 
 
 def has_tiles(count: Value, height: int) -> Value:
-    """Whether ``sweep`` takes any of so many rows in a whole tile."""
+    """Whether ``sweep``, with singles, takes any of so many rows in a whole tile."""
     return count > min(_MOST_SINGLE_ROWS, height - 1)
 
 
@@ -26,34 +26,23 @@ def sweep(
     finish: Callable[[Index, Value], None],
     unrolled: bool = False,
     evenly: bool = False,
+    singles: bool = True,
 ) -> None:
     """``finish(row, sums)`` for each row, tile by tile.
 
     Sums pass through scratch, so that the code of ``finish`` is written once. If ``unrolled`` they
     stay in registers, and the last row may be finished more than once.
 
-    A row that is left over takes nearly half a tile's time. To go ``evenly``, the first few tiles
-    are a row shorter so that none is left, which costs the code of a further tile.
+    Each size of tile is more code. ``singles`` are for a row or two, and take nearly half a tile's
+    time each. To go ``evenly``, the first few tiles are a row shorter, so that none is left over.
     """
     start, stop = rows[0], k.index(rows[1])
-    count, repeating = stop - start, height
-    rest, tiles = count % height, (count + height - 1) // height
-    edge = stop - where(rest <= _MOST_SINGLE_ROWS, rest, 0)
-    ends = {height: edge, 1: stop}
-    if evenly and height > _MOST_SINGLE_ROWS + 1:
-        short = tiles * height - count
-        edge = where(short <= tiles, stop, edge)
-        short = where(edge < stop, 0, minimum(short, tiles))
-        ends, repeating = (
-            {height - 1: start + short * (height - 1), height: edge, 1: stop},
-            height - 1,
-        )
+    count, least = stop - start, height - (evenly and height > _MOST_SINGLE_ROWS + 1)
+    ends = _ends(start, stop, height, least, singles)
 
     def tile(row: Index, size: int) -> list[Index]:
-        own = [row + i for i in range(size)]
-        return (
-            [row, *(minimum(k.index(x), stop - 1) for x in own[1:])] if size == repeating else own
-        )
+        later = [k.index(row + i) for i in range(1, size)]
+        return [row, *(minimum(x, stop - 1) if size == least else x for x in later)]
 
     if unrolled:
         for size, end in ends.items():
@@ -75,6 +64,18 @@ def sweep(
             finish(row + number, spill.row(number))
         at.set(row + taken)
         again.set(row + taken < stop)
+
+
+def _ends(start: Index, stop: Value, height: int, least: int, singles: bool) -> dict[int, Value]:
+    """Where the tiles of each size end, in their order. Only that of ``least`` rows may overrun."""
+    count, ends = stop - start, {}
+    left = where(count % height <= _MOST_SINGLE_ROWS * singles, count % height, 0)
+    if least < height:
+        tiles = (count + least) // height
+        spare = tiles * height - count
+        left = where(spare <= tiles, 0, left)
+        ends[least] = start + where(left > 0, 0, minimum(spare, tiles)) * least
+    return ends | {height: stop - left} | ({1: stop} if singles else {})
 
 
 class Spill:

@@ -223,7 +223,7 @@ class _Work:
             def keep(row: Index, sums: Value) -> None:
                 (self.sums[digits] + point * width + row * self.sums_size).store(sums)
 
-            sweep(k, (0, count), height, tile, keep, unrolled=True, evenly=True)
+            sweep(k, (0, count), height, tile, keep, unrolled=True, evenly=True, singles=False)
 
     def transform_sums(
         self, first: Value, patch: Index, span: Span, starts: Mapping[_Pass, Pointer]
