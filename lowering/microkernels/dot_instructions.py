@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphq.ir import INT8, INT16, INT32, UINT8
 from graphq.lowering.jit.targets import BYTE
 from graphq.lowering.jit.values import Value, intrinsic
+from graphq.lowering.microkernels.interface import Packed
 from graphq.lowering.microkernels.lanewise import Lanewise
+from graphq.lowering.plan.filters import Filter
 
 _VNNI = "avx512vnni", "avxvnni"
+_LONGEST_ROLLED = 64
 
 
 class VnniBytes(Lanewise):
     features = _VNNI
     dtypes = UINT8, INT8
     rate = 4
+
+    def pack(self, filter: Filter, taps: int) -> Packed:
+        packed = super().pack(filter, taps)
+        unrolls = packed.steps > _LONGEST_ROLLED and packed.steps % 2 == 0
+        return replace(packed, microkernel=replace(self, unrolled=1 + unrolls))
 
     def dot(self, sums: Value, data: Value, weights: Value) -> Value:
         name = f"x86.avx512.vpdpbusd.{sums.lanes * 32}"
