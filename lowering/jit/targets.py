@@ -40,9 +40,8 @@ def _x86_levels(x: Value, unsigned: Encoding, lanes: int) -> Value:
         return _portable_levels(x, unsigned, lanes)
     if x.lanes > (most := 4 * lanes):
         blocks = (x.pick(range(at, min(at + most, x.lanes))) for at in range(0, x.lanes, most))
-        return joined([_x86_levels(b, unsigned, lanes).resized(most) for b in blocks]).resized(
-            x.lanes
-        )
+        levels = [_x86_levels(block, unsigned, lanes).resized(most) for block in blocks]
+        return joined(levels).resized(x.lanes)
 
     def packed(how: str, dtype: DType, a: Value, b: Value) -> Value:
         name = {8: "x86.avx2.{}", 16: "x86.avx512.{}.512"}[lanes].format(how)
