@@ -20,7 +20,8 @@ from graphq.lowering.runtime.arena import ALIGNMENT
 Scratch: TypeAlias = Callable[[DType, int], Pointer]
 """Reserves a thread's own memory for so many values."""
 
-WORDS_IN_LINE = ALIGNMENT // 4
+BYTES_IN_WORD = 4
+WORDS_IN_LINE = ALIGNMENT // BYTES_IN_WORD
 
 
 @dataclass(frozen=True)
@@ -189,15 +190,14 @@ class Finished(Sums):
 class Prefetch:
     """Fetches what later tiles will read, a little at each ``step`` of a tile's loop."""
 
-    def __init__(self, k: Function) -> None:
+    def __init__(self, k: Function, start: Pointer, pace: Index) -> None:
         self._k, self._streams = k, list[tuple[Pointer, Variable, Value]]()
+        self.add(start, pace)
 
-    def along(self, start: Pointer, pace: Index) -> Prefetch:
-        """Also from ``start`` on, ``pace`` values at each step or else a cache line."""
-        more, line = Prefetch(self._k), ALIGNMENT // start.dtype.itemsize
-        stream = start, self._k.variable(0), minimum(self._k.index(pace), line)
-        more._streams = [*self._streams, stream]
-        return more
+    def add(self, start: Pointer, pace: Index) -> None:
+        """From ``start`` on, ``pace`` values at each step, and at most a cache line."""
+        line = ALIGNMENT // start.dtype.itemsize
+        self._streams.append((start, self._k.variable(0), minimum(self._k.index(pace), line)))
 
     def step(self) -> None:
         for start, at, pace in self._streams:

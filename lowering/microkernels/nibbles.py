@@ -19,6 +19,7 @@ from graphq.ir.ops.nibbles import in_groups
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Index, Value, iota, joined, literal, where
 from graphq.lowering.microkernels.interface import (
+    BYTES_IN_WORD,
     WORDS_IN_LINE,
     Finished,
     Microkernel,
@@ -32,8 +33,7 @@ from graphq.lowering.microkernels.matrix_instructions import MatrixBytes, paired
 from graphq.lowering.microkernels.pair_sums import add_words, pair_sums, shuffle_bytes
 from graphq.lowering.plan.filters import Filter
 
-_IN_WORD = 4
-_STEPS = GROUP // _IN_WORD
+_STEPS = GROUP // BYTES_IN_WORD
 _LINES = _STEPS // 2
 _MASK = NIBBLE.steps
 _WORDS_AHEAD = 512
@@ -55,13 +55,15 @@ class Nibbles(Microkernel):
         assert filter.multipliers is not None
         outputs, multipliers = len(filter.weight), filter.multipliers[..., None]
         codes = self.codes(in_groups(filter.weight) // multipliers, multipliers).view(UINT8)
-        steps = codes.reshape(outputs, -1, 2, _IN_WORD)
+        steps = codes.reshape(outputs, -1, 2, BYTES_IN_WORD)
         lines = (steps[:, :, 0] | steps[:, :, 1] << NIBBLE.bits).view(INT32)[..., 0]
         lanes = self.target.lanes
         spare = 0, -outputs % lanes
         lines = np.pad(lines, (spare, (0, 0)))
-        heads = np.pad(filter.multipliers, (spare, (0, -multipliers.shape[1] % _IN_WORD)))
-        heads = heads.reshape(-1, lanes, heads.shape[1] // _IN_WORD, _IN_WORD).transpose(2, 0, 3, 1)
+        heads = np.pad(filter.multipliers, (spare, (0, -multipliers.shape[1] % BYTES_IN_WORD)))
+        heads = heads.reshape(-1, lanes, heads.shape[1] // BYTES_IN_WORD, BYTES_IN_WORD).transpose(
+            2, 0, 3, 1
+        )
         words = np.concatenate([heads.reshape(len(heads), -1).view(INT32), lines.T])
         depth, padded = words.shape
         width = self.inner.panel_width(padded)
@@ -75,10 +77,10 @@ class Nibbles(Microkernel):
         """Loops over the groups: each one's number and its vectors of multipliers."""
         lanes = self.target.lanes
         with panel.k.loop(0, _group_count(panel.packed)) as group:
-            heads = panel.line(group // _IN_WORD * panel.pitch)
+            heads = panel.line(group // BYTES_IN_WORD * panel.pitch)
             yield (
                 group,
-                [(x.view(INT8) + (group & _IN_WORD - 1) * lanes).load(lanes) for x in heads],
+                [(x.view(INT8) + (group & BYTES_IN_WORD - 1) * lanes).load(lanes) for x in heads],
             )
 
     def _steps(self, panel: Panel, group: Index, ahead: Prefetch | None) -> Iterator[list[Value]]:
@@ -101,7 +103,7 @@ class Nibbles(Microkernel):
 
 def _group_count(packed: Packed) -> int:
     """Each has its lines, and a quarter of a word for its multiplier."""
-    return packed.depth * _IN_WORD // (_LINES * _IN_WORD + 1)
+    return packed.depth * BYTES_IN_WORD // (_LINES * BYTES_IN_WORD + 1)
 
 
 class WidenedNibbles(Nibbles):

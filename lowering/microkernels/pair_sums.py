@@ -17,11 +17,10 @@ from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.targets import BYTE
 from graphq.lowering.jit.values import Index, Value, intrinsic, where
 from graphq.lowering.microkernels.bundles import FLIPPED, LARGEST_SUM, arranged, overflows
-from graphq.lowering.microkernels.interface import Packed, Panel, Prefetch
+from graphq.lowering.microkernels.interface import BYTES_IN_WORD, Packed, Panel, Prefetch
 from graphq.lowering.microkernels.lanewise import Lanewise, VectorSums
 from graphq.lowering.plan.filters import Filter
 
-_IN_WORD = 4
 _FEWEST_REPAIRED = 0.002
 """The share of pairs of bundles that overflow, above which arranging them pays."""
 _MOST_LEFT = 0.012
@@ -91,7 +90,7 @@ class PairedBytes(Lanewise):
         if rearranges:
             runs, tables["orders"], flipped = arranged(runs, self.panel_width(runs.shape[1]), steps)
         tables |= _moved_out(runs.reshape(-1, *runs.shape[2:]), self.target.lanes, steps)
-        turns = runs.shape[-1] * (taps if rearranges else 1) // (_IN_WORD * steps)
+        turns = runs.shape[-1] * (taps if rearranges else 1) // (BYTES_IN_WORD * steps)
         packed = replace(reader, unrolled=2 - turns % 2)._in_panels(filter, runs)
         moved = tables["excess"].size if "excess" in tables else 0
         is_slow = moved > _MOST_MOVED_OUT * packed.weights.size
@@ -132,8 +131,8 @@ class PairedBytes(Lanewise):
     def _reordered_copies(self, panel: Panel, rows: Sequence[Pointer]) -> list[Pointer]:
         """The rows' windows with their inputs in this panel's order, and one tap after another."""
         k, packed, orders = panel.k, panel.packed, panel.memory.tables["orders"]
-        block, run = self.target.block, packed.steps * _IN_WORD
-        pitch = (packed.depth * _IN_WORD // block + 2) * block
+        block, run = self.target.block, packed.steps * BYTES_IN_WORD
+        pitch = (packed.depth * BYTES_IN_WORD // block + 2) * block
         copies = panel.memory.scratch(UINT8, len(rows) * pitch)
         number = panel.group * packed.panels + panel.start // packed.panel
         with k.loop(0, packed.taps) as tap:
@@ -151,7 +150,7 @@ class PairedBytes(Lanewise):
 
         def tap_offset(tap: Index) -> Index:
             if "orders" in tables and packed.taps > 1:
-                return tap * packed.steps * _IN_WORD
+                return tap * packed.steps * BYTES_IN_WORD
             return panel.tap_offset(tap)
 
         for vector in range(panel.vectors):
@@ -196,7 +195,7 @@ def _moved_out(values: Array, lanes: int, steps: int) -> dict[str, Array]:
     at = chosen[at // (2 * steps)] * (2 * steps) + at % (2 * steps)
     words = np.zeros((len(at), 2, 2), INT8)
     words[np.arange(len(at)), at % 2] = moved
-    in_order, shape = np.argsort(at), (*values.shape[:2], values.shape[2] // _IN_WORD)
+    in_order, shape = np.argsort(at), (*values.shape[:2], values.shape[2] // BYTES_IN_WORD)
     return _entries(at[in_order] // 2, words.reshape(-1).view(INT32)[in_order], shape, lanes)
 
 
@@ -218,5 +217,5 @@ def _entries(at: Array, words: Array, shape: tuple[int, ...], lanes: int) -> dic
     picks[entry, output % lanes] = step % lanes
     weights[entry, output % lanes] = words
     starts = np.searchsorted(vector, np.arange(shape[0] // lanes + 1))
-    sources = np.stack([entry_tap, entry_window * lanes * _IN_WORD], 1).astype(INT32)
+    sources = np.stack([entry_tap, entry_window * lanes * BYTES_IN_WORD], 1).astype(INT32)
     return {"starts": starts, "sources": sources, "picks": picks, "excess": weights}

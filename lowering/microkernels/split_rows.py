@@ -15,6 +15,7 @@ from graphq.ir import FLOAT, INT32, UINT8
 from graphq.lowering.jit.memory import Pointer
 from graphq.lowering.jit.values import Value, fma
 from graphq.lowering.microkernels.interface import (
+    BYTES_IN_WORD,
     Finished,
     Microkernel,
     Packed,
@@ -24,7 +25,6 @@ from graphq.lowering.microkernels.interface import (
 )
 from graphq.lowering.plan.filters import BYTES, Filter, has_sums_below
 
-_IN_WORD = 4
 _SHORTEST_RUN, _SHALLOWEST, _FEWEST_WEIGHTS = 32, 128, 32 << 10
 """Below these, splitting the rows and joining their sums costs more than it saves."""
 _LARGEST_SUM = 2**30
@@ -75,7 +75,7 @@ class SplitRows(Microkernel):
 
     def _split(self, panel: Panel, rows: Sequence[Pointer]) -> list[Pointer]:
         """Each row's lower bytes and then its upper ones, with one tap after another."""
-        k, block, run = panel.k, self.target.block, panel.packed.steps * _IN_WORD
+        k, block, run = panel.k, self.target.block, panel.packed.steps * BYTES_IN_WORD
         pitch = (panel.packed.taps * run // block + 2) * block
         copies = panel.memory.scratch(UINT8, 2 * len(rows) * pitch)
         # What runs over is written again by the next tap, or meets no weight.

@@ -100,7 +100,7 @@ def _write_panel(
         if ahead and len(rows) > 1 and packed.taps == 1:
             # Threads divide a large layer's columns, so other cores wrote most of its rows.
             pace = height * -(-filter.weight[0].size // steps)
-            ahead = ahead.along(source.corner(rows[-1] + 1), pace)
+            ahead.add(source.corner(rows[-1] + 1), pace)
         return own.packed.microkernel.accumulate(own, data, ahead)
 
     def store(row: Index, sums: Value) -> None:

@@ -59,4 +59,4 @@ class Fetcher:
         wraps = (plane + 1).equals(stretch.planes)
         self._plane.set(where(wraps, 0, plane + 1))
         self._done.set(done + where(wraps, self._pace * self._steps, 0))
-        return Prefetch(self._k).along(stretch.start + plane * stretch.gap + done, self._pace)
+        return Prefetch(self._k, stretch.start + plane * stretch.gap + done, self._pace)

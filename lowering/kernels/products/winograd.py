@@ -206,7 +206,7 @@ class _Work:
         pace = (tiles + turn * width - 1) // tiles
         with k.loop(0, _POINTS) as point:
             weights = panel + point * steps * width
-            ahead = Prefetch(k).along(weights + 2 * steps * width, pace)
+            ahead = Prefetch(k, weights + 2 * steps * width, pace)
 
             def tile(rows: Sequence[Index]) -> Sums:
                 data = self.data[digits[0]] + point * self.pitch
